@@ -26,15 +26,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from compile_magic.measure.statistics import compare
+from compile_magic.models.spec import ModelSpec, Setup
 from compile_magic.report.units import seconds
-from compile_magic.suite.jobs import run_jobs
-from compile_magic.suite.spec import ModelSpec, Setup
+from compile_magic.runtime.progress import Doing
 from compile_magic.suite.tables import markdown
-from compile_magic.suite.turns import Turns
+from compile_magic.workers.jobs import run_jobs
+from compile_magic.workers.turns import Turns
 
 if TYPE_CHECKING:  # torch is imported only once a worker has chosen its cache
-    from compile_magic.progress import Progress
-    from compile_magic.suite.models import Built
+    from compile_magic.models.build import Built
+    from compile_magic.runtime.progress import Progress
 
 Data = dict[str, Any]
 
@@ -73,14 +74,14 @@ def plain_loop(
 def tuned(request: Data, built: Built, spec: ModelSpec, turns: Turns, progress: Progress) -> Data:
     import torch
 
-    from compile_magic.config import configs_of
-    from compile_magic.search.tune import tune
+    from compile_magic.backends.choose import configs_of
+    from compile_magic.benchmark.tune import tune
     from compile_magic.settings import Settings
 
     step, shape = built.step(spec, train=False)
     settings = Settings.parse({"tune": True, "budget": request["budget"]})
     start_s = time.monotonic()
-    report = tune(step, settings, configs_of(settings), progress).outcome.report
+    report = tune(step, settings, configs_of(settings), progress).report
     span_s = start_s, time.monotonic()
 
     snippets = {"eager": "", "default": "model = torch.compile(model)"}
@@ -113,26 +114,27 @@ def tuned(request: Data, built: Built, spec: ModelSpec, turns: Turns, progress: 
 
 def every(request: Data, built: Built, spec: ModelSpec, turns: Turns, progress: Progress) -> Data:
     """Each candidate gets only the tuner's short timing, which favours this side."""
-    from compile_magic.config import Config
-    from compile_magic.run.experiment import experiment_on
-    from compile_magic.search.deadline import OutOfTime, deadline
-    from compile_magic.search.moves import MOVES, every_candidate
-    from compile_magic.search.tune import SHORT_TIMING_S
-    from compile_magic.search.tune_report import rejection
+    from compile_magic.backends.config import Config
+    from compile_magic.benchmark.experiment import experiment_on
+    from compile_magic.benchmark.moves import MOVES, every_candidate
+    from compile_magic.benchmark.tune import SHORT_TIMING_S
+    from compile_magic.runtime.deadline import OutOfTime, deadline
     from compile_magic.settings import Settings
 
     step, settings, speedups = built.step(spec, train=False)[0], Settings(), {}
     start_s = time.monotonic()
     with experiment_on(step, settings, progress) as experiment, contextlib.suppress(OutOfTime):
-        moves = [move for move in MOVES if not move.obstacle(experiment.subject, settings)]
+        moves = [move for move in MOVES if not move.obstacle(experiment.prepared, settings)]
         candidates = every_candidate(Config(), moves)
         for config in candidates:
             with deadline(max(start_s + request["limit"] - time.monotonic(), 0)):
-                entry = experiment.add(config)
-            experiment.time([entry], budget_s=SHORT_TIMING_S)
-            eager_s = experiment.baseline.samples.median_s
-            speedups[config.label] = None if rejection(entry) else eager_s / entry.samples.median_s
-            experiment.drop(entry)
+                variant = experiment.compile(config)
+                experiment.check(variant)
+            experiment.time([variant], budget_s=SHORT_TIMING_S)
+            measured = variant.measured
+            eager_s = experiment.eager.measured.samples.median_s
+            speedups[config.label] = eager_s / measured.guess_s if measured.matches else None
+            experiment.drop(variant)
     return {
         "span_s": (start_s, time.monotonic()),
         "candidates": len(candidates),
@@ -147,14 +149,14 @@ def work() -> None:
     os.environ["TRITON_CACHE_DIR"] = os.path.join(request["cache"], "triton")
     import torch
 
-    from compile_magic.suite.models import build, device_of
+    from compile_magic.models.build import build, device_of
 
     spec = ModelSpec.parse(request["model"]).sized(**request["sizes"])
     built = build(spec, Setup(device=request["device"]))
     # Starting the compiler costs both sides the same, so it is in neither's time.
     torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device_of(request["device"])))
     side = {"tuned": tuned, "every": every}[request["side"]]
-    progress = turns.progress({"Timing", "Profiling"})
+    progress = turns.progress({Doing.TIMING, Doing.PROFILING})
     turns.finish(lambda: side(request, built, spec, turns, progress))
 
 

@@ -6,20 +6,20 @@ import collections
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
-from compile_magic.compiler.frames import original
-from compile_magic.config import configs_of
+from compile_magic.backends.choose import configs_of
+from compile_magic.benchmark.dispatch import run_as_asked
+from compile_magic.benchmark.history import HISTORY
+from compile_magic.compiler.dynamo.frames import original
 from compile_magic.errors import SettingsError, StepError
-from compile_magic.history import HISTORY
-from compile_magic.measure.state import StateGuard
-from compile_magic.progress import silent
 from compile_magic.report.files import check_destination
 from compile_magic.report.model import Report
-from compile_magic.search.sweep import sweep
-from compile_magic.search.tune import run_or_tune
-from compile_magic.settings import Settings, flags_of
-from compile_magic.step import Step, call_step, split_inputs
+from compile_magic.settings import Settings
+from compile_magic.settings.flags import flags_of
+from compile_magic.state.guard import StateGuard
+from compile_magic.step.definition import Step, StepSource, call_step, split_inputs
 
 
 def _callers_variables() -> Mapping[str, Any]:
@@ -81,23 +81,22 @@ def bench(
     if parsed.save is not None:
         check_destination(parsed.save)
     name = _name_of(target, variables)
-    if parsed.sweep is None:
-        step = _step(name, target, args, kwargs, variables)
-        result = run_or_tune(step, parsed, configs, silent)
-    elif not callable(args):
+    if parsed.sweep is not None and not callable(args):
         raise SettingsError(
             "With sweep=, args is a function from the value to the inputs. Try: "
             'bench(model, lambda batch: torch.randn(batch, 8), sweep={"batch": [1, 8]})'
         )
-    else:
 
-        @contextlib.contextmanager
-        def step_at(value: Any) -> Iterator[Step]:
-            with StateGuard([], []):  # making the inputs may draw random numbers
-                yield _step(name, target, args(value), kwargs, variables)
+    def as_given() -> AbstractContextManager[Step]:
+        return contextlib.nullcontext(_step(name, target, args, kwargs, variables))
 
-        result = sweep(parsed.sweep, step_at, parsed, configs, silent)
-    report = HISTORY.add(result.outcome).report
+    @contextlib.contextmanager
+    def at(value: Any) -> Iterator[Step]:
+        with StateGuard([], []):  # making the inputs may draw random numbers
+            yield _step(name, target, args(value), kwargs, variables)
+
+    result = run_as_asked(StepSource(as_given, at), parsed, configs)
+    report = HISTORY.add(result.run).report
     if parsed.save is not None and result.rank == 0:
         report.save(parsed.save)
     return report

@@ -33,3 +33,9 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
         return f"No {kind} {name!r}. Did you mean {nearest[0]!r}?"
     choices = f" Choose from: {', '.join(names)}." if 0 < len(names) <= 30 else ""
     return f"No {kind} {name!r}.{choices}"
+
+
+def first_line(error: BaseException) -> str:
+    """An error's type and the start of its message."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

@@ -90,7 +90,7 @@ class Shell:
         """Empty the namespace and the list of runs. Torch's own state stays."""
         import torch
 
-        from compile_magic.history import HISTORY
+        from compile_magic.benchmark.history import HISTORY
 
         HISTORY.__init__()
         # IPython's collection takes longer than most tests, and only a GPU's memory needs it.

@@ -16,12 +16,12 @@ from compile_magic.cell.instrument import (
     own_parts,
 )
 from compile_magic.cell.recorder import CallSite, Recorder, Statement
-from compile_magic.compiler.frames import original
+from compile_magic.compiler.dynamo.frames import original
 from compile_magic.errors import StepError
-from compile_magic.measure.outputs import holds_tensor
-from compile_magic.measure.reach import reachable
-from compile_magic.run.refusals import refuse_trainer_call
-from compile_magic.step import Call, is_state
+from compile_magic.state.nested import holds_tensor
+from compile_magic.state.reach import reachable
+from compile_magic.step.definition import Call, is_state
+from compile_magic.step.refusals import refuse_trainer_call
 
 _OPTIMIZING = ("zero_grad", "step", "update", "unscale_", "clip_grad_norm_", "clip_grad_value_")
 _OPERATIONS = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare)

@@ -13,12 +13,11 @@ from compile_magic.cell.choose import Chooser
 from compile_magic.cell.instrument import Cell, instrumented, names_written, number
 from compile_magic.cell.recorder import Recorder
 from compile_magic.cell.replay import Replay
-from compile_magic.compiler.features import first_line
-from compile_magic.errors import SettingsError, StepError
-from compile_magic.measure import interrupts
-from compile_magic.measure.modes import Modes
+from compile_magic.errors import SettingsError, StepError, first_line
+from compile_magic.runtime import interrupts
 from compile_magic.settings import Settings
-from compile_magic.step import Call, Step
+from compile_magic.state.modes import Modes
+from compile_magic.step.definition import Call, Step
 
 
 class PlainRun:

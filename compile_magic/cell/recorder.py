@@ -25,13 +25,14 @@ from compile_magic.cell.instrument import (
     number,
     own_parts,
 )
-from compile_magic.compiler.frames import is_compiled_entry, original
-from compile_magic.measure.modes import Modes
-from compile_magic.measure.outputs import holds_tensor, tensors_in
-from compile_magic.measure.reach import reachable
-from compile_magic.measure.state import Snapshot, snapshot_inputs
-from compile_magic.run.targets import is_auxiliary
-from compile_magic.step import is_state
+from compile_magic.compiler.dynamo.frames import is_compiled_entry, original
+from compile_magic.integrations import accelerate
+from compile_magic.integrations.losses import is_auxiliary
+from compile_magic.state.guard import Snapshot, snapshot_inputs
+from compile_magic.state.modes import Modes
+from compile_magic.state.nested import holds_tensor, tensors_in
+from compile_magic.state.reach import reachable
+from compile_magic.step.definition import is_state
 
 MOST_LOOP_BYTES = 2**30
 MOST_LOOP_ITEMS = 1000
@@ -317,7 +318,7 @@ def _schedules_in(values: Iterable[Any]) -> Snapshot:
     def is_beyond(value: Any) -> bool:
         return isinstance(value, _TRAINED) or callable(value)
 
-    kinds = ("LRScheduler", "AcceleratedScheduler")
+    kinds = ("LRScheduler", accelerate.SCHEDULER)
     found = (v for v in values if any(kind.__name__ in kinds for kind in type(v).__mro__))
     return Snapshot.of(reachable(found, is_beyond))
 

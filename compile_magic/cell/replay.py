@@ -31,10 +31,10 @@ from compile_magic.cell.instrument import (
 )
 from compile_magic.cell.recorder import MOST_LOOP_ITEMS, CallSite, Recorder, arguments_of
 from compile_magic.errors import StepError
-from compile_magic.measure.iterators import Tripwire, is_consumable
-from compile_magic.measure.outputs import holds_tensor
-from compile_magic.run.names import module_names
-from compile_magic.step import Call, Line, Run, Step, as_input, is_state
+from compile_magic.state.iterators import Tripwire, is_consumable
+from compile_magic.state.nested import holds_tensor
+from compile_magic.step.definition import Call, Line, RunStep, Step, as_input, is_state
+from compile_magic.step.names import module_names
 
 
 def _function(
@@ -350,7 +350,7 @@ class Replay(ast.NodeTransformer):
         code = _function("step", [*stand_ins, *values], [*starts, *body], self._cell.filename)
         scope = {"__builtins__": builtins, "__cycle__": itertools.cycle}
 
-        def bind(callees: Sequence[Callable[..., Any]]) -> Run:
+        def bind(callees: Sequence[Callable[..., Any]]) -> RunStep:
             return types.FunctionType(code, scope, "step", (*callees, *values.values()))
 
         source = self._cell.source.split("\n")

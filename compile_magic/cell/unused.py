@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from compile_magic.compiler.frames import original
+from compile_magic.compiler.dynamo.frames import original
 from compile_magic.errors import StepError
-from compile_magic.measure.outputs import holds_tensor
-from compile_magic.run.targets import is_auxiliary
-from compile_magic.step import Call, Step, call_step, split_inputs
+from compile_magic.integrations.losses import is_auxiliary
+from compile_magic.state.nested import holds_tensor
+from compile_magic.step.definition import Call, Step, call_step, split_inputs
 
 EXAMPLE = """\
     %%compile_bench

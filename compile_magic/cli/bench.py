@@ -7,9 +7,9 @@ import os
 
 from compile_magic.cli import flags
 from compile_magic.errors import SettingsError
+from compile_magic.models.spec import ModelSpec
 from compile_magic.report.files import check_destination
 from compile_magic.settings import Settings
-from compile_magic.suite.spec import ModelSpec
 
 SUMMARY = "Time one model or script, eager against compiled, and check the answer."
 
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         result = bench_named(spec, flags.setup_of(arguments), settings)
     if result is None:
         return 1
-    report = result.outcome.report
+    report = result.report
     try:
         if not settings.quiet and result.rank == 0:
             print(report)

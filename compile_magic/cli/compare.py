@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from compile_magic.errors import ReportError
 from compile_magic.render.budget import printable
-from compile_magic.render.results import duration, is_valid, result_text
+from compile_magic.render.results import duration, is_unchecked, is_valid, result_text
 from compile_magic.report.files import load
 from compile_magic.report.model import Report, SweepResult, Variant
 
@@ -67,10 +67,6 @@ def _pairs(old: Report, new: Report) -> dict[str, tuple[Measured, Measured | Non
     return {label: (result, after.get(label)) for label, result in before.items()}
 
 
-def _is_checked(result: Measured) -> bool:
-    return "not checked" not in result.summary
-
-
 def regressions(old: Measured, new: Measured | None, metric: str, percent: float) -> Iterator[str]:
     """Each way in which a result got worse. One that did not work before cannot."""
     if not is_valid(old):
@@ -78,7 +74,7 @@ def regressions(old: Measured, new: Measured | None, metric: str, percent: float
     if new is None or not is_valid(new):
         yield "it is missing" if new is None else "it no longer works"
         return
-    if _is_checked(old) and not _is_checked(new):
+    if is_unchecked(new) and not is_unchecked(old):
         yield "its answer is no longer checked"
     if metric != "speedup" and old.median_s and new.median_s:
         if (rise := 100 * (new.median_s / old.median_s - 1)) > percent:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from compile_magic import __version__
+from compile_magic.settings import Settings
 
 SUMMARY = "Check the installation by compiling a tiny function on each device."
 
@@ -79,7 +80,7 @@ def _front_ends() -> Iterator[Check]:
     if BUNDLE_PATH.is_file():
         yield Check("ok", "Viewer", "built")
     else:
-        text = "Not built, so there is no panel or .html page. Run: npm ci && npm run build."
+        text = "Not built, so there is no panel or .html page. RunStep: npm ci && npm run build."
         yield Check("note", "Viewer", text)
     for package, use in (
         ("jupyterlab", "the side panel"),
@@ -95,9 +96,11 @@ def _front_ends() -> Iterator[Check]:
 def _compiles_on(device: str) -> Check:
     import torch
 
-    from compile_magic.api import bench
-    from compile_magic.compiler.features import first_line
+    from compile_magic.backends.config import Config
+    from compile_magic.benchmark.method import benchmark
+    from compile_magic.errors import first_line
     from compile_magic.report.units import count, seconds
+    from compile_magic.step.definition import call_step
 
     def sines(x: Any) -> Any:
         return torch.sin(x) + torch.cos(x)
@@ -105,7 +108,9 @@ def _compiles_on(device: str) -> Check:
     subject = f"Compile on {device}"
     try:
         # With empty caches, or an old result would hide a compiler that has since gone.
-        report = bench(sines, torch.randn(1000, device=device), cold=True, repeat=1, profile=False)
+        settings = Settings(cold=True, repeat=1, profile=False)
+        step = call_step("sines", sines, [torch.randn(1000, device=device)], {}, code="sines(x)")
+        report = benchmark(step, settings, [Config()]).report
     except Exception as error:
         return Check("FAIL", subject, first_line(error))
     variant = report.variants[0]
@@ -127,7 +132,7 @@ def checks() -> Iterator[Check]:
     try:
         import torch
     except (ImportError, OSError) as error:
-        yield Check("FAIL", "torch", f"It does not import ({error}). Run: pip install torch.")
+        yield Check("FAIL", "torch", f"It does not import ({error}). RunStep: pip install torch.")
         return
     yield Check("ok", "torch", str(torch.__version__))
     devices = ["cpu"]

@@ -6,8 +6,9 @@ import argparse
 from collections.abc import Collection
 from typing import Any
 
-from compile_magic.settings import Settings, flags_of, spelling
-from compile_magic.suite.spec import DTYPES, SIZES, Setup
+from compile_magic.models.spec import DTYPES, SIZES, Setup
+from compile_magic.settings import Settings
+from compile_magic.settings.flags import flags_of, spelling
 
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 

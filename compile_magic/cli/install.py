@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from compile_magic import vscode
+from compile_magic.cli import vscode
 
 SUMMARY = "Install the VS Code extension that ships in this package."
 

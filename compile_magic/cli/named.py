@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from compile_magic.config import configs_of
+from compile_magic.backends.choose import configs_of
+from compile_magic.benchmark.dispatch import run_as_asked
+from compile_magic.benchmark.method import Result
 from compile_magic.errors import SettingsError, unknown
-from compile_magic.magics.progress_line import progress_line
-from compile_magic.runner import Result
-from compile_magic.search.sweep import sweep
-from compile_magic.search.tune import run_or_tune
-from compile_magic.settings import Settings, Swept
-from compile_magic.step import Step
-from compile_magic.suite.models import build
-from compile_magic.suite.spec import SIZES, ModelSpec, Setup, size
+from compile_magic.models.build import build
+from compile_magic.models.spec import SIZES, ModelSpec, Setup, size
+from compile_magic.runtime.progress import Doing, Update
+from compile_magic.runtime.progress_line import progress_line
+from compile_magic.settings import Settings
+from compile_magic.settings.values import Swept
+from compile_magic.step.definition import Step, StepSource
 
 
 def _swept_size(swept: Swept, spec: ModelSpec) -> str:
@@ -35,7 +36,7 @@ def bench_named(spec: ModelSpec, setup: Setup, settings: Settings) -> Result:
     settings = replace(settings, name=settings.name or str(spec))
     shapes = []
     with progress_line(quiet=settings.quiet) as progress:
-        progress(f"Building {spec}")
+        progress(Update(Doing.BUILDING, str(spec)))
         built = build(spec, setup)
 
         @contextlib.contextmanager
@@ -44,12 +45,9 @@ def bench_named(spec: ModelSpec, setup: Setup, settings: Settings) -> Result:
             shapes.append(shape)
             yield step
 
-        if settings.sweep is not None:
-            result = sweep(settings.sweep, step_at, settings, configs, progress)
-        else:
-            with step_at(None) as step:
-                result = run_or_tune(step, settings, configs, progress)
-    report = result.outcome.report
+        source = StepSource(lambda: step_at(None), step_at)
+        result = run_as_asked(source, settings, configs, progress)
+    report = result.report
     what = f"{spec}, {built.weights} {setup.dtype} weights, input {', '.join(shapes)}."
     info = report.step and replace(report.step, description=f"{what} {report.step.description}")
     return result.with_report(replace(report, step=info))

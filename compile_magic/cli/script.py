@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 from compile_magic.errors import CompileMagicError, StepError
-from compile_magic.magics.progress_line import progress_line
+from compile_magic.runtime.progress_line import progress_line
 from compile_magic.settings import Settings
 
 if TYPE_CHECKING:
-    from compile_magic.runner import Result
+    from compile_magic.benchmark.method import Result
 
 
 def _source(path: str) -> str:
@@ -65,8 +65,8 @@ def _show(error: BaseException, filename: str) -> None:
 def bench_script(path: str, settings: Settings) -> Result | None:
     """None if the script itself failed; its traceback has then been shown."""
     source, filename = _source(path), os.path.abspath(path)
+    from compile_magic.benchmark.cell import CellBench
     from compile_magic.cell.plain_run import PlainRun
-    from compile_magic.search.cell import CellBench
 
     with _as_main(filename) as namespace:
         try:

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from compile_magic.cli import flags
 from compile_magic.errors import SettingsError
-from compile_magic.settings import Settings, flags_of
+from compile_magic.models.spec import ModelSpec
+from compile_magic.settings import Settings
+from compile_magic.settings.flags import flags_of
 from compile_magic.suite.listing import SHIPPED, read_list
 from compile_magic.suite.results import STEPS, Row
-from compile_magic.suite.spec import ModelSpec
 from compile_magic.suite.tables import as_text, result_cell
 
 SUMMARY = "Benchmark a list of models, and write a page, JSON and CSV."

@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
+
+from compile_magic.compiler.features import Unavailable
+from compile_magic.report.model import Scalar
 
 Position = tuple[str, int]
 """A file, as Python knows it, and a line."""
@@ -59,6 +66,11 @@ class Wrapper:
     """By the launch's line; None if the file was cached by a process that did not record it."""
 
     @property
+    def key(self) -> str:
+        """What torch's caches call it."""
+        return os.path.splitext(os.path.basename(self.path))[0]
+
+    @property
     def is_backward(self) -> bool:
         return "_backward'" in self.code.partition("\n")[0]
 
@@ -72,8 +84,6 @@ class Graph:
     ops: list[SourceOp] = field(default_factory=list)
     function_name: str | None = None
     """The global under which Dynamo installed the compiled graph."""
-    scope: dict[str, Any] | None = None
-    """The globals that hold it; kept only while a benchmark runs."""
     settings: dict[str, Any] = field(default_factory=dict)
     wrappers: list[Wrapper] = field(default_factory=list)
     finished: bool = False
@@ -97,20 +107,55 @@ class Recompiled:
     position: Position | None = None
 
 
+class Switch(Enum):
+    """A setting that keeps ``torch.compile`` from doing what it is asked."""
+
+    VARIABLE = auto()
+    CONFIG = auto()
+    STANCE = auto()
+    FORCED_BACKEND = auto()
+
+
+@dataclass(frozen=True)
+class Disabled:
+    switch: Switch
+    name: str = ""
+    """The environment variable's, or the stance's."""
+
+
 @dataclass
 class Capture:
     """All that a stretch of work compiled."""
 
-    keep_scopes: bool = False
+    scopes: dict[str, dict[str, Any]] | None = None
+    """By a graph's ``function_name``, the globals that hold it. Only while a benchmark runs."""
     graphs: list[Graph] = field(default_factory=list)
     breaks: list[Break] = field(default_factory=list)
     recompiles: list[Recompiled] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     """Backend errors, also those that ``suppress_errors`` hid."""
+    cuda_graph_skips: list[str] = field(default_factory=list)
+    """Inductor's reasons for doing without CUDA graphs."""
     hit_limit: bool = False
     compiles: int = 0
     cache_hits: int = 0
     cache_misses: int = 0
     phases_s: dict[str, float] = field(default_factory=dict)
-    lost: list[str] = field(default_factory=list)
-    """Sentences on what could not be recorded."""
+    unavailable: list[Unavailable] = field(default_factory=list)
+
+    def snapshot(self) -> Capture:
+        """A copy that later compiles do not add to, and that holds no globals."""
+        copies = {key: copy.copy(value) for key, value in vars(self).items() if key != "scopes"}
+        return Capture(**copies)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those of the latest compile that has any."""
+        return next((graph.settings for graph in reversed(self.graphs) if graph.settings), {})
+
+
+def scalars(options: Mapping[str, Any]) -> dict[str, Scalar]:
+    """Options as JSON can hold them."""
+    return {
+        k: v if isinstance(v, str | int | float | None) else repr(v) for k, v in options.items()
+    }

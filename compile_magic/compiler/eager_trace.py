@@ -13,24 +13,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from compile_magic.compiler import tensors
 from compile_magic.compiler.captured import Position
-from compile_magic.compiler.dynamo_graph import is_plumbing
-from compile_magic.compiler.profiler import Marks, Span
+from compile_magic.compiler.observed import TracedOp
+from compile_magic.compiler.positions import is_plumbing
+from compile_magic.compiler.profiler import Marks
 
 _MODULE_FRAMES = ("_call_impl", "forward")
 _ALLOCATORS = ("empty", "new_empty", "_unsafe_view", "_local_scalar", "sym_", "is_", "_record_func")
-
-
-@dataclass(frozen=True)
-class TracedOp:
-    """One eager op that touched data."""
-
-    name: str
-    position: Position | None
-    module_id: int | None
-    in_target: bool
-    """Whether it belongs to the code that is compiled, forward or backward."""
-    is_backward: bool
-    span: Span
 
 
 def in_backward() -> bool:
@@ -84,7 +72,7 @@ class Activity:
     has_backward: bool = False
 
 
-class Survey(_Watcher):
+class EagerRun(_Watcher):
     """Learns what kind of step this is, and calls ``before_write`` ahead of each lasting write."""
 
     def __init__(self, before_write: Callable[[torch.Tensor], None]) -> None:

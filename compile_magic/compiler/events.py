@@ -33,7 +33,7 @@ def _graph_of(event: _Event, capture: Capture) -> Graph:
             return graph
     # A backward pass is compiled when it first runs, perhaps in a later cell than its forward.
     earlier = _Pending.last_graphs.get(event.compile_id) or Graph(event.compile_id, "")
-    capture.graphs.append(replace(earlier, wrappers=[], scope=None))
+    capture.graphs.append(replace(earlier, wrappers=[]))
     return capture.graphs[-1]
 
 
@@ -42,7 +42,7 @@ def _started(event: _Event, capture: Capture) -> None:
 
 
 def _graph(event: _Event, capture: Capture) -> None:
-    from compile_magic.compiler import dynamo_graph
+    from compile_magic.compiler.dynamo import graph as dynamo_graph
 
     # Dynamo may trace a frame twice; only its last graph is used.
     capture.graphs[:] = [
@@ -53,12 +53,13 @@ def _graph(event: _Event, capture: Capture) -> None:
     _Pending.last_graphs[event.compile_id] = graph
     while len(_Pending.last_graphs) > 32:
         del _Pending.last_graphs[next(iter(_Pending.last_graphs))]
-    with optional("Evidence that the compiled code ran", capture.lost):
+    with optional("Evidence that the compiled code ran", capture.unavailable):
         graph.function_name, scope = dynamo_graph.installed_as()
-        graph.scope = scope if capture.keep_scopes else None
-    with optional("The options of this compile", capture.lost):
+        if capture.scopes is not None:
+            capture.scopes[graph.function_name] = scope
+    with optional("The options of this compile", capture.unavailable):
         graph.settings = dynamo_graph.settings()
-    with optional("Source lines for kernels", capture.lost):
+    with optional("Source lines for kernels", capture.unavailable):
         graph.ops = dynamo_graph.source_ops()
 
 
@@ -67,13 +68,13 @@ def _post_grad(event: _Event, capture: Capture) -> None:
 
 
 def _output_code(event: _Event, capture: Capture) -> None:
-    from compile_magic.compiler import provenance
+    from compile_magic.compiler.inductor import provenance
 
     graph = _graph_of(event, capture)
     wrapper = Wrapper(event.details["filename"], event.payload, _Pending.post_grad, False)
     wrapper.ahead_of_use = wrapper.is_backward and not graph.finished
     graph.wrappers.append(wrapper)
-    with optional("Source lines and fusion for kernels", capture.lost):
+    with optional("Source lines and fusion for kernels", capture.unavailable):
         wrapper.provenance = provenance.of(wrapper, graph.ops)
 
 
@@ -86,7 +87,7 @@ def _cache_miss(event: _Event, capture: Capture) -> None:
 
 
 def _graph_break(event: _Event, capture: Capture) -> None:
-    from compile_magic.compiler.dynamo_graph import caller_position
+    from compile_magic.compiler.dynamo.graph import caller_position
 
     if re.search(r"[Rr]ecompile[ _]limit", event.payload):
         capture.hit_limit = True
@@ -99,9 +100,9 @@ def _recompile(event: _Event, capture: Capture) -> None:
 
 def _notice_first_use(wrapper: Wrapper) -> None:
     """Wrap the helpers that a wrapper calls first, until the first of them is called."""
-    from compile_magic.compiler.probe import key_of, loaded_globals
+    from compile_magic.compiler.inductor.probe import loaded_globals
 
-    scope = loaded_globals(key_of(wrapper)) or {}
+    scope = loaded_globals(wrapper.key) or {}
     helpers = {n: f for n, f in scope.items() if n.startswith(("empty_strided", "assert_size"))}
 
     def first_call(helper: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -118,11 +119,12 @@ def _metrics(event: _Event, capture: Capture) -> None:
         if graph.compile_id == event.compile_id and not graph.finished:
             graph.finished = True
             for wrapper in graph.wrappers:
-                if wrapper.ahead_of_use and not capture.keep_scopes:
+                if wrapper.ahead_of_use and capture.scopes is None:
                     _notice_first_use(wrapper)
     if _Pending.guard is not None:
         guard, _Pending.guard = _Pending.guard, None
-        from compile_magic.compiler.dynamo_graph import caller_position, is_plumbing
+        from compile_magic.compiler.dynamo.graph import caller_position
+        from compile_magic.compiler.positions import is_plumbing
 
         start = metrics.get("co_filename") or "", metrics.get("co_firstlineno") or 1
         position = caller_position() if is_plumbing(start[0]) else start
@@ -175,5 +177,5 @@ def handle(destination: Callable[[], Capture], metadata: dict[str, Any], payload
     if handler := _HANDLERS.get(name):
         capture = destination()
         compile_id = metadata.get("frame_id"), metadata.get("frame_compile_id")
-        with optional(f"Torch's {name} record", capture.lost):
+        with optional(f"Torch's {name} record", capture.unavailable):
             handler(_Event(compile_id, details, payload), capture)

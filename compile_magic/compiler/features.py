@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from compile_magic.errors import CompileMagicError
+from compile_magic.errors import CompileMagicError, first_line
 
 
-def first_line(error: BaseException) -> str:
-    """An error's type and the start of its message."""
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+@dataclass(frozen=True)
+class Unavailable:
+    """A feature that a run went without."""
+
+    feature: str
+    error: str
 
 
 @contextlib.contextmanager
-def optional(feature: str, lost: list[str]) -> Iterator[None]:
-    """If the block fails, add a sentence to ``lost`` and go on without the feature."""
+def optional(feature: str, unavailable: list[Unavailable]) -> Iterator[None]:
+    """If the block fails, note that in ``unavailable`` and go on without the feature."""
     try:
         yield
     except CompileMagicError:
         raise
     except Exception as error:
-        sentence = f"{feature} could not be had ({first_line(error)})."
-        if sentence not in lost:
-            lost.append(sentence)
+        if (found := Unavailable(feature, first_line(error))) not in unavailable:
+            unavailable.append(found)

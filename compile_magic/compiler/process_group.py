@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-REDUCER_FLAGS = ("_has_rebuilt_buckets", "_static_graph_delay_allreduce_enqueued", "_lazy_init_ran")
-"""The attributes in which DDP notes what its reducer, in C++, has done once and for all."""
 _UNUSED_TAG = 2**30
 
 

@@ -7,25 +7,18 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
+from compile_magic.compiler.observed import DeviceKernel, Span, Trace
+
 _MARK = "compile_magic#"
 
 
-@dataclass
-class Span:
-    """The work that one op or launch did."""
-
-    time_s: float = 0.0
-    device_kernels: list[str] = field(default_factory=list)
-
-
 class Marks:
-    """Collects a Span for each call that goes through ``measure``."""
+    """Collects a Span for each stretch from ``begin`` to ``end``."""
 
     def __init__(self, *, on_device: bool = False) -> None:
         self.spans: list[Span] = []
@@ -46,28 +39,12 @@ class Marks:
         self.spans.append(Span(0.0 if self._on_device else elapsed_s))
         return self.spans[-1]
 
-
-@dataclass(frozen=True)
-class DeviceKernel:
-    name: str
-    time_s: float
-    mark: int | None
-    in_cuda_graph: bool
-
-
-@dataclass(frozen=True)
-class Trace:
-    """What torch's profiler saw."""
-
-    kernels: list[DeviceKernel]
-    guards_s: float
-
-    def fill(self, marks: Marks) -> None:
+    def fill(self, trace: Trace) -> None:
         """Give each mark the device kernels that were launched inside it."""
-        for kernel in self.kernels:
+        for kernel in trace.kernels:
             if kernel.mark is not None:
-                marks.spans[kernel.mark].time_s += kernel.time_s
-                marks.spans[kernel.mark].device_kernels.append(kernel.name)
+                self.spans[kernel.mark].time_s += kernel.time_s
+                self.spans[kernel.mark].device_kernels.append(kernel.name)
 
 
 @contextlib.contextmanager

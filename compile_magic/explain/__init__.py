@@ -1,1 +1,1 @@
-"""From measurements to a report: places, kernels, sentences and the code to paste."""
+"""From ``Measurements`` to a report. It imports no torch, and runs none of the user's code."""

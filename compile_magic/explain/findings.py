@@ -21,6 +21,7 @@ class Facts:
     variant: Variant
     on_gpu: bool
     training: bool = False
+    tuned: bool = False
     products_s: float = 0.0
     """Eager's time in matrix products, convolutions and attention."""
     float32: bool = False
@@ -36,6 +37,10 @@ class Facts:
     @property
     def compiled_s(self) -> float:
         return self.variant.median_s or 0.0
+
+    def unless_tuned(self, suggestion: str) -> str:
+        """For advice that the tuner has already seen to."""
+        return "" if self.tuned else suggestion
 
 
 def _wrong_answer(facts: Facts) -> Finding | None:
@@ -95,7 +100,9 @@ def _cuda_graphs(facts: Facts) -> Finding | None:
     return Finding(
         text=f"CUDA graphs copy {amount} into their own buffers on every step. That takes "
         f"{seconds(copy_s)}, {min(copy_s / facts.compiled_s, 1):.0%} of the step.",
-        suggestion="Use `--mode default`, which reads the inputs where they are.",
+        suggestion=facts.unless_tuned(
+            "Use `--mode default`, which reads the inputs where they are."
+        ),
     )
 
 
@@ -144,11 +151,12 @@ def _slower_line(facts: Facts) -> Finding | None:
     is_frozen = bool(variant.options.get("freezing"))
     if kernel.category == "convolution" and not (facts.on_gpu or facts.training or is_frozen):
         cure = "Try `--tune`: with freezing, the weights are laid out once, not on every call."
-        return Finding(text=text, suggestion=cure)
-    tuned = "max-autotune" in (variant.mode or "")
-    advice = "" if tuned else "Try `--mode max-autotune`, or else leave"
-    suggestion = f"{advice or 'Leave'} that part eager with `torch.compiler.disable`."
-    return Finding(text=text, suggestion=suggestion)
+        return Finding(text=text, suggestion=facts.unless_tuned(cure))
+    cure = "that part eager with `torch.compiler.disable`."
+    if "max-autotune" in (variant.mode or ""):
+        return Finding(text=text, suggestion=f"Leave {cure}")
+    advice = facts.unless_tuned(f"Try `--mode max-autotune`, or else leave {cure}")
+    return Finding(text=text, suggestion=advice)
 
 
 def _overhead(facts: Facts) -> Finding | None:
@@ -168,7 +176,9 @@ def _overhead(facts: Facts) -> Finding | None:
     return Finding(
         text=f"The step is launch-bound: the GPU works for only {share:.0%} of it, and waits for "
         f"Python to launch {count(split.launches or 0, 'kernel')}.",
-        suggestion="Try CUDA graphs, with `--mode reduce-overhead`, or a larger batch.",
+        suggestion=facts.unless_tuned(
+            "Try CUDA graphs, with `--mode reduce-overhead`, or a larger batch."
+        ),
     )
 
 
@@ -208,7 +218,7 @@ def _products(facts: Facts) -> Finding | None:
     return Finding(
         text=f"Matrix products, convolutions and attention take {share:.0%} of eager's time. They "
         f"stay library calls, so fusing the rest can give about {1 / share:.2f}× at best.",
-        suggestion=f"To change those too, try {' or '.join(options)}.",
+        suggestion=facts.unless_tuned(f"To change those too, try {' or '.join(options)}."),
     )
 
 
@@ -217,7 +227,7 @@ def _gain(facts: Facts) -> Finding | None:
     if variant.verdict != "faster" or not (before and after and before.launches and after.launches):
         return None
     kernels_s = (before.kernel_s or 0) - (after.kernel_s or 0)
-    suggestion = "`--tune` searches for more."
+    suggestion = facts.unless_tuned("`--tune` searches for more.")
     if kernels_s < (facts.eager_s - facts.compiled_s) / 2:
         left = seconds(after.other_s) if after.other_s else "next to nothing"
         return Finding(

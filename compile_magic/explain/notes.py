@@ -6,15 +6,13 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from compile_magic.compiler.captured import Graph
-from compile_magic.compiler.profiler import stays_attached
+from compile_magic.compiler.features import Unavailable
 from compile_magic.measure import paging
+from compile_magic.measure.measurements import Costs, Kept, Measurements, VariantMeasurements
 from compile_magic.measure.statistics import spread
 from compile_magic.measure.timing import Samples
 from compile_magic.report.model import Note, Timing, Variant
 from compile_magic.report.units import count, size
-from compile_magic.run.entry import Entry
-from compile_magic.run.subject import Subject
-from compile_magic.settings import Settings
 
 _NOISY = 0.25
 
@@ -29,14 +27,19 @@ def is_disturbed(timing: Timing) -> bool:
     return (kernel_s or 0) > 1.3 * (timing.median_s or 0) + 5e-5
 
 
-def of_run(subject: Subject, eager: Timing, settings: Settings) -> Iterator[Note]:
-    if subject.kind == "inference" and subject.survey.builds_autograd_graph:
+def of_unavailable(unavailable: Sequence[Unavailable]) -> Iterator[Note]:
+    return (warning(f"{item.feature} could not be had ({item.error}).") for item in unavailable)
+
+
+def of_run(run: Measurements, eager: Timing) -> Iterator[Note]:
+    step = run.step
+    if step.kind == "inference" and step.builds_autograd_graph:
         yield warning(
             "Gradients are on, but no backward pass runs, so both sides pay for autograd. For "
             "inference, put the call in `with torch.no_grad():`. For training, add `--train`."
         )
-    layers = subject.layers_in_training
-    if subject.kind != "training" and layers:
+    layers = step.layers_in_training
+    if step.kind != "training" and layers:
         yield warning(
             f"The model is in training mode, so its {' and '.join(layers)} layers do other work "
             "than in inference. For inference, call `.eval()` first."
@@ -46,25 +49,53 @@ def of_run(subject: Subject, eager: Timing, settings: Settings) -> Iterator[Note
             f"The machine is noisy: the middle half of eager's samples spans {noise:.0%} of their "
             "median. Stop other work, or time for longer with `--time 10`."
         )
-    if not subject.clock.may_batch and (eager.median_s or 1) < 1e-3:
+    if step.changes_state and (eager.median_s or 1) < 1e-3:
         yield Note(
             text="The step changes its inputs or state, so each call is timed alone, after a "
             "reset. That adds the same small cost to both sides."
         )
     split = eager.split
-    if split and not subject.clock.queued and (split.kernel_s or 0) < 1e-4 * (split.launches or 0):
+    if split and not step.on_accelerator and (split.kernel_s or 0) < 1e-4 * (split.launches or 0):
         yield Note(
             text="Times for ops, kernels and lines are estimates: timing such short ones alone "
             "inflates them. Where they add up to more than the step, they are scaled to fit."
         )
-    if settings.profile and stays_attached(subject.device):
+    if run.tracer_stays_attached:
         yield warning(
             "CUDA's profiler cannot be detached here, so until a restart each launch is slower, "
             "also in later runs. `--no-profile` avoids that, as does CUDA 12.6 or newer."
         )
-    if not settings.profile:
+    if not run.profiled:
         yield Note(text="Times for kernels, lines and modules are absent: `--no-profile` is on.")
-    yield from map(warning, [*subject.step.notes, *subject.lost])
+    yield from map(warning, step.warnings)
+    if run.precision is not None:
+        yield warning(
+            f"Eager and compiled both ran in {run.precision}. The speed-up and the check are "
+            "against that eager, whose answer differs from full precision's."
+        )
+    if step.scaler_skips:
+        yield warning(
+            "The scaled gradients overflow, so the scaler skips the optimizer in each repeat. "
+            "Run the cell a few times, until its scale has settled."
+        )
+    if run.check_cut_short:
+        yield warning(
+            "The step gives over 2 GiB of values. Only its first calls, up to that, were checked."
+        )
+    yield from of_unavailable(run.unavailable)
+    if not step.on_accelerator:
+        yield from of_page_faults(run.eager.samples, run.variants[0].samples)
+    if run.kept is not None:
+        yield from _of_keeping(*run.kept)
+
+
+def _of_keeping(name: str, kept: Kept) -> Iterator[Note]:
+    if kept is Kept.NOTHING:
+        yield warning(
+            f"Nothing was bound to `{name}`: no configuration compiled and matched eager."
+        )
+    elif kept is Kept.PARTLY_EAGER:
+        yield warning(f"Torch's recompile limit is spent, so a part of `{name}` runs eagerly.")
 
 
 def of_page_faults(eager: Samples | None, compiled: Samples | None) -> Iterator[Note]:
@@ -94,7 +125,9 @@ def of_graphs(graphs: Sequence[Graph], backend: str) -> Iterator[Note]:
         )
 
 
-def of_variant(variant: Variant, entry: Entry, graphs: Sequence[Graph]) -> Iterator[Note]:
+def of_variant(
+    variant: Variant, measured: VariantMeasurements, eager: Costs, graphs: Sequence[Graph]
+) -> Iterator[Note]:
     if variant.verdict == "inconclusive":
         yield warning(
             f"The times vary too much for a verdict from {count(len(variant.samples_s), 'round')}. "
@@ -102,18 +135,18 @@ def of_variant(variant: Variant, entry: Entry, graphs: Sequence[Graph]) -> Itera
         )
     if variant.speedup is not None and variant.accuracy and variant.accuracy.passed is None:
         yield warning(f"The answer was not checked. {variant.accuracy.reason}")
-    if entry.capture.hit_limit:
+    if measured.capture.hit_limit:
         yield warning("Torch's recompile limit was reached, so some calls ran eagerly.")
-    if entry.in_use is not None:
+    if measured.in_use is not None:
         yield warning(
             "The step changes something that the compiled code depends on. Each repeat here "
             "starts from the same state, but in use it will recompile: see the guard."
         )
-    if entry.runs and entry.config.all_options.get("freezing"):
+    if measured.runs and measured.options.get("freezing"):
         yield warning("Freezing bakes the weights in: the compiled model ignores later updates.")
     if variant.cache_hit:
         yield Note(text="A cache served this compile. `--cold` shows the first-ever cost.")
-    if entry.runs:
+    if measured.runs:
         yield from of_graphs(graphs, variant.backend)
     if is_disturbed(variant):
         yield warning(
@@ -122,4 +155,14 @@ def of_variant(variant: Variant, entry: Entry, graphs: Sequence[Graph]) -> Itera
         )
     if variant.kernels and variant.split and all(k.time_s is None for k in variant.kernels):
         yield Note(text="Kernel times are absent: the C++ wrapper's launches cannot be marked.")
-    yield from map(warning, entry.capture.lost)
+    for error in filter(None, (call.traced_after for call in measured.recipe.calls)):
+        yield warning(
+            f"`torch.jit.script` failed ({error}), so this is `torch.jit.trace`, which fixes the "
+            "branches that these inputs took."
+        )
+    if measured.tokens and eager.tokens and measured.tokens != eager.tokens:
+        yield warning(
+            f"It generates {measured.tokens:,} tokens and eager {eager.tokens:,}, so compare "
+            "tokens a second, or set `min_new_tokens` to `max_new_tokens`."
+        )
+    yield from of_unavailable(measured.capture.unavailable)

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 
 from compile_magic.compiler.captured import Capture, Recompiled
-from compile_magic.compiler.graph_breaks import explain_break, explain_guard
-from compile_magic.compiler.profiler import Trace
+from compile_magic.compiler.observed import Trace
+from compile_magic.explain.compiler_messages import explain_break, explain_guard
 from compile_magic.explain.places import Places
 from compile_magic.explain.work import Work
 from compile_magic.report.model import CudaGraphs, GraphBreak, Recompile

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from compile_magic.compiler.captured import Position
-from compile_magic.notebook import Notebook, NotebookCell
 from compile_magic.report.model import Excerpt, Origin, SourceFile
+from compile_magic.runtime.notebook import Notebook, NotebookCell
 
 _CONTEXT_LINES = 4
 _WHOLE_CELL_LINES = 150

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from compile_magic.errors import ReportError
 from compile_magic.explain import stages
-from compile_magic.explain.environment import stamp
 from compile_magic.explain.notes import warning
-from compile_magic.explain.outcome import Outcome
+from compile_magic.explain.run import Run
 from compile_magic.explain.summary import kernels_summary
 from compile_magic.explain.texts import Texts
 from compile_magic.report.model import Kernel, Stage, Variant
+from compile_magic.report.stamp import stamp
 from compile_magic.settings import ShowSettings
 
 
@@ -38,12 +38,10 @@ def _stages_of(variant: Variant) -> list[Stage]:
     return variant.stages + [stage for kernel in variant.kernels for stage in kernel.stages]
 
 
-def _with_stages(
-    variant: Variant, outcome: Outcome, asked: tuple[str, ...], texts: Texts
-) -> Variant:
-    if outcome.graphs:
-        variant = replace(variant, stages=stages.graph_stages(outcome.graphs, asked, texts))
-        return stages.with_kernel_stages(variant, outcome.artifacts, asked, texts)
+def _with_stages(variant: Variant, run: Run, asked: tuple[str, ...], texts: Texts) -> Variant:
+    if run.graphs:
+        variant = replace(variant, stages=stages.graph_stages(run.graphs, asked, texts))
+        return stages.with_kernel_stages(variant, run.artifacts, asked, texts)
     held = {stage.name for stage in _stages_of(variant)}
     if missing := ", ".join(name for name in asked if name not in held):
         text = f"This report lacks {missing}. Run `%%compile_bench --stage {missing}` again."
@@ -51,22 +49,22 @@ def _with_stages(
     return variant
 
 
-def selected(outcome: Outcome, settings: ShowSettings) -> Outcome:
+def selected(run: Run, settings: ShowSettings) -> Run:
     """A report of the kind "kernels", on the run's first variant."""
-    report = outcome.report
+    report = run.report
     if not report.variants:
-        return outcome
+        return run
     texts, variant = Texts(report.sources), report.variants[0]
     places = {old: new for new, old in enumerate(_picked(variant, settings.kernel))}
-    artifacts = [outcome.artifacts[index] for index in places] if outcome.artifacts else []
-    outcome = replace(outcome, artifacts=artifacts)
+    artifacts = [run.artifacts[index] for index in places] if run.artifacts else []
+    run = replace(run, artifacts=artifacts)
     variant = replace(
         variant,
         kernels=[variant.kernels[index] for index in places],
         launch_order=[places[index] for index in variant.launch_order if index in places],
     )
     if settings.stage:
-        variant = _with_stages(variant, outcome, settings.stage, texts)
+        variant = _with_stages(variant, run, settings.stage, texts)
     if settings.list:
         bare = [replace(kernel, source_id=None, stages=[]) for kernel in variant.kernels]
         variant = replace(variant, kernels=bare, stages=[])
@@ -82,4 +80,4 @@ def selected(outcome: Outcome, settings: ShowSettings) -> Outcome:
         tuning=None,
         sources={key: text for key, text in texts.sources.items() if key in used},
     )
-    return replace(outcome, report=report)
+    return replace(run, report=report)

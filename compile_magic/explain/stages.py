@@ -6,8 +6,8 @@ import subprocess
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from compile_magic.compiler.binaries import CPP_STAGES, TRITON_STAGES, stage_text
 from compile_magic.compiler.captured import Graph
+from compile_magic.compiler.inductor.cache_files import CPP_STAGES, TRITON_STAGES, stage_text
 from compile_magic.explain.kernels import Artifact
 from compile_magic.explain.texts import Texts
 from compile_magic.report.model import Kernel, Note, Stage, Variant

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from compile_magic.report import labels
+from compile_magic.report.headline import joined
 from compile_magic.report.model import Variant
 from compile_magic.report.units import count, seconds
 
@@ -21,13 +23,14 @@ def verdict_text(verdict: str | None, speedup: float, interval: Sequence[float] 
     return f"{lead}: {speedup:.2f}× ({span})"
 
 
-def summary(variant: Variant, eager_s: float, *, training: bool) -> str:
+def summary_parts(variant: Variant, eager_s: float, *, training: bool) -> list[str]:
+    """The answer, then its details."""
     if variant.median_s is None:
         lead = "Not compiled" if variant.status == "not_compiled" else "Compile failed"
-        return f"{lead} · eager takes {seconds(eager_s)}"
+        return [lead, f"eager takes {seconds(eager_s)}"]
     if variant.speedup is None:
         times = f"eager {seconds(eager_s)}, compiled {seconds(variant.median_s)}"
-        return f"Wrong answer · no speed-up is given · {times}"
+        return ["Wrong answer", "no speed-up is given", times]
     passed = variant.accuracy.passed if variant.accuracy else None
     parts = [
         verdict_text(variant.verdict, variant.speedup, variant.speedup_interval),
@@ -47,15 +50,15 @@ def summary(variant: Variant, eager_s: float, *, training: bool) -> str:
         parts.append(f"compiled in {seconds(variant.compile_s)}{cached}")
     if variant.break_even_calls is not None:
         parts.append(f"pays back after {count(variant.break_even_calls, 'call')}")
-    return " · ".join(parts)
+    return parts
 
 
 def kernels_summary(variant: Variant) -> str:
     """The headline of ``%show_kernels``."""
     if variant.status in ("failed", "not_compiled"):
-        return f"No kernels · {variant.label} {variant.status.replace('_', ' ')}"
+        return joined("No kernels", f"{variant.label} {labels.STATUS[variant.status]}")
     if not variant.kernels:
-        return f"No kernels · {variant.label} · {count(variant.graphs, 'graph')}"
+        return joined("No kernels", variant.label, count(variant.graphs, "graph"))
     languages: list[str] = [kernel.language for kernel in variant.kernels]
     parts = [
         count(number, noun)
@@ -67,4 +70,4 @@ def kernels_summary(variant: Variant) -> str:
         if (number := languages.count(language))
     ]
     flags = ["wrong answer"] * (variant.status == "mismatch")
-    return " · ".join([", ".join(parts), variant.label, *flags])
+    return joined(", ".join(parts), variant.label, *flags)

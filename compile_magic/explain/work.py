@@ -6,12 +6,10 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from compile_magic.compiler import provenance
 from compile_magic.compiler.captured import Graph, Position, Provenance, SourceOp
-from compile_magic.compiler.eager_trace import TracedOp
-from compile_magic.compiler.probe import Launched
-from compile_magic.compiler.profiler import DeviceKernel
-from compile_magic.compiler.wrapper import parse
+from compile_magic.compiler.inductor.wrapper import parse
+from compile_magic.compiler.observed import DeviceKernel, Launched, TracedOp
+from compile_magic.explain.inferred_lines import inferred
 
 _PLAIN_COPY = re.compile(r"Memcpy DtoD|memcpy\d*|direct_copy|multi_tensor_apply.*Copy")
 
@@ -40,7 +38,7 @@ def of_launches(launched: Iterable[Launched]) -> list[Work]:
         graph, wrapper, key = item.graph, item.wrapper, (id(item.graph), id(item.wrapper))
         if key not in known:
             launches = parse(wrapper.code).launches
-            known[key] = wrapper.provenance or provenance.inferred(launches, graph.ops)
+            known[key] = wrapper.provenance or inferred(launches, graph.ops)
         origin = known[key].get(item.launch.line, Provenance())
         work.append(
             Work(

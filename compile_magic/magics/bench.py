@@ -5,16 +5,16 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+from compile_magic.benchmark.cell import CellBench
+from compile_magic.benchmark.history import HISTORY
 from compile_magic.cell.plain_run import PlainRun
 from compile_magic.cell.unused import EXAMPLE
 from compile_magic.errors import StepError
-from compile_magic.history import HISTORY
 from compile_magic.magics.cells import Source
-from compile_magic.magics.progress_line import progress_line
 from compile_magic.magics.tracebacks import users_errors
 from compile_magic.report.files import check_destination
 from compile_magic.report.model import Report
-from compile_magic.search.cell import CellBench
+from compile_magic.runtime.progress_line import progress_line
 from compile_magic.settings import Settings
 
 
@@ -37,4 +37,4 @@ def bench_cell(
         result = bench.measure(progress)
     if settings.keep is not None and result.kept is not None:
         shell.user_ns[settings.keep] = result.kept
-    return HISTORY.add(result.outcome).report, plain.value
+    return HISTORY.add(result.run).report, plain.value

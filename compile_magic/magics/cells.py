@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from compile_magic.notebook import NotebookCell
+from compile_magic.runtime.notebook import NotebookCell
 
 _MOST_CELLS = 5000
 

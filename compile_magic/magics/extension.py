@@ -8,12 +8,12 @@ from typing import Any
 
 from IPython.core.completer import SimpleCompletion, context_matcher
 
+from compile_magic.benchmark.history import HISTORY
 from compile_magic.compiler import capture
-from compile_magic.history import HISTORY
 from compile_magic.magics.cells import Cells
 from compile_magic.magics.help import completions
 from compile_magic.magics.magics import BENCH_FLAGS, SHOW_FLAGS, CompileMagics
-from compile_magic.notebook import Notebook
+from compile_magic.runtime.notebook import Notebook
 
 _LOADED: dict[int, contextlib.ExitStack] = {}
 _REPORT = "compile_magic.report.model", "Report"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from compile_magic.errors import SettingsError, unknown
-from compile_magic.settings import Flag, spelling, spellings
+from compile_magic.settings.flags import Flag, spelling, spellings
 
 _FLAG = re.compile(r"--?[A-Za-z][\w-]*(?==|\s|$)")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")

@@ -6,7 +6,7 @@ import sys
 import textwrap
 from collections.abc import Mapping
 
-from compile_magic.settings import Flag, spelling, spellings
+from compile_magic.settings.flags import Flag, spelling, spellings
 
 COMPILE_BENCH = """\
 Does torch.compile make this faster, is the answer still right, and why?

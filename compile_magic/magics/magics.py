@@ -16,13 +16,14 @@ from IPython.core.magic import (
     output_can_be_silenced,
 )
 
+from compile_magic.benchmark.history import HISTORY
 from compile_magic.errors import SettingsError
-from compile_magic.history import HISTORY
 from compile_magic.magics import help as helping
 from compile_magic.magics.cells import Cells
 from compile_magic.magics.flags import parse_line
 from compile_magic.magics.tracebacks import our_errors
-from compile_magic.settings import Settings, ShowSettings, flags_of, parse_values
+from compile_magic.settings import Settings, ShowSettings
+from compile_magic.settings.flags import flags_of, parse_values
 
 if TYPE_CHECKING:
     from compile_magic.report.model import Report

@@ -7,15 +7,15 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
+from compile_magic.benchmark.history import HISTORY
 from compile_magic.compiler import capture
 from compile_magic.compiler.captured import Capture, Graph
 from compile_magic.compiler.features import optional
-from compile_magic.compiler.probe import key_of, wrappers_called
+from compile_magic.compiler.inductor.probe import wrappers_called
 from compile_magic.errors import ReportError
-from compile_magic.explain.kernel_files import write_kernels
 from compile_magic.explain.selection import selected
-from compile_magic.history import HISTORY
 from compile_magic.magics.cells import Source
+from compile_magic.magics.kernel_files import write_kernels
 from compile_magic.magics.tracebacks import users_errors
 from compile_magic.report.diff import diff_reports
 from compile_magic.report.model import Report
@@ -38,8 +38,8 @@ def _that_ran(made: Capture, keys: list[str]) -> list[Graph]:
     earlier = [graph for past in HISTORY.own_captures() for graph in past.graphs]
     waiting, graphs = set(keys), []
     for graph in [*made.graphs, *reversed(earlier)]:
-        called = [replace(w, ahead_of_use=False) for w in graph.wrappers if key_of(w) in waiting]
-        waiting -= set(map(key_of, called))
+        called = [replace(w, ahead_of_use=False) for w in graph.wrappers if w.key in waiting]
+        waiting -= {wrapper.key for wrapper in called}
         if called or (not graph.wrappers and any(graph is new for new in made.graphs)):
             graphs.append(replace(graph, wrappers=called))
     return graphs
@@ -50,7 +50,7 @@ def run_cell(shell: Any, source: Source, local: dict[str, Any]) -> Any:
     made, keys, watched = Capture(), list[str](), False
     try:
         with contextlib.ExitStack() as stack:
-            with optional("Evidence of which kernels ran", made.lost):
+            with optional("Evidence of which kernels ran", made.unavailable):
                 stack.enter_context(wrappers_called(keys))
                 watched = True
             stack.enter_context(capture.into(made))
@@ -69,13 +69,13 @@ def run_cell(shell: Any, source: Source, local: dict[str, Any]) -> Any:
 
 def kernels_report(run: Any, settings: ShowSettings) -> tuple[Report, str | None]:
     """The report to show, and a sentence on the files that were written."""
-    outcome, message = HISTORY.find(run), None
-    report = selected(outcome, settings).report
+    shown, message = HISTORY.find(run), None
+    report = selected(shown, settings).report
     if settings.diff is not None:
         other = selected(HISTORY.find(settings.diff), settings).report
         report = diff_reports(other, report)
     if settings.save is not None:
-        whole = selected(outcome, replace(settings, list=False, stage=()))
+        whole = selected(shown, replace(settings, list=False, stage=()))
         written, *warnings = write_kernels(whole, settings.save)
         report, message = replace(report, notes=[*report.notes, *warnings]), written.text
     return report, message

@@ -1,1 +1,1 @@
-"""Timing, statistics, accuracy, profiles and the state guard."""
+"""Timing, statistics and profiles, which end as ``Measurements``."""

@@ -12,17 +12,19 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from compile_magic.measure import interrupts, paging
-from compile_magic.measure.ranks import Ranks
+from compile_magic.measure import paging
 from compile_magic.measure.statistics import compare
+from compile_magic.report.model import RankTiming
+from compile_magic.runtime import interrupts
+from compile_magic.runtime.ranks import Ranks
 
 DEFAULT_BUDGET_S = 1.2
 _SAMPLE_S = 2e-3  # short calls are batched up to this, so that clock and sync cost nothing
 _QUEUED_SAMPLE_S = 8e-3  # on an accelerator, where a sample must also fill and drain the queue
-# After a switch, the processor's caches and branch predictors hold the other contender. That costs
+# After a switch, the processor's caches and branch predictors hold the other runner. That costs
 # about a millisecond, spread over the first few calls: several times a short step's whole time.
 _PRIME_CALLS = 5
 _PRIME_S = 6e-3
@@ -88,7 +90,7 @@ class Clock:
 
 @dataclass
 class Samples:
-    """One contender's times: seconds per call, one for each round."""
+    """One runner's times: seconds per call, one for each round."""
 
     calls: int
     times_s: list[float] = field(default_factory=list)
@@ -111,29 +113,29 @@ class WarmUp:
 
 
 class KeepsCompiling(Exception):
-    """A contender compiles again on inputs that it has already seen."""
+    """A runner compiles again on inputs that it has already seen."""
 
 
 class SampleFailed(Exception):
-    """A contender raised, after it had warmed up. The error is the cause."""
+    """A runner raised, after it had warmed up. The error is the cause."""
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
         self.index = index
 
 
-def warm_up(contender: Timed, clock: Clock, *, least: int, calls: int | None = None) -> WarmUp:
+def warm_up(runner: Timed, clock: Clock, *, least: int, calls: int | None = None) -> WarmUp:
     """Call until nothing has compiled for ``least`` calls and the times have stopped falling.
 
     ``calls`` replaces the test for falling times with that many further calls.
     """
     times: list[float] = []
     since_compile = 0
-    with contender.active() as run:
+    with runner.active() as run:
         while True:
-            before = contender.compiles
+            before = runner.compiles
             times.append(clock.ranks.most(clock.sample(run)))
-            compiled = clock.ranks.any(contender.compiles != before)
+            compiled = clock.ranks.any(runner.compiles != before)
             since_compile = 0 if compiled else since_compile + 1
             if compiled and len(times) > 24:
                 raise KeepsCompiling
@@ -173,14 +175,14 @@ def _decided(samples: Sequence[Samples], *, tight: bool) -> bool:
 
 
 def interleave(
-    contenders: Sequence[Timed],
+    runners: Sequence[Timed],
     call_s: Sequence[float],
     clock: Clock,
     *,
     repeat: int | None = None,
     budget_s: float | None = None,
 ) -> list[Samples]:
-    """Time the contenders in rounds; the first is the baseline. ``call_s`` is a guess for each.
+    """Time the runners in rounds; the first is the baseline. ``call_s`` is a guess for each.
 
     It stops after ``repeat`` rounds, or when every interval is tight, or the budget is spent.
     A round in which anything compiled is thrown away.
@@ -190,18 +192,18 @@ def interleave(
     start = time.perf_counter()
     next_look, discarded = _FIRST_LOOK, 0
     while True:
-        before = [contender.compiles for contender in contenders]
+        before = [runner.compiles for runner in runners]
         times, faulted = {}, {}
-        for index in order.sample(range(len(contenders)), len(contenders)):
+        for index in order.sample(range(len(runners)), len(runners)):
             try:
-                with contenders[index].active() as run, _collector_paused():
+                with runners[index].active() as run, _collector_paused():
                     clock.prime(run, call_s[index])
                     faulted_before = paging.faulted_bytes()
                     times[index] = clock.sample(run, samples[index].calls)
                     faulted[index] = paging.faulted_bytes() - faulted_before
             except Exception as error:
                 raise SampleFailed(index) from error
-        compiled = [c.compiles != count for c, count in zip(contenders, before, strict=True)]
+        compiled = [c.compiles != count for c, count in zip(runners, before, strict=True)]
         if clock.ranks.any(any(compiled)):
             if (discarded := discarded + 1) > 8:
                 raise SampleFailed(int(clock.ranks.most(_last(compiled)))) from KeepsCompiling()
@@ -215,7 +217,7 @@ def interleave(
             done = rounds >= repeat or (budget_s is not None and spent_s >= budget_s)
         elif budget_s is not None and spent_s >= budget_s:
             done = rounds >= 3
-        elif budget_s is None and spent_s >= DEFAULT_BUDGET_S * len(contenders) / 2:
+        elif budget_s is None and spent_s >= DEFAULT_BUDGET_S * len(runners) / 2:
             done = _enough(samples, spent_s)
         else:
             done = budget_s is None and rounds >= _MOST_ROUNDS
@@ -236,3 +238,14 @@ def _enough(samples: Sequence[Samples], spent_s: float) -> bool:
     if spent_s >= _SLOW_LIMIT_S:
         return rounds >= 5
     return rounds >= 30 or (rounds >= _FIRST_LOOK and _decided(samples, tight=False))
+
+
+def across_ranks(own: Samples, ranks: Ranks, device: str) -> tuple[Samples, list[RankTiming]]:
+    """A distributed step is as slow as its slowest rank, round by round."""
+    everyone = ranks.gather((device, own.times_s))
+    slowest = [max(times) for times in zip(*(times for _, times in everyone), strict=True)]
+    each = [
+        RankTiming(rank=rank, device=device, median_s=statistics.median(times), samples_s=times)
+        for rank, (device, times) in enumerate(everyone if len(everyone) > 1 else ())
+    ]
+    return replace(own, times_s=slowest), each

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from compile_magic.render.blocks import Block, Column, Paragraph, fold, table
 from compile_magic.render.budget import Budget, left_out
 from compile_magic.render.results import duration, listed
-from compile_magic.report import units
+from compile_magic.report import labels, units
 from compile_magic.report.model import (
     Kernel,
     KernelChange,
@@ -20,7 +20,6 @@ from compile_magic.report.model import (
     Variant,
 )
 
-_KINDS = {"triton": "Triton", "cpp": "C++", "extern": "library"}
 _LANGUAGES = {"triton": "python", "cpp": "cpp", "extern": "python"}
 _LAUNCHER = re.compile(r"^ *def (call|partition_\d+)\(", re.MULTILINE)
 _MOST_ORIGINS = 4
@@ -87,7 +86,9 @@ def _row(number: int, kernel: Kernel, training: bool) -> list[str]:
     return [
         str(number),
         kernel.name,
-        listed(_KINDS[kernel.language], kernel.phase if training else None, separator=", "),
+        listed(
+            labels.LANGUAGE[kernel.language], kernel.phase if training else None, separator=", "
+        ),
         (kernel.shapes if kernel.language == "extern" else None) or _few(ops, 4),
         "" if kernel.calls is None else f"{kernel.calls:,}",
         duration(kernel.time_s),

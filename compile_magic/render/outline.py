@@ -18,6 +18,8 @@ from compile_magic.render.blocks import (
 )
 from compile_magic.render.budget import Budget, excerpt, left_out
 from compile_magic.render.results import is_valid, result_text, result_tone
+from compile_magic.report import labels
+from compile_magic.report.headline import parts_of
 from compile_magic.report.model import Note, Report, Variant
 
 P = ParamSpec("P")
@@ -70,12 +72,17 @@ def _part(
         return [failure(name, error)]
 
 
+def _stays_eager(report: Report) -> bool:
+    return report.tuning is not None and report.tuning.winner is None
+
+
 def _headline(report: Report) -> list[Block]:
-    lead, *rest = report.summary.split(" · ")
+    lead, *rest = parts_of(report.summary)
     tone: Tone = "plain"
     for variant in report.variants[:1]:
         # The headline of a sweep, a search or a kernel list need not be this variant's verdict.
-        if not is_valid(variant) or result_text(variant).split(" · ")[0] in lead:
+        is_own = report.kind == "kernels" or report.sweep is not None or _stays_eager(report)
+        if not (is_own and is_valid(variant)):
             tone = result_tone(variant)
     blocks: list[Block] = [Headline(lead, rest[:8], tone)]
     if report.step and report.step.description:
@@ -120,7 +127,8 @@ def _timings(report: Report, budget: Budget) -> list[Block]:
     if eager is None or eager.median_s is None:
         return []
     # The debug backend has the baseline's name.
-    name = "not compiled" if any(variant.label == "eager" for variant in variants) else "eager"
+    is_taken = any(variant.label == "eager" for variant in variants)
+    name = labels.BASELINE["beside_eager_backend" if is_taken else "eager"]
     series = [Series(name, "muted", eager.median_s, eager.samples_s)]
     for variant in variants:
         ran = is_valid(variant) or variant.status == "mismatch"
@@ -143,8 +151,7 @@ def _snippet(variant: Variant) -> list[Block]:
 
 
 def _winning_snippet(report: Report) -> list[Block]:
-    stay_eager = report.tuning is not None and report.tuning.winner is None
-    return [] if stay_eager or not report.variants else _snippet(report.variants[0])
+    return [] if _stays_eager(report) or not report.variants else _snippet(report.variants[0])
 
 
 def _variant_sections(report: Report, variant: Variant, budget: Budget) -> list[Block]:

@@ -3,37 +3,37 @@
 from __future__ import annotations
 
 from compile_magic.render.blocks import Tone
-from compile_magic.report import units
+from compile_magic.report import labels, units
+from compile_magic.report.headline import joined, parts_of
 from compile_magic.report.model import SweepResult, Variant
-
-_FAULTS = {"mismatch": "wrong answer", "not_compiled": "not compiled", "failed": "failed"}
 
 
 def is_valid(result: Variant | SweepResult) -> bool:
     """Tell whether compiled code ran and was not found wrong."""
-    return result.status not in _FAULTS
+    return result.status in ("ok", "partial")
 
 
-def _is_unchecked(result: Variant | SweepResult) -> bool:
-    accuracy = result.accuracy if isinstance(result, Variant) else None
-    return accuracy is not None and accuracy.passed is None
+def is_unchecked(result: Variant | SweepResult) -> bool:
+    if isinstance(result, SweepResult):
+        return result.checked is False
+    return result.accuracy is not None and result.accuracy.passed is None
 
 
 def result_text(result: Variant | SweepResult) -> str:
     """Return the verdict in a few words, as the report words it."""
     if not is_valid(result):
-        return _FAULTS[result.status]
-    lead = result.summary.split(" · ")[0] or ratio(result.speedup)
-    flags = ["partly compiled"] * (result.status == "partial")
-    flags += ["not checked"] * (_is_unchecked(result) and "not checked" not in lead)
-    return " · ".join(filter(None, [lead, *flags]))
+        return labels.STATUS[result.status]
+    lead = parts_of(result.summary)[0] or ratio(result.speedup)
+    flags = [labels.STATUS["partial"]] * (result.status == "partial")
+    flags += [labels.CHECK[None]] * (isinstance(result, Variant) and is_unchecked(result))
+    return joined(lead, *flags)
 
 
 def result_tone(result: Variant | SweepResult) -> Tone:
     """Return the verdict's colour. Green is for a gain whose answer was not in doubt."""
     if not is_valid(result):
         return "error"
-    if result.verdict == "faster" and not _is_unchecked(result):
+    if result.verdict == "faster" and not is_unchecked(result):
         return "good"
     return "warning" if result.verdict == "slower" else "plain"
 

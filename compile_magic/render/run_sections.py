@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from compile_magic.render.blocks import Block, Column, Paragraph, fold, table
 from compile_magic.render.budget import Budget, excerpt
 from compile_magic.render.results import duration, is_valid, listed, ratio, result_text
-from compile_magic.report import units
+from compile_magic.report import labels, units
 from compile_magic.report.model import (
     GraphBreak,
     LineTime,
@@ -18,8 +18,6 @@ from compile_magic.report.model import (
     Timing,
     Variant,
 )
-
-_CHECKS = {True: "matches", False: "differs", None: "not checked"}
 
 
 def _error_size(value: float | None) -> str:
@@ -39,7 +37,7 @@ def accuracy(variant: Variant, budget: Budget) -> list[Block]:
         [
             output.name,
             f"{output.dtype or ''}{'' if output.shape is None else output.shape}",
-            _CHECKS[output.passed],
+            labels.CHECK[output.passed],
             _error_size(output.max_abs_error),
             _error_size(output.relative_error),
             output.reason or "",
@@ -47,7 +45,7 @@ def accuracy(variant: Variant, budget: Budget) -> list[Block]:
         for output in outputs
     ]
     largest = _error_size(result.max_abs_error)
-    hint = listed(_CHECKS[result.passed], largest and f"largest error {largest}")
+    hint = listed(labels.CHECK[result.passed], largest and f"largest error {largest}")
     reason = [Paragraph(result.reason)] if result.reason else []
     blocks = [*reason, *table(columns, rows), *more]
     return fold("Accuracy", hint, blocks, is_open=result.passed is False)
@@ -87,12 +85,14 @@ def _figures(timing: Timing) -> dict[str, str]:
         "In kernels": duration(split.kernel_s),
         "Launches, Python and guards": duration(split.other_s),
         "Guards alone": duration(split.guards_s),
-        "Launches": "" if split.launches is None else f"{split.launches:,}",
-        "Forward": duration(training.forward_s) if training else "",
-        "Backward": duration(training.backward_s) if training else "",
-        "Optimizer": duration(training.optimizer_s) if training else "",
-        "Tokens a second": "" if timing.tokens_per_s is None else f"{timing.tokens_per_s:,.1f}",
-        "Peak memory": "" if memory is None else units.size(memory),
+        labels.FIGURE["launches"]: "" if split.launches is None else f"{split.launches:,}",
+        labels.FIGURE["forward"]: duration(training.forward_s) if training else "",
+        labels.FIGURE["backward"]: duration(training.backward_s) if training else "",
+        labels.FIGURE["optimizer"]: duration(training.optimizer_s) if training else "",
+        labels.FIGURE["tokens"]: ""
+        if timing.tokens_per_s is None
+        else f"{timing.tokens_per_s:,.1f}",
+        labels.FIGURE["peak_memory"]: "" if memory is None else units.size(memory),
         "Samples × calls": f"{samples:,} × {timing.calls_per_sample:,}" if samples else "",
     }
 
@@ -117,7 +117,11 @@ def time_split(eager: Timing | None, variant: Variant, budget: Budget) -> list[B
     columns = [Column(""), Column("Eager", "number"), Column(_compiled_title(variant), "number")]
     hints = [
         f"{before[name]} → {after[name]} {name.lower()}"
-        for name in ("Tokens a second", "Launches", "Peak memory")
+        for name in (
+            labels.FIGURE["tokens"],
+            labels.FIGURE["launches"],
+            labels.FIGURE["peak_memory"],
+        )
         if before[name] and after[name] and is_valid(variant)
     ]
     return fold("Where the time goes", listed(*hints), table(columns, rows) + more)

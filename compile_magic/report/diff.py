@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import uuid
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from datetime import UTC, datetime
 
 from compile_magic.report import units
 from compile_magic.report.model import Diff, Kernel, KernelChange, Note, Report
+from compile_magic.report.stamp import stamp
 
 
 def diff_reports(before: Report, after: Report) -> Report:
@@ -23,10 +22,9 @@ def diff_reports(before: Report, after: Report) -> Report:
     changes = match_kernels(old, new)
     summary = _summary(changes, old, new)
     return Report(
-        id=uuid.uuid4().hex,
+        **stamp(),
         kind="kernels",
         environment=after.environment,
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
         summary=summary,
         notes=_notes(before, after),
         diff=Diff(before=_title(before), after=_title(after), changes=changes, summary=summary),

@@ -6,15 +6,15 @@ import dataclasses
 import json
 import math
 import os
-import shutil
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from compile_magic.errors import ReportError
 from compile_magic.report import units
+from compile_magic.report.migrations import upgraded
 from compile_magic.report.model import SCHEMA_VERSION, Kernel, Report, SweepResult, Variant
+from compile_magic.runtime.files import draft_beside, write_whole
 
 MAX_BYTES = 32_000_000
 MAX_KERNELS = 20_000
@@ -109,7 +109,7 @@ def _checked(data: object, subject: str) -> Report:
     _check_kernel_count(report, subject)
     for fault in _inconsistencies(report):
         raise ReportError(f"{subject} is damaged: {fault}. {_SAVE_AGAIN}")
-    return report
+    return upgraded(report)
 
 
 def _check_format(data: object, subject: str) -> None:
@@ -188,7 +188,7 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
     if os.path.exists(file) and not os.access(file, os.W_OK):
         raise ReportError(f"Cannot save to {named}: the file is read-only. Choose another name.")
     # Only a write tells: permission bits know nothing of read-only mounts and network shares.
-    probe = _draft_beside(file)
+    probe = draft_beside(file)
     try:
         probe.touch(exist_ok=False)
         probe.unlink()
@@ -212,22 +212,9 @@ def save(report: Report, path: str | os.PathLike[str]) -> None:
         text = json.dumps(to_dict(report), indent=1, ensure_ascii=False, allow_nan=False)
         content = f"{text}\n".encode(errors="replace")
         _check_size(len(content), "This run")
-    draft = _draft_beside(file)
     try:
-        with draft.open("xb") as stream:
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        if file.exists():
-            shutil.copymode(file, draft)
-        draft.replace(file)
+        write_whole(file, content)
     except OSError as error:
         raise ReportError(
             f"Cannot save to {file}: {error.strerror}. Nothing was changed; try another place."
         ) from error
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _draft_beside(file: Path) -> Path:
-    return file.with_name(f".compile-magic-{uuid.uuid4().hex}.tmp")

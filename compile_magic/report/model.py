@@ -365,6 +365,8 @@ class SweepResult:
     compile_s: float | None = None
     compiles: int | None = None
     """Compiles that this point needed."""
+    checked: bool | None = None
+    """False if it has a speed-up although its answer could not be checked."""
 
 
 @dataclass(frozen=True, kw_only=True)

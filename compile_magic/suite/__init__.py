@@ -1,1 +1,1 @@
-"""Models by name, and many of them at once, each in a process of its own."""
+"""Many named models, each in a process of its own."""

@@ -14,6 +14,7 @@ import jinja2
 from pydantic import TypeAdapter, ValidationError
 
 from compile_magic.errors import ReportError
+from compile_magic.runtime.files import write_whole
 from compile_magic.suite.results import Results, Row, groups
 from compile_magic.suite.tables import sentences, tables
 
@@ -70,9 +71,7 @@ def write(results: Results, folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in contents.items():
-            draft = folder / f".{name}.tmp"
-            draft.write_bytes(content)
-            draft.replace(folder / name)
+            write_whole(folder / name, content)
     except OSError as error:
         raise ReportError(
             f"Cannot write {error.filename2 or error.filename}: {error.strerror}. Close any "

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from compile_magic.errors import SettingsError, unknown
-from compile_magic.suite.spec import SIZES, ModelSpec
+from compile_magic.models.spec import SIZES, ModelSpec
 
 SHIPPED = Path(__file__).with_name("models.txt")
 MAX_BYTES = 1_000_000

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from compile_magic.models.spec import FAMILIES, ModelSpec
 from compile_magic.report.model import Environment, Report, Status, Variant, Verdict
-from compile_magic.suite.spec import FAMILIES, ModelSpec
 
 StepKind = Literal["inference", "training"]
 STEPS: tuple[StepKind, ...] = ("inference", "training")

@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 
-from compile_magic.config import configs_of
+from compile_magic.backends.choose import configs_of
 from compile_magic.errors import SettingsError
+from compile_magic.models.build import device_of
+from compile_magic.models.spec import ModelSpec, Setup
 from compile_magic.report.model import Environment
 from compile_magic.settings import Settings
-from compile_magic.suite import files, jobs
-from compile_magic.suite.models import device_of
+from compile_magic.suite import files
 from compile_magic.suite.results import Results, Row, StepKind
-from compile_magic.suite.spec import ModelSpec, Setup
+from compile_magic.workers import jobs
 
 _WORKER = (sys.executable, "-m", "compile_magic.suite.worker")
 
@@ -32,8 +33,8 @@ def _task(row: Row) -> Task:
 
 def _ran_out_of_memory(done: jobs.Finished) -> bool:
     said = json.dumps([done.error, done.result]).lower()
-    signs = "out of memory", "outofmemory", "alloc_failed", "can't allocate", "signal 9"
-    return any(sign in said for sign in signs)
+    allocators_words = "out of memory", "outofmemory", "alloc_failed", "can't allocate"
+    return done.was_killed or any(words in said for words in allocators_words)
 
 
 class Suite:

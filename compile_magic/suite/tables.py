@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 from compile_magic.render.budget import printable
 from compile_magic.render.results import duration
+from compile_magic.report.labels import CHECK, STATUS
 from compile_magic.report.units import count
 from compile_magic.suite.results import STEPS, Results, Row, groups
-
-_FAULTS = {"mismatch": "wrong answer", "not_compiled": "not compiled"}
 
 
 @dataclass(frozen=True)
@@ -33,12 +32,12 @@ def result_cell(row: Row | None) -> Cell:
     if row is None:
         return Cell("")
     if row.speedup is None:
-        return Cell(_FAULTS.get(row.status, row.status), tone="bad")
+        return Cell(STATUS.get(row.status, row.status), tone="bad")
     parts = [f"{row.speedup:.2f}×"]
     if row.speedup_interval:
         parts[0] += f" ({row.speedup_interval[0]:.2f}–{row.speedup_interval[-1]:.2f})"
     parts += ["inconclusive"] * (row.verdict == "inconclusive")
-    parts += ["partly compiled"] * (row.status == "partial") + ["not checked"] * (not row.checked)
+    parts += [STATUS["partial"]] * (row.status == "partial") + [CHECK[None]] * (not row.checked)
     return Cell(", ".join(parts), row.speedup, (row.verdict or "") if row.checked else "")
 
 

@@ -5,28 +5,15 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
-from compile_magic import runner
-from compile_magic.compiler.features import first_line
-from compile_magic.config import configs_of
-from compile_magic.errors import CompileMagicError
-from compile_magic.progress import Progress
-from compile_magic.report.model import Report
-from compile_magic.run.experiment import experiment_on
+from compile_magic.backends.choose import configs_of
+from compile_magic.benchmark.method import benchmark
+from compile_magic.errors import CompileMagicError, first_line
+from compile_magic.models.build import build
+from compile_magic.models.spec import ModelSpec, Setup
+from compile_magic.runtime.progress import Doing, Progress
 from compile_magic.settings import Settings
-from compile_magic.step import Step
-from compile_magic.suite.models import build
 from compile_magic.suite.results import measured_fields
-from compile_magic.suite.spec import ModelSpec, Setup
-from compile_magic.suite.turns import Turns
-
-
-def _report(step: Step, settings: Settings, progress: Progress) -> Report:
-    with experiment_on(step, settings, progress) as experiment:
-        entries = [experiment.add(config) for config in configs_of(settings)]
-        # Warming up shared the machine, so its times would size the samples wrongly.
-        experiment.time(entries, repeat=2)
-        experiment.time(entries, repeat=settings.repeat, budget_s=settings.time)
-        return runner.concluded(experiment, entries).outcome.report
+from compile_magic.workers.turns import Turns
 
 
 def measure(request: dict[str, Any], progress: Progress) -> dict[str, Any]:
@@ -36,7 +23,9 @@ def measure(request: dict[str, Any], progress: Progress) -> dict[str, Any]:
         settings = Settings.parse({**request["settings"], "train": train, "profile": False})
         built = build(spec, Setup(**request["setup"]))
         step, shape = built.step(spec, train=train)
-        report = _report(step, settings, progress)
+        report = benchmark(
+            step, settings, configs_of(settings), progress, shares_machine=True
+        ).report
     except CompileMagicError as error:
         return {"error": str(error)}
     except Exception as error:
@@ -48,4 +37,4 @@ def measure(request: dict[str, Any], progress: Progress) -> dict[str, Any]:
 
 if __name__ == "__main__":
     turns = Turns()
-    turns.finish(lambda: measure(turns.request, turns.progress({"Timing"})))
+    turns.finish(lambda: measure(turns.request, turns.progress({Doing.TIMING})))

@@ -12,7 +12,7 @@ import pytest
 from nbclient import NotebookClient
 from playwright.sync_api import Browser, Locator, Page, expect
 
-from compile_magic import vscode
+from compile_magic.cli import vscode
 from compile_magic.report.model import MIME_TYPE
 from tests.browser import code_server
 from tests.browser.code_server import Window

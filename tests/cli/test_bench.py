@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import compile_magic
-from compile_magic.suite import huggingface, models
+from compile_magic.models import build, huggingface
+from compile_magic.models.spec import ModelSpec, Setup
 from compile_magic.suite.listing import SHIPPED, read_list
-from compile_magic.suite.spec import ModelSpec, Setup
 
 QUICK = ("--backend", "eager", "--repeat", "2", "--no-profile")
 SCRIPT = """\
@@ -144,7 +144,7 @@ def test_built_in_configurations_have_the_published_size(name, millions):
 
 @pytest.mark.slow
 def test_no_weight_is_left_at_zero_for_the_check_to_pass_on():
-    built = models.build(ModelSpec.parse("timm:test_resnet"), Setup(device="cpu"))
+    built = build.build(ModelSpec.parse("timm:test_resnet"), Setup(device="cpu"))
     assert all(p.any() for name, p in built.model.named_parameters() if name.endswith("weight"))
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from compile_magic.report.model import Environment, Report, Timing, Variant
+from compile_magic.report.model import Accuracy, Environment, Report, Timing, Variant
 
 
 def saved(path, *variants, device_name="CPU"):
@@ -32,7 +32,7 @@ def variant(median_s=1.0, speedup=2.0, label="inductor", status="ok", **more):
         (variant(1.0, 1.5), ["--metric", "time"], 0, "No regression"),
         (variant(0.1, None, status="mismatch"), ["--threshold", "99"], 1, "wrong answer"),
         (variant(None, None, status="failed"), [], 1, "no longer works"),
-        (variant(summary="2× · outputs not checked"), [], 1, "no longer checked"),
+        (variant(accuracy=Accuracy(passed=None)), [], 1, "no longer checked"),
         (variant(2.0, 1.0, label="cudagraphs"), [], 1, "inductor → cudagraphs"),
     ],
 )

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import compile_magic
+from compile_magic.models.spec import ModelSpec
 from compile_magic.suite import files
 from compile_magic.suite.results import Results, Row, groups
-from compile_magic.suite.spec import ModelSpec
 from compile_magic.suite.tables import as_text
 
 CLEAN = "timm:resnet50 --batch-size 8\nhf:google-bert/bert-base-uncased\n"

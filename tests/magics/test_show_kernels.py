@@ -213,7 +213,7 @@ def test_a_cache_filled_by_another_tool_gives_estimated_lines(shell, device):
 
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-    from compile_magic.history import HISTORY
+    from compile_magic.benchmark.history import HISTORY
 
     body = "x = torch.randn(33, device=device)\nx.exp() - x.cos()"
     shell.bench(body, "--repeat 2")

@@ -34,8 +34,8 @@ class Touching:
 
 @on_glibc
 def test_faults_are_counted_for_each_timed_call_and_not_for_priming():
-    contenders = [Touching(SIZE), Touching(2 * SIZE)]
-    small, large = timing.interleave(contenders, [1e-3, 1e-3], timing.Clock(), repeat=3)
+    runners = [Touching(SIZE), Touching(2 * SIZE)]
+    small, large = timing.interleave(runners, [1e-3, 1e-3], timing.Clock(), repeat=3)
     assert small.calls == 2
     assert min(small.faulted_bytes) == pytest.approx(SIZE, rel=0.1)
     assert min(large.faulted_bytes) == pytest.approx(2 * SIZE, rel=0.1)

@@ -5,7 +5,7 @@ import pytest
 from compile_magic.measure import timing
 
 
-class Contender:
+class Runner:
     """Notes its calls, and counts a compile on each of the given ones."""
 
     def __init__(self, name, log, compiles_on=()):
@@ -25,7 +25,7 @@ class Contender:
 def test_each_round_has_both_in_a_random_order_after_a_reset():
     log = []
     clock = timing.Clock(reset=lambda: log.append("reset"), may_batch=False)
-    samples = timing.interleave([Contender(n, log) for n in "ab"], [1, 1], clock, repeat=60)
+    samples = timing.interleave([Runner(n, log) for n in "ab"], [1, 1], clock, repeat=60)
     assert [len(own.times_s) for own in samples] == [60, 60]
     assert set(log[::2]) == {"reset"}
     assert set(zip(log[1::4], log[3::4], strict=True)) == {("a", "b"), ("b", "a")}
@@ -40,20 +40,20 @@ def test_short_calls_are_batched_unless_they_change_state():
 def test_a_short_step_runs_untimed_after_each_switch(call_s, untimed):
     log = []
     clock = timing.Clock(reset=lambda: log.append("reset"), may_batch=False)
-    (samples,) = timing.interleave([Contender("a", log)], [call_s], clock, repeat=4)
+    (samples,) = timing.interleave([Runner("a", log)], [call_s], clock, repeat=4)
     assert len(samples.times_s) == 4
     assert log == ["reset", "a"] * 4 * (untimed + 1)
 
 
 def test_a_round_that_compiles_is_thrown_away():
-    late = Contender("b", [], compiles_on={3})
-    samples = timing.interleave([Contender("a", []), late], [1, 1], timing.Clock(), repeat=5)
+    late = Runner("b", [], compiles_on={3})
+    samples = timing.interleave([Runner("a", []), late], [1, 1], timing.Clock(), repeat=5)
     assert (len(samples[1].times_s), late.calls) == (5, 6)
 
 
 def test_warming_up_outlasts_late_compiles_and_gives_up_on_endless_ones():
-    late = Contender("b", [], compiles_on={1, 3})
+    late = Runner("b", [], compiles_on={1, 3})
     timing.warm_up(late, timing.Clock(), least=3, calls=0)
     assert late.calls == 6
     with pytest.raises(timing.KeepsCompiling):
-        timing.warm_up(Contender("b", [], compiles_on=range(999)), timing.Clock(), least=1)
+        timing.warm_up(Runner("b", [], compiles_on=range(999)), timing.Clock(), least=1)

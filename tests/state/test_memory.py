@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from compile_magic.measure.contents import Contents
+from compile_magic.state.contents import Contents
 from tests.state.twin import bench_like_a_plain_run
 from tests.training.models import EAGER, INDUCTOR
 

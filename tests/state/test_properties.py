@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import compile_magic
-from compile_magic.compiler.frames import never_compile
+from compile_magic.compiler.dynamo.frames import never_compile
 from tests.state.twin import bench_like_a_plain_run
 from tests.training.models import EAGER, MLP
 

@@ -1,11 +1,13 @@
 // Writes src/generated/ from the report's JSON Schema: its types, and a validator that is compiled
-// now because a strict content security policy forbids compiling it in the browser.
+// now because a strict content security policy forbids compiling it in the browser. The labels are
+// the Python package's own, so that every view uses the same words.
 import Ajv from 'ajv/dist/2020.js';
 import standaloneCode from 'ajv/dist/standalone/index.js';
 import { compile } from 'json-schema-to-typescript';
 import { mkdir, readFile, writeFile } from 'node:fs/promises';
 
 const SCHEMA = new URL('../../../compile_magic/report/schema.json', import.meta.url);
+const LABELS = new URL('labels.json', SCHEMA);
 const OUT = new URL('../src/generated/', import.meta.url);
 
 const schema = JSON.parse(await readFile(SCHEMA, 'utf8'));
@@ -48,6 +50,7 @@ const types = await compile(schema, 'Report', { additionalProperties: false });
 
 await mkdir(OUT, { recursive: true });
 await writeFile(new URL('model.ts', OUT), types);
+await writeFile(new URL('labels.ts', OUT), `export const LABELS = ${await readFile(LABELS)};\n`);
 await writeFile(new URL('validate.js', OUT), validator);
 await writeFile(
   new URL('validate.d.ts', OUT),

@@ -64,7 +64,14 @@ export function orDash(
   return value == null ? '–' : format(value);
 }
 
+const SEPARATOR = ' · ';
+
 /** Join the parts that are present, as a report's summaries do. */
 export function dotted(...parts: (string | false | null | undefined)[]): string {
-  return parts.filter(Boolean).join(' · ');
+  return parts.filter(Boolean).join(SEPARATOR);
+}
+
+/** A summary's answer, then its details. For layout alone: what it means is in the fields. */
+export function partsOf(summary: string): string[] {
+  return summary.split(SEPARATOR);
 }

@@ -1,11 +1,8 @@
 /** Searching, filtering and sorting a variant's kernels. */
+import { LABELS } from '../generated/labels';
 import type { Kernel, Origin } from '../generated/model';
 
-export const LANGUAGE_LABELS: Record<Kernel['language'], string> = {
-  triton: 'Triton',
-  cpp: 'C++',
-  extern: 'Library',
-};
+export const LANGUAGE_LABELS: Record<Kernel['language'], string> = LABELS.language;
 
 /** The part of the model whose kernels are listed. */
 export type Focus = { file: string; line: number } | { module: string };

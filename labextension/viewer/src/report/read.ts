@@ -1,5 +1,6 @@
 import type { Report } from '../generated/model';
 import { validate } from '../generated/validate';
+import { upgrade } from './migrations';
 
 export const MIME_TYPE = 'application/vnd.compile-magic.report+json';
 export const MAX_BYTES = 32_000_000;
@@ -64,6 +65,7 @@ function readText(text: string): Reading {
   }
   const kernels = data.variants.reduce((sum, variant) => sum + variant.kernels.length, 0);
   if (kernels > MAX_KERNELS) return tooLarge(`${MAX_KERNELS.toLocaleString('en-US')} kernels`);
+  upgrade(data);
   return { report: data };
 }
 

@@ -1,16 +1,21 @@
-import type { Report, Variant } from '../generated/model';
+import { partsOf } from '../format';
+import { LABELS } from '../generated/labels';
+import type { Report, SweepResult, Variant } from '../generated/model';
 
 export type Tone = 'good' | 'warning' | 'bad' | 'neutral';
 type Result = Pick<Variant, 'status' | 'verdict' | 'speedup' | 'speedup_interval'> &
-  Partial<Pick<Variant, 'accuracy'>>;
+  Partial<Pick<Variant, 'accuracy'> & Pick<SweepResult, 'checked'>>;
 
-export const STATUS_LABELS: Record<Variant['status'], string> = {
-  ok: 'compiled',
-  partial: 'partly compiled',
-  not_compiled: 'not compiled',
-  mismatch: 'outputs differ',
-  failed: 'failed',
-};
+export const STATUS_LABELS: Record<Variant['status'], string> = LABELS.status;
+
+export function checkLabel(passed: boolean | null): string {
+  return LABELS.check[passed === null ? 'unchecked' : passed ? 'passed' : 'failed'];
+}
+
+/** Whether a result has a speed-up although its answer could not be checked. */
+export function isUnchecked(result: Result): boolean {
+  return result.checked === false || result.accuracy?.passed === null;
+}
 
 /** Whether compiled code ran and its answer was not wrong. Only then is a gain a gain. */
 export function counts(result: Pick<Variant, 'status'>): boolean {
@@ -30,7 +35,7 @@ export function intervalOf(result: Result): [number, number] | null {
 /** Green is for a gain whose answer was not in doubt, as in the static views. */
 export function toneOf(result: Result): Tone {
   if (!counts(result)) return result.status === 'not_compiled' ? 'warning' : 'bad';
-  if (result.verdict === 'faster') return result.accuracy?.passed === null ? 'neutral' : 'good';
+  if (result.verdict === 'faster') return isUnchecked(result) ? 'neutral' : 'good';
   return result.verdict === 'slower' ? 'warning' : 'neutral';
 }
 
@@ -43,7 +48,7 @@ export function staysEager({ tuning }: Report): boolean {
 export function headlineOf(report: Report, variant: Variant | undefined = report.variants[0]) {
   const isFirst = variant === report.variants[0];
   const text = (isFirst && report.summary) || variant?.summary || '';
-  const [answer, ...details] = text.split(' · ');
+  const [answer, ...details] = partsOf(text);
   // These summaries are not the variant's verdict, so they do not take its colour.
   const isOwn =
     isFirst && (report.kind === 'kernels' || report.sweep !== null || staysEager(report));

@@ -1,5 +1,6 @@
 import { count, dotted, orDash, scientific } from '../../format';
 import type { Accuracy, OutputCheck } from '../../generated/model';
+import { checkLabel } from '../../report/status';
 import { Sentence } from '../../widgets/sentence';
 import { Table, type Column } from '../../widgets/table';
 
@@ -22,12 +23,9 @@ const COLUMNS: Column<OutputCheck>[] = [
   {
     title: 'Result',
     kind: 'figure',
-    cell: ({ passed }) =>
-      passed === null ? (
-        'not checked'
-      ) : (
-        <span class={passed ? 'good' : 'bad'}>{passed ? 'matches' : 'differs'}</span>
-      ),
+    cell: ({ passed }) => (
+      <span class={passed === null ? undefined : passed ? 'good' : 'bad'}>{checkLabel(passed)}</span>
+    ),
   },
 ];
 

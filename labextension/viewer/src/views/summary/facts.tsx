@@ -1,6 +1,7 @@
 import { count, dotted, scientific, seconds, size, threeDigits, whole } from '../../format';
+import { LABELS } from '../../generated/labels';
 import type { Timing, Variant } from '../../generated/model';
-import { counts, type Tone } from '../../report/status';
+import { checkLabel, counts, type Tone } from '../../report/status';
 
 interface Fact {
   label: string;
@@ -42,8 +43,8 @@ function* soundness({ accuracy, graphs, graph_breaks, recompiles }: Variant): It
   if (accuracy) {
     const { passed, max_abs_error } = accuracy;
     yield {
-      label: 'Outputs',
-      value: passed === null ? 'not checked' : passed ? 'match' : 'differ',
+      label: 'Answer',
+      value: checkLabel(passed),
       detail: max_abs_error !== null && `max error ${scientific(max_abs_error)}`,
       tone: passed === null ? 'warning' : passed ? 'good' : 'bad',
     };
@@ -64,9 +65,9 @@ function* soundness({ accuracy, graphs, graph_breaks, recompiles }: Variant): It
 
 function* gains(eager: Timing | null, variant: Variant): Iterable<Fact> {
   const figures = [
-    ['Tokens a second', (timing) => timing.tokens_per_s, threeDigits],
-    ['Launches', (timing) => timing.split?.launches, whole],
-    ['Peak memory', (timing) => timing.peak_memory_bytes, size],
+    [LABELS.figure.tokens, (timing) => timing.tokens_per_s, threeDigits],
+    [LABELS.figure.launches, (timing) => timing.split?.launches, whole],
+    [LABELS.figure.peak_memory, (timing) => timing.peak_memory_bytes, size],
   ] satisfies [string, (timing: Timing) => number | null | undefined, unknown][];
   for (const [label, read, format] of figures) {
     const [before, after] = [eager && read(eager), read(variant)];

@@ -1,6 +1,7 @@
 import { scaleLinear } from 'd3-scale';
 
 import { count, orDash, ratio, seconds } from '../../format';
+import { LABELS } from '../../generated/labels';
 import type { Report, Timing, Variant } from '../../generated/model';
 import { counts, intervalOf, speedupOf, STATUS_LABELS, toneOf } from '../../report/status';
 import { extent, largest } from '../../scale';
@@ -25,7 +26,8 @@ export function TimingChart({ report: { eager, variants }, chosen, onChoose }: P
   const axis = scaleLinear([0, largest(ends)], [0, 1]).nice(4);
   const full = axis.domain()[1] ?? 0;
   // The debug backend has the baseline's name.
-  const baseline = variants.some(({ label }) => label === 'eager') ? 'not compiled' : 'eager';
+  const isTaken = variants.some(({ label }) => label === 'eager');
+  const baseline = LABELS.baseline[isTaken ? 'beside_eager_backend' : 'eager'];
 
   return (
     <div class="timing" role="table" aria-label="Time per step">
@@ -112,7 +114,7 @@ function Gain({ variant }: { variant: Variant }) {
         </span>
       )}
       {speedup !== null && variant.verdict === 'inconclusive' && <small>inconclusive</small>}
-      {speedup !== null && variant.accuracy?.passed !== true && <small>not checked</small>}
+      {speedup !== null && variant.accuracy?.passed !== true && <small>{LABELS.check.unchecked}</small>}
     </span>
   );
 }

@@ -1,0 +1,1 @@
+"""The check: whether the compiled code does what eager does."""

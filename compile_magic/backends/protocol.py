@@ -1,0 +1,59 @@
+"""What timing, profiling and the check need of a way to run a step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from compile_magic.backends.config import Config
+from compile_magic.backends.recipe import Recipe
+from compile_magic.compiler.captured import Capture, Graph
+from compile_magic.step.definition import RunStep
+from compile_magic.step.prepare import PreparedStep
+
+Wrap = Callable[[str, Callable[..., Any]], Callable[..., Any]]
+"""Given a target's name and function, returns what to call in its place."""
+
+
+class Runner(Protocol):
+    """One way to run a step."""
+
+    prepared: PreparedStep
+
+    @property
+    def compiles(self) -> int:
+        """A count that grows whenever it compiles."""
+
+    def active(self, wrap: Wrap | None = None) -> AbstractContextManager[RunStep]:
+        """Switch to it for a block, and give the function that runs one step."""
+
+
+class CompiledRunner(Runner, Protocol):
+    """A runner whose targets go through a compiler. Making one does no work and cannot fail."""
+
+    config: Config
+    capture: Capture
+    functions: list[Callable[..., Any] | None]
+    """The stand-in for each target; None leaves it as it is."""
+
+    def build(self) -> None:
+        """Make the stand-ins. They compile when they are first called."""
+
+    def graphs_run(self, run: Callable[[], object]) -> list[Graph]:
+        """The compiled graphs that are seen to run in ``run``. Call this while it is active."""
+
+    def pooled_bytes(self) -> int:
+        """The device memory that it keeps between calls, beyond its tensors."""
+
+    def recipe(self) -> Recipe:
+        """How the user would compile the same."""
+
+    def afresh(self, options: Mapping[str, Any]) -> CompiledRunner:
+        """The same configuration, to be compiled again with some Inductor options changed."""
+
+    def lasting(self) -> CompiledRunner:
+        """The same configuration, to be compiled again so that it outlasts the run."""
+
+    def close(self) -> None:
+        """Let go of the compiled code and all that it holds."""

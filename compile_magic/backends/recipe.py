@@ -1,0 +1,33 @@
+"""How a variant was compiled, in the user's names: what the code to paste is made from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileCall:
+    """The call that compiles one target."""
+
+    target: str
+    in_place: bool = False
+    """Whether it is the module's ``forward`` that is replaced."""
+    compiler: str = "torch.compile"
+    arguments: tuple[str, ...] = ()
+    """Those after the first, as they are typed."""
+    needs_frame: bool = False
+    eager_prefill: bool = False
+    definition: str | None = None
+    usage: str | None = None
+    traced_after: str | None = None
+    """The error of ``torch.jit.script``, where it was traced instead."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    calls: tuple[CompileCall, ...] = ()
+    stacks: tuple[CompileCall, ...] = ()
+    """Each names a list of blocks, whose ``forward`` methods are compiled one by one."""
+    channels_last: tuple[str, ...] = ()
+    """The models whose weights are converted."""
+    freezes: bool = False

@@ -1,0 +1,142 @@
+"""``torch.compile``, called as a user would call it, apart from the user's own compiles."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from compile_magic.backends.config import Config
+from compile_magic.backends.eager import Eager
+from compile_magic.backends.layout import ChannelsLast
+from compile_magic.backends.recipe import CompileCall, Recipe
+from compile_magic.compiler import capture
+from compile_magic.compiler.captured import Capture, Graph
+from compile_magic.compiler.dynamo import isolation
+from compile_magic.compiler.inductor.options import option_patch
+from compile_magic.compiler.inductor.probe import Probe, cuda_graph_skips
+from compile_magic.step import blocks
+from compile_magic.step.prepare import PreparedStep
+from compile_magic.step.targets import needs_own_frame
+
+
+class TorchCompile(Eager):
+    def __init__(
+        self,
+        prepared: PreparedStep,
+        config: Config,
+        *,
+        isolated: bool = True,
+        patched_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(prepared)
+        self.config = config
+        self.capture = Capture(scopes={} if isolated else None)
+        self._isolated = isolated
+        self._patched_options = {"freezing": True} if config.freezes else {}
+        self._patched_options.update(patched_options or {})
+        self._layout: ChannelsLast | None = None
+        self._blocks: list[tuple[torch.nn.Module, Callable[..., Any]]] = []
+        self._sandbox: isolation.Sandbox | None = None
+
+    @staticmethod
+    def adapted(config: Config) -> Config:
+        return config
+
+    def build(self) -> None:
+        config = self.config
+        self._layout = ChannelsLast(self.prepared) if config.channels_last else None
+        compiled = functools.partial(torch.compile, **config.arguments())
+        if config.blocks:  # the targets stay as they are, so the check still sees their outputs
+            found = blocks.blocks_in(blocks.stacks_of(self.prepared))
+            self._blocks = list(zip(found, map(compiled, blocks.forwards_of(found)), strict=True))
+        else:
+            self.functions = [t.reached_through(compiled(t.function)) for t in self.targets]
+        self._sandbox = isolation.Sandbox(self.capture.unavailable) if self._isolated else None
+
+    @property
+    def compiles(self) -> int:
+        return self.capture.compiles
+
+    @contextlib.contextmanager
+    def _context(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(capture.into(self.capture))
+            # A rank that raised would leave the others waiting in a collective.
+            stack.enter_context(isolation.error_policy(fall_back=self.prepared.ranks.size > 1))
+            stack.enter_context(cuda_graph_skips(self.capture.cuda_graph_skips))
+            if self._sandbox is not None:
+                stack.enter_context(self._sandbox.active())
+            if self._patched_options:
+                stack.enter_context(option_patch(self._patched_options))
+            if self._layout is not None:
+                stack.enter_context(self._layout.applied())
+            for block, forward in self._blocks:
+                stack.enter_context(self.prepared.guard.overriding(block, forward))
+            yield
+
+    def graphs_run(self, run: Callable[[], object]) -> list[Graph]:
+        probe = Probe(self.capture)
+        with probe.counting():
+            run()
+        return list({id(graph): graph for graph in probe.graphs_run}.values())
+
+    def pooled_bytes(self) -> int:
+        return self._sandbox.graph_pool_bytes(self.prepared.device) if self._sandbox else 0
+
+    def recipe(self) -> Recipe:
+        config, names = self.config, self.prepared.names
+        arguments = tuple(
+            f"{key}={config.backend_name if callable(value) else _as_typed(value)}"
+            for key, value in config.arguments().items()
+        )
+        stacks = (
+            CompileCall(
+                target=names[id(stack)],
+                arguments=arguments,
+                needs_frame=needs_own_frame(next(stack.children()).forward),
+            )
+            for stack in (blocks.stacks_of(self.prepared) if config.blocks else ())
+        )
+        calls = (
+            CompileCall(
+                target=target.name,
+                in_place=target.call is None,
+                arguments=arguments,
+                needs_frame=target.needs_frame,
+                eager_prefill=target.eager_prefill,
+                definition=target.definition,
+                usage=target.usage,
+            )
+            for target in (() if config.blocks else self.targets)
+        )
+        converted = self.prepared.models if config.channels_last else ()
+        return Recipe(
+            calls=tuple(calls),
+            stacks=tuple(stacks),
+            channels_last=tuple(names[id(model)] for model in converted),
+            freezes=config.freezes,
+        )
+
+    def afresh(self, options: Mapping[str, Any]) -> TorchCompile:
+        return TorchCompile(self.prepared, self.config, patched_options=options)
+
+    def lasting(self) -> TorchCompile:
+        return TorchCompile(self.prepared, self.config, isolated=False)
+
+    def close(self) -> None:
+        if self._sandbox is not None:
+            self._sandbox.close()
+        while self.capture.scopes:
+            name, scope = self.capture.scopes.popitem()
+            isolation.drop_names(scope, {name}, self.capture.unavailable)
+        self.functions, self._blocks, self._layout = [None] * len(self.targets), [], None
+
+
+def _as_typed(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_typed(k)}: {_as_typed(v)}" for k, v in value.items()) + "}"
+    return f'"{value}"' if isinstance(value, str) and repr(value) == f"'{value}'" else repr(value)

@@ -1,0 +1,1 @@
+"""The method, and the sweep and the tuner on top of it."""

@@ -1,0 +1,273 @@
+"""The operations of a benchmark, on one step: compile, check, time and profile its variants."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from compile_magic.accuracy.check import Checker, check_failed
+from compile_magic.backends.choose import runner_for
+from compile_magic.backends.config import Config
+from compile_magic.backends.eager import Eager
+from compile_magic.backends.protocol import CompiledRunner, Runner
+from compile_magic.compiler.captured import Break, scalars
+from compile_magic.compiler.dynamo import isolation
+from compile_magic.compiler.dynamo.frames import import_compiler
+from compile_magic.compiler.dynamo.switches import disabling_switch
+from compile_magic.compiler.features import Unavailable, optional
+from compile_magic.compiler.profiler import stays_attached
+from compile_magic.errors import CompileMagicError
+from compile_magic.integrations import distributed
+from compile_magic.measure import costs, profiles, timing
+from compile_magic.measure.clock import clock_for
+from compile_magic.measure.compiles import confirmed, failure_of, recompile_in_use
+from compile_magic.measure.environment import environment
+from compile_magic.measure.measurements import (
+    Costs,
+    EagerMeasurements,
+    Measurements,
+    Stop,
+    VariantMeasurements,
+)
+from compile_magic.measure.step_facts import facts_of
+from compile_magic.runtime import devices, interrupts
+from compile_magic.runtime.progress import Doing, Progress, Update
+from compile_magic.runtime.quiet import silence
+from compile_magic.settings import Settings
+from compile_magic.state.modes import Modes
+from compile_magic.state.reach import Variables
+from compile_magic.step.definition import Step
+from compile_magic.step.precision import with_precision
+from compile_magic.step.prepare import PreparedStep, prepare
+
+R = TypeVar("R", bound=Runner)
+M = TypeVar("M", bound=Costs)
+
+
+@dataclass(eq=False)
+class Live(Generic[R, M]):
+    """A runner, and what has been measured of it so far."""
+
+    runner: R
+    measured: M
+
+    def note(self, **measured: Any) -> None:
+        self.measured = replace(self.measured, **measured)
+
+
+LiveVariant = Live[CompiledRunner, VariantMeasurements]
+
+
+@contextlib.contextmanager
+def experiment_on(step: Step, settings: Settings, progress: Progress) -> Iterator[Experiment]:
+    """However the block ends, the user's state is as it was before."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(interrupts.deferred())
+        stack.enter_context(Modes.current().applied())
+        progress(Update(Doing.PREPARING))
+        import_compiler()
+        stack.enter_context(silence())
+        ranks = stack.enter_context(distributed.joined(settings.timeout))
+        step = with_precision(step, settings.precision)
+        prepared = stack.enter_context(prepare(step, train=settings.train, ranks=ranks))
+        if settings.cold:
+            stack.enter_context(isolation.empty_caches())
+        experiment = Experiment(prepared, settings, progress)
+        stack.callback(experiment.close)
+        yield experiment
+
+
+class Experiment:
+    """One eager baseline, and the variants that are measured against it."""
+
+    def __init__(self, prepared: PreparedStep, settings: Settings, progress: Progress) -> None:
+        self.prepared, self.settings, self.progress = prepared, settings, progress
+        self.eager = Live(Eager(prepared), EagerMeasurements())
+        self._checker = Checker(prepared, settings, progress)
+        self._bandwidth_bytes_per_s: float | None = None
+        self._clock, self._ranks = clock_for(prepared), prepared.ranks
+        self._compiled = contextlib.ExitStack()
+        scopes = [value.scope for value in prepared.guard.objects if isinstance(value, Variables)]
+        self._compiled.enter_context(isolation.leaving_no_trace(scopes, prepared.unavailable))
+
+    def close(self) -> None:
+        """Drop all compiled code."""
+        self._compiled.close()
+
+    def warm_up(self, runner: Runner, *, cuda_graphs: bool = False) -> timing.WarmUp:
+        least = 3 if cuda_graphs else 1  # they are recorded on the second call, and then replayed
+        return timing.warm_up(runner, self._clock, least=least, calls=self.settings.warmup)
+
+    def variant(self, config: Config) -> LiveVariant:
+        """One that is not compiled yet."""
+        measured = VariantMeasurements(
+            label=config.label,
+            backend=config.backend_name,
+            mode=config.mode,
+            options=scalars(config.options),
+            wants_cuda_graphs=config.wants_cuda_graphs,
+            status="not_compiled",
+        )
+        return Live(runner_for(self.prepared, config), measured)
+
+    def compile(self, config: Config) -> LiveVariant:
+        """Compile, warm up, and confirm that compiled code runs."""
+        variant = self.variant(config)
+        switches = self._ranks.gather(disabling_switch(self.prepared.unavailable))
+        if disabled := next(filter(None, switches), None):
+            variant.note(disabled=disabled)
+            return variant
+        self.progress(Update(Doing.COMPILING, config.label))
+        self._compiled.callback(variant.runner.close)
+        with self._failures_end(variant):
+            variant.runner.build()
+            warm_up = self.warm_up(variant.runner, cuda_graphs=config.wants_cuda_graphs)
+            status, graphs, failure = confirmed(variant.runner)
+            variant.note(warm_up=warm_up, status=status, graphs_run=graphs, failure=failure)
+        return variant
+
+    def check(self, variant: LiveVariant) -> None:
+        """Compare its answer with eager's."""
+        if not variant.measured.runs:
+            return
+        self.progress(Update(Doing.CHECKING))
+        try:
+            accuracy = self._checker.check(variant.runner)
+        except CompileMagicError:
+            raise
+        except Exception as error:
+            self._ranks.leave_unless_all_fail(error)
+            self.prepared.guard.restore()
+            accuracy = check_failed(error)
+            # The fault is the compiler's only if the step fails without the check, too.
+            with self._failures_end(variant), variant.runner.active() as run:
+                self._clock.sample(run)
+        if variant.measured.runs:
+            variant.note(accuracy=accuracy)
+        if accuracy.passed is False:
+            variant.note(status="mismatch")
+
+    @contextlib.contextmanager
+    def _failures_end(self, variant: LiveVariant) -> Iterator[None]:
+        try:
+            yield
+        except CompileMagicError:
+            raise
+        except Exception as error:
+            self._ranks.leave_unless_all_fail(error)
+            self._fail(variant, error)
+
+    def _fail(self, variant: LiveVariant, error: BaseException) -> None:
+        failure = failure_of(error)
+        variant.note(status="failed", samples=None, failure=failure)
+        if failure.stop is Stop.GRAPH_BREAK:
+            first = next(((at.filename, at.number) for at in self.prepared.step.lines), None)
+            variant.runner.capture.breaks[:] = [Break(failure.message, first)]
+        self.drop(variant)
+
+    def drop(self, variant: LiveVariant) -> None:
+        """Free its compiled code, and undo whatever a failed call left half done."""
+        variant.runner.close()
+        self.prepared.guard.restore()
+
+    def time(
+        self,
+        variants: Sequence[LiveVariant],
+        *,
+        repeat: int | None = None,
+        budget_s: float | None = None,
+    ) -> None:
+        """Interleave eager with each variant that runs, replacing earlier samples."""
+        self.progress(Update(Doing.TIMING))
+        if self.eager.measured.warm_up is None:
+            self.eager.note(warm_up=self.warm_up(self.eager.runner))
+        while True:
+            running = [variant for variant in variants if variant.measured.runs]
+            timed: list[Live[Any, Any]] = [self.eager, *running]
+            try:
+                samples = timing.interleave(
+                    [side.runner for side in timed],
+                    [side.measured.guess_s for side in timed],
+                    self._clock,
+                    repeat=repeat,
+                    budget_s=budget_s,
+                )
+                break
+            except timing.SampleFailed as failure:
+                cause = failure.__cause__ or failure
+                if failure.index == 0 or isinstance(cause, CompileMagicError):
+                    raise cause from None
+                self._ranks.leave_unless_all_fail(cause)
+                self._fail(running[failure.index - 1], cause)
+        for side, own in zip(timed, samples, strict=True):
+            slowest, ranks = timing.across_ranks(own, self._ranks, str(self.prepared.device))
+            side.note(samples=slowest, ranks=ranks)
+
+    def profile(self, variants: Sequence[LiveVariant]) -> None:
+        """Measure all but the headline. It comes after the timing, which it must not disturb."""
+        prepared, eager = self.prepared, self.eager
+        running = [variant for variant in variants if variant.measured.runs]
+        self.progress(Update(Doing.PROFILING))
+        self._costs(eager, prepared.unavailable)
+        for variant in running:
+            self._costs(variant, variant.runner.capture.unavailable, variant.runner.pooled_bytes)
+        if self.settings.profile and running:
+            with optional("Eager's time for each op", prepared.unavailable):
+                eager.note(ops=profiles.of_eager(eager.runner, eager.measured.guess_s))
+            with optional("The device's memory bandwidth", prepared.unavailable):
+                threads = torch.get_num_threads()
+                self._bandwidth_bytes_per_s = devices.bandwidth_ceiling(prepared.device, threads)
+        for variant in running:
+            step_s = variant.measured.guess_s if self.settings.profile else None
+            profile, built = profiles.of_variant(variant.runner, step_s)
+            variant.note(profile=profile, binaries=built)
+            if prepared.changes_state and self._ranks.size == 1:
+                variant.note(in_use=recompile_in_use(variant.runner))
+
+    def _costs(
+        self,
+        side: Live[Any, Any],
+        unavailable: list[Unavailable],
+        pooled_bytes: Callable[[], int] = int,
+    ) -> None:
+        if self.prepared.accelerators:
+            with optional("Peak memory", unavailable):
+                side.note(peak_memory_bytes=costs.peak_memory_bytes(side.runner, pooled_bytes))
+        if self.prepared.kind == "training":
+            with optional("The split of the training step", unavailable):
+                side.note(training=costs.training_split(side.runner))
+        elif self.prepared.kind == "generation":
+            with optional("Tokens a second", unavailable):
+                side.note(tokens=costs.tokens(side.runner))
+
+    def measurements(self, variants: Sequence[LiveVariant]) -> Measurements:
+        """As they stand now. The first variant is the headline's."""
+        prepared, settings = self.prepared, self.settings
+        return Measurements(
+            environment=environment(
+                prepared.device,
+                prepared.step.modes.values["threads"],
+                world_size=self._ranks.size,
+                bandwidth_bytes_per_s=self._bandwidth_bytes_per_s,
+            ),
+            step=facts_of(prepared),
+            eager=self.eager.measured,
+            variants=tuple(frozen(variant).against(self.eager.measured) for variant in variants),
+            name=settings.name,
+            stages=settings.stage,
+            precision=settings.precision,
+            profiled=settings.profile,
+            tracer_stays_attached=settings.profile and stays_attached(prepared.device),
+            check_cut_short=self._checker.cut_short,
+            unavailable=tuple(prepared.unavailable),
+        )
+
+
+def frozen(variant: LiveVariant) -> VariantMeasurements:
+    """With all that its runner has recorded so far."""
+    runner = variant.runner
+    return replace(variant.measured, recipe=runner.recipe(), capture=runner.capture.snapshot())

@@ -1,0 +1,76 @@
+"""The method: from a step and settings to a report."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from compile_magic.backends.config import Config
+from compile_magic.benchmark.experiment import Experiment, LiveVariant, experiment_on
+from compile_magic.benchmark.keep import keep
+from compile_magic.explain.benchmark import explain
+from compile_magic.explain.run import Run
+from compile_magic.measure.measurements import Measurements
+from compile_magic.report.model import Report
+from compile_magic.runtime.progress import Doing, Progress, Update, silent
+from compile_magic.settings import Settings
+from compile_magic.step.definition import Step
+
+
+@dataclass(frozen=True)
+class Result:
+    run: Run
+    measurements: Measurements
+    rank: int = 0
+    kept: Any = None
+    """For ``--keep``: the fastest correct variant, compiled and warm."""
+
+    @property
+    def report(self) -> Report:
+        return self.run.report
+
+    def with_report(self, report: Report) -> Result:
+        return replace(self, run=replace(self.run, report=report))
+
+
+def benchmark(
+    step: Step,
+    settings: Settings,
+    configs: Sequence[Config],
+    progress: Progress = silent,
+    *,
+    shares_machine: bool = False,
+) -> Result:
+    """Measure one variant for each configuration against eager. The user's state is put back."""
+    with experiment_on(step, settings, progress) as experiment:
+        variants = [experiment.compile(config) for config in configs]
+        for variant in variants:
+            experiment.check(variant)
+        if shares_machine:  # warming up beside other jobs would size the samples wrongly
+            experiment.time(variants, repeat=2)
+        experiment.time(variants, repeat=settings.repeat, budget_s=settings.time)
+        experiment.profile(variants)
+        return concluded(experiment, ranked(variants))
+
+
+def ranked(variants: Sequence[LiveVariant]) -> list[LiveVariant]:
+    """Those found right by speed, then the unchecked, the wrong, and those that did not run."""
+
+    def rank(variant: LiveVariant) -> tuple[bool, bool, float]:
+        measured = variant.measured
+        time_s = measured.samples.median_s if measured.samples else math.inf
+        return not measured.is_correct, not measured.matches, time_s
+
+    return sorted(variants, key=rank)
+
+
+def concluded(experiment: Experiment, variants: Sequence[LiveVariant], **more: Any) -> Result:
+    """Keep the first variant if that was asked for, and word the report."""
+    measurements, value = replace(experiment.measurements(variants), **more), None
+    if (name := experiment.settings.keep) is not None:
+        value, kept = keep(experiment, variants[0])
+        measurements = replace(measurements, kept=(name, kept))
+    experiment.progress(Update(Doing.REPORTING))
+    return Result(explain(measurements), measurements, experiment.prepared.ranks.rank, value)

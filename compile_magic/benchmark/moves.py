@@ -1,0 +1,162 @@
+"""The changes that the tuner can make to a configuration: where each applies, and its promise.
+
+Gains and costs are rough guesses. They only order the search: every figure shown is measured.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from compile_magic.backends import layout
+from compile_magic.backends.config import Config
+from compile_magic.benchmark.shares import Shares
+from compile_magic.settings import Settings
+from compile_magic.step import blocks
+from compile_magic.step.prepare import PreparedStep
+
+_WITH_GRAPHS = {None: "reduce-overhead", "max-autotune-no-cudagraphs": "max-autotune"}
+_WITH_AUTOTUNING = {None: "max-autotune-no-cudagraphs", "reduce-overhead": "max-autotune"}
+_NOT_KEPT = "--keep cannot bind it without changing your own model."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Move:
+    name: str
+    apply: Callable[[Config], Config | None]
+    """None if the configuration has it already, or has something that takes its place."""
+    obstacle: Callable[[PreparedStep, Settings], str | None] = lambda prepared, settings: None
+    """Why it cannot be used on this step at all."""
+    gain: Callable[[Shares], float]
+    """The fraction of the step that it may save."""
+    evidence: Callable[[Shares], str]
+    cost: float = 1.0
+    """In plain compiles."""
+
+
+def _with_option(config: Config, option: str) -> Config | None:
+    if option in config.all_options:  # also where the user turned it off
+        return None
+    return replace(config, options=dict(sorted({**config.options, option: True}.items())))
+
+
+def _with_graphs(config: Config) -> Config | None:
+    if config.mode not in _WITH_GRAPHS or config.options.get("cpp_wrapper"):
+        return None
+    return replace(config, mode=_WITH_GRAPHS[config.mode])
+
+
+def _with_autotuning(config: Config) -> Config | None:
+    if config.mode not in _WITH_AUTOTUNING:
+        return None
+    included = ("coordinate_descent_tuning", True)
+    options = dict(item for item in config.options.items() if item != included)
+    return replace(config, mode=_WITH_AUTOTUNING[config.mode], options=options)
+
+
+def _needs_gpu(prepared: PreparedStep, settings: Settings) -> str | None:
+    return None if prepared.device.type == "cuda" else "It needs a CUDA GPU."
+
+
+def _needs_fixed_weights(prepared: PreparedStep) -> str | None:
+    if prepared.kind == "training":
+        return "It is for inference only."
+    models = prepared.models
+    if any(prepared.guard.changes(t) for m in models for t in (*m.parameters(), *m.buffers())):
+        return "The step changes the model's weights or buffers. Call .eval() first."
+    return None
+
+
+def _freezing_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
+    if prepared.kind != "training" and prepared.eager_run.builds_autograd_graph:
+        return "It needs gradients off: put the call in torch.no_grad()."
+    return _needs_fixed_weights(prepared)
+
+
+def _layout_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
+    if not layout.convertible(prepared):
+        return "The model has no convolution weights to convert."
+    return _needs_fixed_weights(prepared) or (_NOT_KEPT if settings.keep else None)
+
+
+def _blocks_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
+    if not blocks.stacks_of(prepared):
+        return "The model is not made of repeated blocks of one shape."
+    return _NOT_KEPT if settings.keep else None
+
+
+def _overhead(shares: Shares) -> str:
+    return f"Python and launches take {shares.overhead:.0%} of the step."
+
+
+def _products(shares: Shares) -> str:
+    return f"Matrix products and convolutions take {shares.products:.0%} of the step."
+
+
+CUDA_GRAPHS = Move(
+    name="CUDA graphs",
+    apply=_with_graphs,
+    obstacle=_needs_gpu,
+    gain=lambda shares: shares.overhead,
+    evidence=_overhead,
+)
+BLOCKS = Move(
+    name="blocks only",
+    apply=lambda config: None if config.blocks else replace(config, blocks=True),
+    obstacle=_blocks_obstacle,
+    gain=lambda shares: 0.0,  # the tuner turns to it when the whole model will not compile
+    evidence=lambda shares: "It only shortens the compile.",
+    cost=0.4,
+)
+MOVES = (
+    CUDA_GRAPHS,
+    Move(
+        name="freezing",
+        apply=lambda config: _with_option(config, "freezing"),
+        obstacle=_freezing_obstacle,
+        gain=lambda shares: 0.3 * shares.products + 0.15 * (shares.products > 0),
+        evidence=_products,
+    ),
+    Move(
+        name="channels-last",
+        # Freezing lays the weights out by itself.
+        apply=lambda c: None if c.channels_last or c.freezes else replace(c, channels_last=True),
+        obstacle=_layout_obstacle,
+        gain=lambda shares: 0.14 * shares.convolution,
+        evidence=lambda shares: f"Convolutions take {shares.convolution:.0%} of the step.",
+    ),
+    Move(
+        name="the C++ wrapper",
+        apply=lambda c: None if c.wants_cuda_graphs else _with_option(c, "cpp_wrapper"),
+        gain=lambda shares: 0.5 * shares.overhead,
+        evidence=_overhead,
+        cost=2.0,
+    ),
+    Move(
+        name="coordinate descent",
+        apply=lambda config: _with_option(config, "coordinate_descent_tuning"),
+        obstacle=_needs_gpu,
+        gain=lambda shares: 0.15 * shares.fusible,
+        evidence=lambda shares: f"Generated kernels take {shares.fusible:.0%} of the step.",
+        cost=2.5,
+    ),
+    Move(
+        name="max-autotune",
+        apply=_with_autotuning,
+        gain=lambda shares: 0.15 * shares.matmul + 0.05 * (shares.convolution + shares.fusible),
+        evidence=_products,
+        cost=5.0,
+    ),
+    BLOCKS,
+)
+
+
+def every_candidate(start: Config, moves: Sequence[Move]) -> list[Config]:
+    """All that the moves can make of ``start``, those with the fewest changes first."""
+    found = [start]
+    for config in found:  # it grows as we go
+        for move in moves:
+            if (made := move.apply(config)) is not None and made not in found:
+                if not (made.freezes and made.channels_last):
+                    found.append(made)
+    return found

@@ -1,0 +1,57 @@
+"""Where a step's time goes, as the fractions that the tuner chooses its next move by."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from compile_magic.compiler.observed import TracedOp
+from compile_magic.explain.kernels import category_of
+from compile_magic.report.model import Variant
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shares:
+    """The defaults stand in where there is no profile, and rule no move out."""
+
+    overhead: float = 0.3
+    """Python, guards and launches."""
+    matmul: float = 0.3
+    convolution: float = 0.3
+    fusible: float = 0.3
+    """Pointwise ops and reductions, for which Inductor writes its own kernels."""
+
+    @property
+    def products(self) -> float:
+        return min(self.matmul + self.convolution, 1.0)
+
+
+def _shares(times_s: Iterable[tuple[str, float]], step_s: float) -> Shares:
+    by_category: dict[str, float] = {}
+    for category, time_s in times_s:
+        by_category[category] = by_category.get(category, 0) + time_s
+    kernel_s = sum(by_category.values())
+    whole_s = max(step_s, kernel_s)
+    matmul_s, convolution_s, attention_s = (
+        by_category.get(name, 0) for name in ("matmul", "convolution", "attention")
+    )
+    return Shares(
+        overhead=1 - kernel_s / whole_s,
+        matmul=matmul_s / whole_s,
+        convolution=convolution_s / whole_s,
+        fusible=(kernel_s - matmul_s - convolution_s - attention_s) / whole_s,
+    )
+
+
+def of_eager(ops: Sequence[TracedOp], step_s: float) -> Shares:
+    return _shares(((category_of(op.name), op.span.time_s) for op in ops), step_s)
+
+
+def of_variant(variant: Variant) -> Shares | None:
+    """None if its kernels were not timed."""
+    times_s = [(k.category, k.time_s) for k in variant.kernels if k.time_s is not None]
+    if not times_s or variant.median_s is None:
+        return None
+    known_s = sum(time_s for _, time_s in times_s)
+    left_eager_s = max(((variant.split and variant.split.kernel_s) or 0) - known_s, 0)
+    return _shares([*times_s, ("other", left_eager_s)], variant.median_s)

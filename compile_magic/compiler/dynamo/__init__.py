@@ -1,0 +1,1 @@
+"""Dynamo's private APIs: frames, captured graphs and isolation from other compiles."""

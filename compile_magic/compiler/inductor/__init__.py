@@ -1,0 +1,1 @@
+"""Inductor's private APIs: options, wrappers, kernels and where they came from."""

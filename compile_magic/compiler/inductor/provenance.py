@@ -1,0 +1,186 @@
+"""Which of the user's ops each launch computes, and the memory that fusing them saved.
+
+On a fresh compile this is read from Inductor's scheduler, and stored beside the wrapper in
+torch's cache. A cache hit reads it back. It is stored as indexes into Dynamo's ops, not as lines,
+since the same kernels may come from a cell that has since been edited or renumbered.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from compile_magic.compiler.captured import EagerOp, Provenance, SourceOp, Wrapper
+from compile_magic.compiler.dynamo.graph import innermost_module, module_path
+from compile_magic.compiler.inductor import traffic
+from compile_magic.compiler.inductor.wrapper import Launch, parse
+from compile_magic.compiler.positions import position_in
+from compile_magic.runtime.files import write_whole
+
+
+def of(wrapper: Wrapper, ops: Sequence[SourceOp]) -> dict[int, Provenance] | None:
+    """Call this while torch logs the wrapper."""
+    from torch._inductor.virtualized import V
+
+    signature = hashlib.sha256(" ".join(op.op for op in ops).encode()).hexdigest()[:16]
+    stored = Path(wrapper.path).with_suffix(f".{signature}.provenance_1.json")
+    scheduler = getattr(V.graph, "scheduler", None)
+    if scheduler is None:
+        return _read(stored)
+    found = _from_scheduler(V.graph, parse(wrapper.code).launches, ops)
+    with contextlib.suppress(OSError):  # without it, a later cache hit infers the lines
+        data = {line: dataclasses.asdict(item) for line, item in found.items()}
+        write_whole(stored, json.dumps(data).encode())
+    return found
+
+
+def _read(path: Path) -> dict[int, Provenance] | None:
+    try:
+        stored = json.loads(path.read_text())
+    except (OSError, ValueError):
+        return None
+    return {
+        int(line): Provenance(**{**item, "replaced": [EagerOp(**op) for op in item["replaced"]]})
+        for line, item in stored.items()
+    }
+
+
+def _match(graph: Any, launches: Sequence[Launch]) -> list[list[Any]]:
+    """The scheduler nodes of each launch.
+
+    A buffer is written by the first launch that names it. A node whose buffers no launch names
+    (they were reused in place, or it changes an input) goes with its neighbour in the schedule.
+    """
+    nodes = [n for n in graph.scheduler.nodes if type(n).__name__ != "NopKernelSchedulerNode"]
+    writers = {name: index for index, n in enumerate(nodes) for name in n.get_buffer_names()}
+    owners: dict[int, int] = {}
+    for number, launch in enumerate(launches):
+        for index in (writers[name] for name in launch.names if name in writers):
+            if nodes[index].is_extern() == (launch.language == "extern"):
+                owners.setdefault(index, number)
+    for index, node in enumerate(nodes):
+        if index in owners or node.is_extern():
+            continue
+        low = max((n for i, n in owners.items() if i < index), default=0)
+        high = min((n for i, n in owners.items() if i > index), default=len(launches) - 1)
+        between = [n for n in range(low, high + 1) if launches[n].language != "extern"]
+        idle = [n for n in between if n not in owners.values()]
+        if between:
+            owners[index] = idle[0] if idle else between[-1]
+    matched: list[list[Any]] = [[] for _ in launches]
+    for index, number in sorted(owners.items()):
+        matched[number].append(nodes[index])
+    return matched
+
+
+def _only_copies(loop: Any) -> bool:
+    ops = getattr(getattr(loop, "_body", None), "op_counts", {})
+    return set(ops) == {"load", "store", "output"}
+
+
+def _fx_nodes(scheduled: Sequence[Any], order: dict[Any, int]) -> list[Any]:
+    """The nodes of Inductor's graph that some scheduler nodes compute, in the graph's order."""
+    found: set[Any] = set()
+    for loop in (part for node in scheduled for part in node.get_nodes() if part.node is not None):
+        origins = [o for o in loop.node.origins if o.op == "call_function" and o in order]
+        # A weight that is laid out anew for a convolution bears the origins of its input too.
+        if _only_copies(loop) and (working := [o for o in origins if not traffic.is_view(o)]):
+            origins = [max(working, key=order.__getitem__)]
+        found.update(origins)
+    return sorted(found, key=order.__getitem__)
+
+
+class _Sources:
+    """Finds the op of the user's code that a node of Inductor's graph came from."""
+
+    def __init__(self, ops: Sequence[SourceOp]) -> None:
+        self._ops = ops
+        self._by_name = {op.name: index for index, op in enumerate(ops)}
+        self._by_place: dict[Any, list[int]] = collections.defaultdict(list)
+        for index, op in enumerate(ops):
+            self._by_place[op.position].append(index)
+
+    def index(self, node: Any) -> int | None:
+        position = position_in(node.meta.get("stack_trace") or "")
+        todo = list(node.meta.get("from_node") or ())
+        while todo:  # passes rename nodes, and keep the chain of names
+            source = todo.pop(0)
+            index = self._by_name.get(source.name)
+            if index is not None and position in (None, self._ops[index].position):
+                if not source.from_node:
+                    return index
+            todo += source.from_node
+        candidates = self._by_place.get(position, []) if position else []
+        if module := innermost_module(node):
+            path, among = module_path(module[1]), candidates or range(len(self._ops))
+            candidates = [i for i in among if self._ops[i].module_path == path] or candidates
+        return next(iter(candidates), None)
+
+
+def _from_scheduler(
+    graph: Any, launches: Sequence[Launch], ops: Sequence[SourceOp]
+) -> dict[int, Provenance]:
+    order = {node: index for index, node in enumerate(graph.module.graph.nodes)}
+    finder = _Sources(ops)
+    sources = {node: finder.index(node) for node in order if node.op == "call_function"}
+    eager = traffic.EagerGraph(sources)
+    scheduled = _match(graph, launches)
+    computed = [_fx_nodes(nodes, order) for nodes in scheduled]
+
+    homes = _homes(launches, computed, eager)
+
+    def working(nodes: Sequence[Any]) -> list[traffic.Group]:
+        groups = list(dict.fromkeys(map(eager.op_of, nodes)))
+        return [group for group in groups if not eager.is_view(group)] or groups
+
+    found = {}
+    for number, launch in enumerate(launches):
+        shown = working(computed[number])
+        own = [group for group in shown if homes.get(group) == number]
+        shares: dict[int, float] = collections.defaultdict(float)
+        if launch.language == "extern":
+            shown = own or shown[-1:]
+            shares.update({group.source: 1.0 for group in shown if group.source is not None})
+        else:  # a C++ kernel may hold several loops, each for other lines
+            for loop in (part for node in scheduled[number] for part in node.get_nodes()):
+                groups = [g for g in working(_fx_nodes([loop], order)) if g.source is not None]
+                moved = sum(traffic.of_kernel(graph, [loop])[1:]) or 1
+                for group in groups:
+                    shares[group.source or 0] += moved / len(groups)
+        passes, bytes_read, bytes_written = traffic.of_kernel(graph, scheduled[number])
+        found[launch.line] = Provenance(
+            sources=sorted(shares),
+            aten_ops=list(dict.fromkeys(group.op for group in shown)),
+            shares=[shares[source] for source in sorted(shares)],
+            replaced=[eager.cost(group) for group in own if not eager.is_view(group)],
+            passes=passes,
+            bytes_read=bytes_read,
+            bytes_written=bytes_written,
+        )
+    return found
+
+
+def _homes(
+    launches: Sequence[Launch], computed: Sequence[list[Any]], eager: traffic.EagerGraph
+) -> dict[traffic.Group, int]:
+    """The one launch that each eager op is counted for.
+
+    That is the library call that does the bulk of it, or else the kernel that finishes it. A
+    later kernel that only computes it again does not count.
+    """
+    homes: dict[traffic.Group, int] = {}
+    seen: set[Any] = set()
+    for number, launch in enumerate(launches):
+        if launch.language != "extern":
+            homes.update({eager.op_of(n): number for n in computed[number] if n not in seen})
+            seen.update(computed[number])
+    for number, launch in enumerate(launches):
+        if launch.language == "extern":
+            homes.update({eager.op_of(node): number for node in computed[number][-1:]})
+    return homes

@@ -1,0 +1,78 @@
+"""What was seen of running code: ops, launches and device kernels. Plain data, with no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from compile_magic.compiler.captured import Graph, Position, Wrapper
+from compile_magic.compiler.inductor.wrapper import Launch
+from compile_magic.report.model import LaunchInfo
+
+
+@dataclass
+class Span:
+    """The work that one op or launch did."""
+
+    time_s: float = 0.0
+    device_kernels: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class DeviceKernel:
+    name: str
+    time_s: float
+    mark: int | None
+    in_cuda_graph: bool
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What torch's profiler saw."""
+
+    kernels: list[DeviceKernel]
+    guards_s: float
+
+
+@dataclass(frozen=True)
+class TracedOp:
+    """One eager op that touched data."""
+
+    name: str
+    position: Position | None
+    module_id: int | None
+    in_target: bool
+    """Whether it belongs to the code that is compiled, forward or backward."""
+    is_backward: bool
+    span: Span
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A launch's tensor argument, without its data."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    device: str
+
+
+@dataclass(frozen=True)
+class Launched:
+    """One launch that ran."""
+
+    graph: Graph
+    wrapper: Wrapper
+    launch: Launch
+    arguments: tuple[Any, ...] = ()
+    keywords: tuple[tuple[str, Any], ...] = ()
+    span: Span | None = None
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A built kernel: how it is launched, and where torch's cache holds it."""
+
+    launch: LaunchInfo
+    path: str | None
+    """Triton's folder for it, or the shared library."""

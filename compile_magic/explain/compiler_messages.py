@@ -1,0 +1,132 @@
+"""Dynamo's graph breaks, failed guards and errors, each in a sentence with the usual fix."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from compile_magic.compiler.captured import Break, Position
+from compile_magic.compiler.positions import is_plumbing, position_in
+
+_BREAKS = (
+    (
+        r"Data-dependent (branching|jump)",
+        "Python branches on a tensor's value, which is not known while compiling.",
+        "Compute both sides and pick with torch.where, or use torch.cond.",
+    ),
+    (
+        r"\.item\(\)|`item`|tolist|Tensor\.item",
+        "A tensor's value is taken into Python, as .item() and .tolist() do.",
+        "Keep it a tensor, or move the call out of the model.",
+    ),
+    (
+        r"builtin `print`|builtin print|BuiltinVariable\(print\)|[Ll]ogg(ing|er)",
+        "A print or a log call cannot go in a graph.",
+        "Remove it, or move it out of the model.",
+    ),
+    (
+        r"RNN, GRU, (or )?LSTM",
+        "Dynamo does not compile nn.RNN, nn.GRU or nn.LSTM.",
+        "Leave it eager, since it already runs as one library call, or compile what is around it.",
+    ),
+    (
+        r"[Dd]ynamic shape operator",
+        "The shape of a result depends on the data, as with nonzero or a boolean mask.",
+        "Use torch.where or a fixed size, or pass --fullgraph, which traces such shapes.",
+    ),
+    (
+        r"torch\._dynamo\.graph_break\(\)",
+        "The code asks for a graph break.",
+        "Remove the call to graph_break().",
+    ),
+    (
+        r"torch\.compiler\.disable",
+        "The function is marked with torch.compiler.disable.",
+        "Remove the mark, if the function can be compiled.",
+    ),
+    (
+        r"[Rr]ecompile[ _]limit",
+        "The function was recompiled so often that torch gave up, and now runs it eagerly.",
+        "Make what varies a tensor, pad to a few shapes, or pass --dynamic.",
+    ),
+)
+
+_GUARDS = (
+    (
+        r"size mismatch|\.size\(\)|stride mismatch",
+        "Pass --dynamic, or pad the inputs to one shape.",
+    ),
+    (r"len\(|LENGTH", "A list or cache grows. Keep it out of the model, or give it a fixed size."),
+    (
+        r"requires_grad|grad_mode|GLOBAL_STATE",
+        "Call the model in one grad mode and autocast state.",
+    ),
+    (r"dtype mismatch|dispatch key", "Give the inputs one dtype and device."),
+    (r" == ", "A Python value changes between calls. Make it a tensor, or keep it fixed."),
+)
+
+_FIXES = (
+    (
+        r"InvalidCxxCompiler|No working C\+\+ compiler|Compiler: \S+ is not found",
+        "Inductor needs a C++ compiler. Install one (apt install g++, xcode-select --install, or "
+        "Visual Studio's build tools), and check that CXX, if set, points to it.",
+    ),
+    (r"Python\.h", "Install Python's headers, for example: apt install python3-dev."),
+    (r"TritonMissing|working triton", "Install the Triton that belongs to this torch."),
+    (r"out of memory|OutOfMemory", "Try a smaller batch, or a mode without CUDA graphs."),
+    (
+        r"overwritten by a subsequent run",
+        "An output of a CUDA graph is used after the next call. Clone it, use a static cache, "
+        "or choose a mode without CUDA graphs.",
+    ),
+    (r"No module named|ImportError", "Install the package that this backend needs."),
+)
+
+
+@dataclass(frozen=True)
+class Explained:
+    reason: str
+    hint: str
+    position: Position | None
+
+
+def explain_break(event: Break) -> Explained:
+    """Read one of Dynamo's graph break messages."""
+    said, _, stack = re.split(r"(User code traceback:|from user code:|\Z)", event.text, maxsplit=1)
+    position = position_in(re.split(r"\n\n|Traceback \(most", stack.strip())[0])
+    if position is None and (found := re.search(r"user code at (.+):(\d+)", said)):
+        position = None if is_plumbing(found[1]) else (found[1], int(found[2]))
+    position = position or event.caller
+    gist = " ".join(
+        line for line in said.splitlines() if not re.match(r"\s*(Hint|#|Graph break in user)", line)
+    )
+    for pattern, reason, hint in _BREAKS:
+        if re.search(pattern, gist):
+            return Explained(reason, hint, position)
+    explanation = re.search(r"Explanation: (.+)", said) or re.search(r"Reason: (.+)", said)
+    sentence = (explanation[1] if explanation else said.strip().partition("\n")[0]).strip()
+    advice = re.search(r"Hint: (.+)", said)
+    return Explained(
+        sentence.partition(". ")[0].rstrip(".")[:300] + ".",
+        advice[1].strip()[:300] if advice else "Move this code out of the model.",
+        position,
+    )
+
+
+def explain_guard(text: str) -> Explained:
+    """Read the guards that failed. The first is that of the latest compile."""
+    found = re.search(r"^[\s\"\[-]*\d+/\d+: (.+)", text, re.M)
+    guard = found[1] if found else text.strip().partition("\n")[0]
+    guard, _, comment = guard.partition("  # ")
+    where = re.search(r"# (\S+):(\d+) in ", "# " + comment)
+    hint = next((hint for pattern, hint in _GUARDS if re.search(pattern, guard)), "")
+    return Explained(guard.strip().strip('",')[:300], hint, where and (where[1], int(where[2])))
+
+
+def explain_failure(text: str) -> str:
+    """A compiler's error in a few lines, and the usual fix."""
+    text = re.split(r"\n\s*(Set TORCHDYNAMO_VERBOSE|Set TORCH_LOGS|You can suppress)", text)[0]
+    lines = [line.strip()[:300] for line in text.splitlines() if line.strip()]
+    built = [line for line in lines[3:] if "error:" in line]  # a C++ build's own complaint
+    fix = [fix for pattern, fix in _FIXES if re.search(pattern, text)]
+    return "\n".join([*lines[: 1 if built else 3], *built[:2], *fix[:1]])

@@ -1,0 +1,32 @@
+"""Guess where each launch came from, if its wrapper was cached without that."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from compile_magic.compiler.captured import Provenance, SourceOp
+from compile_magic.compiler.inductor.wrapper import Launch
+
+
+def inferred(launches: Sequence[Launch], ops: Sequence[SourceOp]) -> dict[int, Provenance]:
+    """A best guess from the wrapper's comments and the kernels' names, where none was stored."""
+    by_name = {op.name: index for index, op in enumerate(ops)}
+    named = [[by_name[n] for n in launch.source_nodes if n in by_name] for launch in launches]
+    found = {}
+    for number, launch in enumerate(launches):
+        sources = named[number][-1:] if launch.language == "extern" else named[number]
+        words = re.sub(r"^(cpp|triton_\w{3})_fused_?|_\d+$", "", launch.name)
+        if not launch.source_nodes:  # C++ kernels carry no comment: look between their neighbours
+            low = max((i for earlier in named[:number] for i in earlier), default=0)
+            high = next((max(later) for later in named[number + 1 :] if later), len(ops))
+            fitting = [i for i, op in enumerate(ops) if _stem(op.op) in words]
+            sources = [i for i in fitting if low <= i <= high] or fitting[:1]
+        aten_ops = list(launch.aten_ops) or list(dict.fromkeys(_stem(ops[i].op) for i in sources))
+        found[launch.line] = Provenance(sources, aten_ops)
+    return found
+
+
+def _stem(op: str) -> str:
+    """``iadd``, ``relu_`` and ``conv2d`` appear in kernel names as add, relu and conv."""
+    return re.sub(r"^i(?=add|mul|sub)|^true(?=div)|_$|\dd$", "", op)

@@ -1,0 +1,60 @@
+"""Word the tuner's search."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from compile_magic.explain.failures import error_of
+from compile_magic.explain.summary import verdict_text
+from compile_magic.measure.measurements import Measurements, VariantMeasurements
+from compile_magic.report.headline import joined
+from compile_magic.report.model import Note, Timing, Tuning, Variant
+from compile_magic.report.units import count, seconds
+
+
+def _summary(tuning: Tuning, variants: Sequence[Variant]) -> str:
+    tried = sum(trial.outcome != "skipped" for trial in tuning.trials)
+    effort = f"{count(tried, 'configuration')} in {seconds(tuning.spent_s)}"
+    lead = f"Interrupted after {effort}" if tuning.interrupted else f"Tried {effort}"
+    if tuning.winner is None:
+        return f"{lead}. None was shown to be both right and faster than eager."
+    winner, *others = variants
+    default = next((v for v in others if v.mode is None and v.median_s and v.speedup), None)
+    gain = ""
+    if default is not None and default.median_s and winner.median_s:
+        gain = f", and is {default.median_s / winner.median_s:.2f}× as fast as the default mode"
+    return f"{lead}. The winner was timed afresh{gain}."
+
+
+def summed_up(tuning: Tuning, variants: Sequence[Variant]) -> Tuning:
+    return replace(tuning, summary=_summary(tuning, variants))
+
+
+def stay_eager(best: Variant, its_answer: str, eager: Timing) -> str:
+    """The headline of a search that has no winner."""
+    unsure = best.verdict == "inconclusive" and (best.speedup or 0) > 1
+    lead = "No clear winner" if unsure else "Stay eager"
+    return joined(
+        lead, f"eager takes {seconds(eager.median_s or 0)}", f"{best.label}: {its_answer}"
+    )
+
+
+def rejection(variant: VariantMeasurements) -> str:
+    """Why a variant that is not known to be right cannot win, however fast it is."""
+    if not variant.runs or variant.accuracy is None:
+        return (error_of(variant) or "Nothing was compiled.").partition("\n")[0]
+    lead = "Wrong answer." if variant.accuracy.passed is False else "Its answer cannot be checked."
+    return f"{lead} {variant.accuracy.reason}"
+
+
+def precision_note(run: Measurements) -> Iterator[Note]:
+    """What ``--precision`` does for eager by itself, which may be harm."""
+    if run.precision_alone is not None:
+        before, after, gain = run.precision_alone
+        verdict = verdict_text(gain.verdict, gain.speedup, gain.interval)
+        yield Note(
+            level="warning",
+            text=f"{run.precision} by itself takes eager from {seconds(before.median_s)} to "
+            f"{seconds(after.median_s)}. {verdict}.",
+        )

@@ -1,0 +1,1 @@
+"""One file for each library that needs a rule of its own. None imports its library."""

@@ -1,0 +1,86 @@
+"""transformers' ``generate``: its tokens, its own compiling, and its static cache."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from compile_magic.runtime.patching import replaced
+
+
+def _cache_in(kwargs: dict[str, Any]) -> Any:
+    """Its keyword differs between models, and between versions of transformers."""
+    values = (getattr(value, "self_attention_cache", value) for value in kwargs.values())
+    return next((value for value in values if hasattr(value, "is_initialized")), None)
+
+
+def decoding_with(compiled: Callable[..., Any], eager: Callable[..., Any]) -> Callable[..., Any]:
+    """A cache made inside a CUDA graph would be overwritten by the graph for the next token."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        made = getattr(_cache_in(kwargs), "is_initialized", False)
+        return (compiled if made else eager)(*args, **kwargs)
+
+    return functools.update_wrapper(forward, eager, updated=())
+
+
+class _Seen(BaseException):
+    """Ends the step. Not an Exception, so that the user's code cannot swallow it."""
+
+
+def makes_static_cache(model: torch.nn.Module, run: Callable[[], object]) -> bool:
+    """Whether the model's first call is given a static cache that it has yet to allocate."""
+
+    @functools.wraps(model.forward, updated=())
+    def look(*args: Any, **kwargs: Any) -> Any:
+        cache = _cache_in(kwargs)
+        static = getattr(cache, "is_compileable", False)
+        raise _Seen(static and not getattr(cache, "is_initialized", True))
+
+    try:
+        with replaced(model, "forward", look):
+            run()
+    except _Seen as seen:
+        return bool(seen.args[0])
+    return False
+
+
+def tokens_generated(model: Any, run: Callable[[], object]) -> int | None:
+    """The new tokens of all sequences, over every call to ``model.generate`` in one step."""
+    counts: list[int] = []
+    generate = model.generate
+
+    @functools.wraps(generate)
+    def counting(*args: Any, **kwargs: Any) -> Any:
+        result = generate(*args, **kwargs)
+        sequences = getattr(result, "sequences", result)
+        prompt = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+        if isinstance(sequences, torch.Tensor) and sequences.dim() == 2:
+            if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+                given = 1  # the decoder's start token
+            else:
+                given = prompt.shape[-1] if isinstance(prompt, torch.Tensor) else 0
+            counts.append(sequences.shape[0] * max(sequences.shape[1] - given, 0))
+        return result
+
+    with replaced(model, "generate", counting):
+        run()
+    return sum(counts) or None
+
+
+@contextlib.contextmanager
+def no_automatic_compile(objects: list[Any]) -> Iterator[None]:
+    """With a static cache on a GPU, transformers compiles ``generate`` in its own way."""
+    with contextlib.ExitStack() as stack:
+        for value in objects:
+            if type(value).__name__ == "GenerationConfig":
+                stack.enter_context(replaced(value, "disable_compile", True))
+        yield
+
+
+def can_generate(module: Any) -> bool:
+    return hasattr(module, "generation_config")

@@ -1,0 +1,56 @@
+"""Whether a variant's compiled code really runs, and whether it would go on doing so."""
+
+from __future__ import annotations
+
+import torch
+
+from compile_magic.backends.protocol import CompiledRunner
+from compile_magic.compiler.captured import Graph, Recompiled
+from compile_magic.compiler.dynamo.errors import full_text, is_graph_break, refused_recompile
+from compile_magic.measure.clock import clock_for
+from compile_magic.measure.measurements import Failure, Stop
+from compile_magic.measure.timing import KeepsCompiling
+from compile_magic.report.model import Status
+from compile_magic.runtime import interrupts
+
+
+def confirmed(runner: CompiledRunner) -> tuple[Status, list[Graph], Failure | None]:
+    """The status rests on compiled graphs that are seen to run."""
+    capture, ranks = runner.capture, runner.prepared.ranks
+    with runner.active() as run:
+        graphs = runner.graphs_run(lambda: clock_for(runner.prepared).sample(run))
+    for rank, text in enumerate(ranks.gather(next(iter(capture.failures), None))):
+        if text:
+            return (
+                "failed",
+                graphs,
+                Failure(Stop.ERROR, text, text, rank if ranks.size > 1 else None),
+            )
+    if ranks.any(not graphs):
+        return "not_compiled", graphs, None
+    is_partial = ranks.any(bool(capture.breaks) or capture.hit_limit)
+    return "partial" if is_partial else "ok", graphs, None
+
+
+def failure_of(error: BaseException) -> Failure:
+    if isinstance(error, KeepsCompiling):
+        return Failure(Stop.KEEPS_COMPILING, "", full_text(error))
+    if is_graph_break(error):
+        return Failure(Stop.GRAPH_BREAK, str(error), full_text(error))
+    return Failure(Stop.ERROR, f"{type(error).__name__}: {error}", full_text(error))
+
+
+def recompile_in_use(runner: CompiledRunner) -> Recompiled | None:
+    """Call again with only the inputs reset, and see whether a guard fails."""
+    guard = runner.prepared.guard
+    try:
+        with runner.active() as run, torch.compiler.set_stance("fail_on_recompile"):
+            guard.reset()
+            for _ in range(2):
+                interrupts.allowed(run)
+                guard.reset_inputs()
+    except Exception as error:
+        return refused_recompile(error)
+    finally:
+        guard.restore()
+    return None

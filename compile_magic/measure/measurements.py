@@ -1,0 +1,204 @@
+"""All that a run measured: frozen, picklable, and with no tensor, module or callable.
+
+A report is made from this alone, so a test can build one by hand.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Literal
+
+from compile_magic.backends.recipe import Recipe
+from compile_magic.compiler.captured import Capture, Disabled, Graph, Position, Recompiled
+from compile_magic.compiler.features import Unavailable
+from compile_magic.compiler.observed import Binary, DeviceKernel, Launched, Trace, TracedOp
+from compile_magic.measure.statistics import Comparison, break_even_calls, compare
+from compile_magic.measure.timing import Samples, WarmUp
+from compile_magic.report.model import (
+    Accuracy,
+    Environment,
+    RankTiming,
+    Scalar,
+    Status,
+    TrainingSplit,
+    Tuning,
+)
+
+
+@dataclass(frozen=True)
+class CompiledProfile:
+    """One step of a variant."""
+
+    launched: list[Launched]
+    is_timed: bool = False
+    trace: Trace | None = None
+    """Of the step as it was timed, CUDA graphs and all."""
+    others: list[DeviceKernel] = field(default_factory=list)
+    """GPU kernels in that trace that no wrapper launched."""
+    copied_bytes: int = 0
+
+
+class Stop(Enum):
+    """Why a variant that was compiled has no time."""
+
+    ERROR = auto()
+    GRAPH_BREAK = auto()
+    """Under ``fullgraph``."""
+    KEEPS_COMPILING = auto()
+
+
+@dataclass(frozen=True)
+class Failure:
+    stop: Stop
+    message: str
+    """Torch's own words."""
+    traceback: str
+    rank: int | None = None
+    """In a distributed run, the first that failed to compile."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Costs:
+    """What is measured of the baseline and of each variant alike."""
+
+    warm_up: WarmUp | None = None
+    samples: Samples | None = None
+    ranks: Sequence[RankTiming] = ()
+    peak_memory_bytes: int | None = None
+    training: TrainingSplit | None = None
+    tokens: int | None = None
+
+    @property
+    def guess_s(self) -> float:
+        """The best figure so far for one call."""
+        if self.samples is not None:
+            return self.samples.median_s
+        return self.warm_up.steady_s if self.warm_up else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class EagerMeasurements(Costs):
+    ops: Sequence[TracedOp] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class VariantMeasurements(Costs):
+    label: str = "inductor"
+    backend: str = "inductor"
+    mode: str | None = None
+    options: Mapping[str, Scalar] = field(default_factory=dict)
+    wants_cuda_graphs: bool = False
+    recipe: Recipe = field(default_factory=Recipe)
+    status: Status = "ok"
+    disabled: Disabled | None = None
+    failure: Failure | None = None
+    accuracy: Accuracy | None = None
+    comparison: Comparison | None = None
+    """Only for compiled code that ran and was not found wrong."""
+    break_even_calls: int | None = None
+    capture: Capture = field(default_factory=Capture)
+    graphs_run: Sequence[Graph] = ()
+    profile: CompiledProfile | None = None
+    binaries: Mapping[tuple[str, str], Binary] = field(default_factory=dict)
+    """By wrapper path and kernel name."""
+    in_use: Recompiled | None = None
+    """A recompile that the repeats avoid only because they reset the model's state."""
+    out_of_time: bool = False
+    """Whether a search ended before this, its first compile, did."""
+
+    @property
+    def runs(self) -> bool:
+        """Whether it has compiled code that can be timed."""
+        return self.status in ("ok", "partial", "mismatch")
+
+    @property
+    def is_correct(self) -> bool:
+        """Whether it may be given a speed-up."""
+        return self.status in ("ok", "partial")
+
+    @property
+    def matches(self) -> bool:
+        """Whether it runs, and its answer was shown to be eager's."""
+        return self.runs and bool(self.accuracy and self.accuracy.passed)
+
+    @property
+    def compile_s(self) -> float | None:
+        return max(self.warm_up.extra_s, 0.0) if self.runs and self.warm_up else None
+
+    def against(self, baseline: Costs) -> VariantMeasurements:
+        """With its speed-up. The samples of both must come from the same rounds."""
+        if not (self.is_correct and self.samples and baseline.samples):
+            return replace(self, comparison=None, break_even_calls=None)
+        result, calls = compare(baseline.samples.times_s, self.samples.times_s), None
+        if result.verdict == "faster" and self.compile_s is not None:
+            medians_s = baseline.samples.median_s, self.samples.median_s
+            calls = break_even_calls(self.compile_s, *medians_s)
+        return replace(self, comparison=result, break_even_calls=calls)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepFacts:
+    """What the step is, and what its eager run showed."""
+
+    code: str
+    lines: Sequence[Position] = ()
+    targets: Mapping[str, bool] = field(default_factory=dict)
+    """By name, whether it is a module whose ``forward`` is compiled in place."""
+    kind: Literal["inference", "training", "generation"] = "inference"
+    names: Mapping[int, str] = field(default_factory=dict)
+    """By id, what the user calls each module."""
+    on_accelerator: bool = False
+    changes_state: bool = False
+    grad: bool = False
+    builds_autograd_graph: bool = False
+    added_backward: bool = False
+    layers_in_training: Sequence[str] = ()
+    scaler_skips: bool = False
+    float_dtypes: frozenset[str] = frozenset()
+    matmul_precision: str | None = None
+    compiles_itself: str | None = None
+    """The model that transformers would compile in ``generate``, had it not been stopped."""
+    warnings: Sequence[str] = ()
+    """From whatever made the step."""
+
+
+class Kept(Enum):
+    """What ``--keep`` could bind."""
+
+    WHOLE = auto()
+    PARTLY_EAGER = auto()
+    NOTHING = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurements:
+    environment: Environment
+    step: StepFacts
+    eager: EagerMeasurements
+    variants: Sequence[VariantMeasurements]
+    """The first is the headline's."""
+    name: str | None = None
+    stages: Sequence[str] = ()
+    precision: str | None = None
+    profiled: bool = True
+    tracer_stays_attached: bool = False
+    check_cut_short: bool = False
+    unavailable: Sequence[Unavailable] = ()
+    kept: tuple[str, Kept] | None = None
+    """The variable's name, and what it holds."""
+    tuning: Tuning | None = None
+    precision_alone: tuple[Samples, Samples, Comparison] | None = None
+    """Eager without ``--precision``, with it, and the gain."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnCompile:
+    """What the user's own ``torch.compile`` made. Nothing of it is run or timed."""
+
+    environment: Environment
+    capture: Capture
+    launched: Sequence[Launched] = ()
+    """For one call of each graph."""
+    binaries: Mapping[tuple[str, str], Binary] = field(default_factory=dict)

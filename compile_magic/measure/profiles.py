@@ -1,0 +1,208 @@
+"""Where a step's time goes, op by op and launch by launch. Measured after the timing."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from compile_magic.backends.protocol import CompiledRunner, Runner
+from compile_magic.compiler import profiler
+from compile_magic.compiler.eager_trace import OpTrace
+from compile_magic.compiler.features import optional
+from compile_magic.compiler.inductor import binaries
+from compile_magic.compiler.inductor.probe import Probe
+from compile_magic.compiler.inductor.wrapper import parse
+from compile_magic.compiler.observed import Binary, Launched, Span, Trace, TracedOp
+from compile_magic.compiler.profiler import Marks
+from compile_magic.measure.clock import clock_for
+from compile_magic.measure.measurements import CompiledProfile
+from compile_magic.runtime import interrupts
+
+T = TypeVar("T")
+_MOST_INFLATION_S = 40e-6
+_BUDGETS_S = {1: 1.0, 3: 0.15, 5: 0.0}  # by the passes done: the time past which they will do
+
+
+def passes(runner: Runner, once: Callable[[], T]) -> list[T]:
+    """Five passes if they are quick, three if they are not, and one if they are slow."""
+    done, start = [], time.perf_counter()
+    while True:
+        done.append(once())
+        spent_s = runner.prepared.ranks.most(time.perf_counter() - start)
+        if spent_s > _BUDGETS_S.get(len(done), math.inf):
+            return done
+
+
+def _typical(done: list[list[T]], span_of: Callable[[T], Span | None]) -> list[T]:
+    """The last pass, with each span's median time: one stall then spoils no figure."""
+    alike = [items for items in done if len(items) == len(done[-1])]
+    for same in zip(*alike, strict=True):
+        if spans := [span for item in same if (span := span_of(item))]:
+            spans[-1].time_s = statistics.median_low(span.time_s for span in spans)
+    return done[-1]
+
+
+def _fit(spans: list[Span], step_s: float) -> None:
+    """On a CPU, timing a tiny op alone makes it slower, so the sum can exceed the step itself.
+
+    A larger excess has another cause. It is left for the report to warn of.
+    """
+    total_s = sum(span.time_s for span in spans)
+    if step_s < total_s < 1.1 * step_s + _MOST_INFLATION_S * len(spans):
+        for span in spans:
+            span.time_s *= step_s / total_s
+
+
+@contextlib.contextmanager
+def _at_timed_speed(
+    runner: Runner, run: Callable[[], object], marks: Marks, step_s: float | None
+) -> Iterator[None]:
+    """Scale a marked pass on a CPU to the speed that the machine had while the step was timed.
+
+    A shared or throttled processor changes speed from one second to the next, and the change would
+    be read as time spent outside the kernels. A GPU's kernels keep their speed.
+    """
+    clock = clock_for(runner.prepared)
+    if clock.queued or step_s is None:
+        yield
+        return
+    clock.prime(run, step_s)
+    plain_s = clock.sample(run, clock.batch_for(step_s))
+    start = time.perf_counter()
+    yield
+    plain_s = min(plain_s, time.perf_counter() - start)  # marks only add time; a stall adds more
+    for span in marks.spans:
+        span.time_s *= step_s / plain_s
+
+
+def _once(runner: Runner, work: Callable[[], object], *, traced: bool) -> Trace | None:
+    clock = clock_for(runner.prepared)
+
+    def finished() -> None:
+        interrupts.allowed(work)
+        clock.synchronize()
+
+    clock.reset()
+    clock.synchronize()
+    if traced:
+        return profiler.traced(finished, runner.prepared.device)
+    finished()
+    return None
+
+
+def of_eager(eager: Runner, step_s: float) -> list[TracedOp]:
+    """The ops of one eager step, each with its time, line and module."""
+    on_device = bool(eager.prepared.accelerators)
+    depth = 0
+
+    def counting_depth(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function, updated=())
+        def inside_target(*args: Any, **kwargs: Any) -> Any:
+            nonlocal depth
+            depth += 1
+            try:
+                return function(*args, **kwargs)
+            finally:
+                depth -= 1
+
+        return inside_target
+
+    def once() -> list[TracedOp]:
+        marks = Marks(on_device=on_device)
+        watcher = OpTrace(marks, lambda: depth > 0)
+        with eager.active(counting_depth) as run, _at_timed_speed(eager, run, marks, step_s):
+            trace = _once(eager, lambda: watcher.run(run), traced=on_device)
+        if trace is not None:
+            marks.fill(trace)
+            return [op for op in watcher.ops if op.span.device_kernels]
+        watching_s = statistics.median(watcher.idle_s) if len(watcher.idle_s) > 4 else 0.0
+        for op in watcher.ops:
+            op.span.time_s = max(op.span.time_s - watching_s, op.span.time_s / 4)
+        return watcher.ops
+
+    with profiler.detaching(eager.prepared.device):
+        ops = _typical(passes(eager, once), lambda op: op.span)
+    if not on_device:
+        _fit([op.span for op in ops], step_s)
+    return ops
+
+
+def _guards_s(runner: Runner, run: Callable[[], object], trace: Trace, step_s: float) -> float:
+    """A short step's guards are timed over many calls: the first under a profiler is slow."""
+    clock = clock_for(runner.prepared)
+    if not clock.may_batch or clock.ranks.most(step_s) > 2e-3:
+        return trace.guards_s
+    many = _once(runner, functools.partial(clock.sample, run, 30), traced=True)
+    return many.guards_s / 30 if many else 0.0
+
+
+def _launches(runner: Runner, probe: Probe, step_s: float | None) -> CompiledProfile:
+    """The launches of one compiled step, in order. Given the step's time, also what each took."""
+    timed = step_s is not None
+    on_device = timed and bool(runner.prepared.accelerators)
+
+    def once() -> list[Launched]:
+        marks = Marks(on_device=on_device)
+        with (
+            runner.active() as run,
+            _at_timed_speed(runner, run, marks, step_s),
+            probe.marking(marks),
+        ):
+            trace = _once(runner, run, traced=on_device)
+        if trace is not None:
+            marks.fill(trace)
+        return probe.launched
+
+    if step_s is None:
+        return CompiledProfile(once())
+    with profiler.detaching(runner.prepared.device):
+        with runner.active() as run:
+            _once(runner, run, traced=False)
+            trace = _once(runner, run, traced=True)
+            trace = trace and replace(trace, guards_s=_guards_s(runner, run, trace, step_s))
+        launched = _typical(passes(runner, once), lambda item: item.span)
+    if not on_device:
+        _fit([item.span for item in launched if item.span], step_s)
+    known = collections.Counter(n for x in launched if x.span for n in x.span.device_kernels)
+    others = []
+    for kernel in trace.kernels if trace else ():
+        known[_same_name(kernel.name, known)] -= 1
+        if known[_same_name(kernel.name, known)] < 0:
+            others.append(kernel)
+    return CompiledProfile(launched, True, trace, others, probe.copied_bytes)
+
+
+def of_variant(
+    runner: CompiledRunner, step_s: float | None
+) -> tuple[CompiledProfile | None, dict[tuple[str, str], Binary]]:
+    """One step's launches, timed if the step's time is given, and the built kernels behind them."""
+    probe, unavailable, profile = Probe(runner.capture), runner.capture.unavailable, None
+    if step_s is not None:
+        with optional("Each kernel's time", unavailable):
+            profile = _launches(runner, probe, step_s)
+    if profile is None:
+        with optional("The kernels that ran", unavailable):
+            profile = _launches(runner, probe, None)
+    built = {}
+    for launched in profile.launched if profile else ():
+        key = launched.wrapper.path, launched.launch.name
+        if (kernel := probe.kernels.get(key)) is not None and key not in built:
+            with optional("Kernels' launch configurations", unavailable):
+                definition = parse(launched.wrapper.code).definitions[key[1]]
+                built[key] = binaries.describe(definition, kernel)
+    return profile, built
+
+
+def _same_name(name: str, known: collections.Counter[str]) -> str:
+    """Inside a CUDA graph, a memset or a copy goes by another name."""
+    kind = name[:6].lower()
+    if name in known or kind not in ("memset", "memcpy"):
+        return name
+    return next((other for other in known if other[:6].lower() == kind), name)

@@ -1,0 +1,31 @@
+"""Describe a prepared step as plain data."""
+
+from __future__ import annotations
+
+from compile_magic.integrations.transformers import can_generate
+from compile_magic.measure.measurements import StepFacts
+from compile_magic.step.prepare import PreparedStep
+
+
+def facts_of(prepared: PreparedStep) -> StepFacts:
+    step, eager_run = prepared.step, prepared.eager_run
+    generator = eager_run.whole.generator
+    compiles_itself = prepared.device.type != "cpu" and can_generate(generator)
+    return StepFacts(
+        code=step.code,
+        lines=tuple((line.filename, line.number) for line in step.lines),
+        targets={target.name: target.call is None for target in prepared.targets},
+        kind=prepared.kind,
+        names=dict(prepared.names),
+        on_accelerator=bool(prepared.accelerators),
+        changes_state=prepared.changes_state,
+        grad=step.modes.grad,
+        builds_autograd_graph=eager_run.builds_autograd_graph,
+        added_backward=prepared.added_backward,
+        layers_in_training=tuple(prepared.layers_in_training),
+        scaler_skips=prepared.scaler_skips,
+        float_dtypes=frozenset(str(d).removeprefix("torch.") for d in eager_run.float_dtypes),
+        matmul_precision=step.modes.values["matmul_precision"],
+        compiles_itself=prepared.names.get(id(generator), "model") if compiles_itself else None,
+        warnings=tuple(step.notes),
+    )

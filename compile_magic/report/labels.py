@@ -1,0 +1,18 @@
+"""The words for a report's enums. The viewer is built from the same ``labels.json``."""
+
+from __future__ import annotations
+
+import json
+from importlib import resources
+
+_ALL: dict[str, dict[str, str]] = json.loads(
+    resources.files(__package__).joinpath("labels.json").read_text("utf-8")
+)
+STATUS, LANGUAGE, BASELINE, FIGURE = (
+    _ALL[key] for key in ("status", "language", "baseline", "figure")
+)
+CHECK = {
+    True: _ALL["check"]["passed"],
+    False: _ALL["check"]["failed"],
+    None: _ALL["check"]["unchecked"],
+}

@@ -1,1 +1,0 @@
-"""One benchmark: the subject, the contenders, and what is measured of each."""

@@ -1,0 +1,45 @@
+"""How a run tells its caller what it is doing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Doing(Enum):
+    """The value is what a progress line shows, with the update's subject in the braces."""
+
+    BUILDING = "Building {}"
+    PREPARING = "Preparing"
+    COMPILING = "Compiling with {}"
+    CHECKING = "Checking the answer"
+    CHECKING_FLOAT64 = "Checking against float64"
+    CHECKING_NEARBY = "Checking at weights close by"
+    COMPILING_FOR_CHECK = "Compiling again {}, for the check"
+    TIMING = "Timing"
+    PROFILING = "Profiling"
+    CHOOSING = "Choosing what to try"
+    KEEPING = "Warming the module to keep"
+    REPORTING = "Writing the report"
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a run starts to do."""
+
+    doing: Doing
+    subject: str = ""
+    point: str | None = None
+    """In a sweep, the variable and its value."""
+
+    def __str__(self) -> str:
+        text = self.doing.value.format(self.subject)
+        return text if self.point is None else f"{self.point}: {text}"
+
+
+Progress = Callable[[Update], None]
+
+
+def silent(update: Update) -> None:
+    """Report no progress."""

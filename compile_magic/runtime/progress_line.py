@@ -1,0 +1,63 @@
+"""A live line that names the phase and the time gone, once a run has taken a moment."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from compile_magic.runtime.progress import Doing, Progress, Update, silent
+
+_TICK_S = 1.0
+
+
+def _in_notebook(shell: Any) -> Callable[[str], None]:
+    display_id, shown = uuid.uuid4().hex, False
+
+    def show(text: str) -> None:
+        nonlocal shown
+        if text or shown:
+            transient = {"display_id": display_id}
+            shell.display_pub.publish({"text/plain": text}, transient=transient, update=shown)
+            shown = True
+
+    return show
+
+
+def _in_terminal() -> Callable[[str], None] | None:
+    stream = sys.stderr  # taken now: the repeats run with sys.stderr silenced
+
+    def show(text: str) -> None:
+        stream.write(f"\r\x1b[K{text}")
+        stream.flush()
+
+    return show if stream.isatty() else None
+
+
+@contextlib.contextmanager
+def progress_line(shell: Any = None, *, quiet: bool = False) -> Iterator[Progress]:
+    """The line is emptied when the block ends. Without a shell it is for a terminal."""
+    show = _in_notebook(shell) if hasattr(shell, "kernel") else _in_terminal()
+    if quiet or show is None:
+        yield silent
+        return
+    updates, start, done = [Update(Doing.PREPARING)], time.monotonic(), threading.Event()
+
+    def tick() -> None:
+        while not done.wait(_TICK_S):
+            show(f"{updates[-1]}… {time.monotonic() - start:.0f} s")
+
+    # The context tells the kernel which cell this thread's output belongs to.
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(tick,), daemon=True)
+    thread.start()
+    try:
+        yield updates.append
+    finally:
+        done.set()
+        thread.join()
+        show("")

@@ -1,0 +1,166 @@
+"""The settings of a benchmark."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from compile_magic.errors import SettingsError
+from compile_magic.settings.flags import flags_of, parse_values, setting
+from compile_magic.settings.values import (
+    MODES,
+    PRECISIONS,
+    STAGES,
+    Backend,
+    Swept,
+    parse_backends,
+    parse_count,
+    parse_identifier,
+    parse_modes,
+    parse_number,
+    parse_options,
+    parse_precision,
+    parse_stages,
+    parse_sweep,
+    parse_text,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What a run is asked to do. Make one with ``Settings.parse``."""
+
+    backend: tuple[Backend, ...] = setting(
+        ("inductor",),
+        "The torch.compile backend, or a callable's name. A comma-separated list compares several.",
+        parse_backends,
+        metavar="NAME",
+        choices=("inductor", "cudagraphs", "aot_eager", "eager", "jit"),
+        repeatable=True,
+    )
+    mode: tuple[str, ...] = setting(
+        (),
+        "Inductor's mode. A comma-separated list compares several.",
+        parse_modes,
+        metavar="MODE",
+        choices=MODES,
+        repeatable=True,
+    )
+    dynamic: bool | None = setting(
+        None, "Compile for varying shapes from the start, or never.", negatable=True
+    )
+    fullgraph: bool = setting(False, "Fail on a graph break.", negatable=True)
+    option: Mapping[str, Any] = setting(
+        {},
+        "An Inductor option; it overrides what the mode sets. May be repeated.",
+        parse_options,
+        metavar="KEY=VALUE",
+        repeatable=True,
+    )
+    module: str | None = setting(
+        None, "The module to compile.", parse_text, metavar="EXPR", notebook_only=True, one_run=True
+    )
+    inputs: str | None = setting(
+        None,
+        "Its inputs: a tensor, a tuple or a mapping.",
+        parse_text,
+        metavar="EXPR",
+        notebook_only=True,
+        one_run=True,
+    )
+    train: bool = setting(
+        False, "Add a backward pass to a step that only runs forward.", one_run=True
+    )
+    precision: str | None = setting(
+        None,
+        "Run eager and compiled alike in TF32, or under autocast. It changes the answer.",
+        parse_precision,
+        metavar="NAME",
+        choices=PRECISIONS,
+    )
+    sweep: Swept | None = setting(  # noqa: RUF009 (it returns a field)
+        None,
+        "Rerun for each value of a variable, as in batch=1,8,64.",
+        parse_sweep,
+        metavar="NAME=VALUES",
+        one_run=True,
+    )
+    tune: bool = setting(False, "Search for the fastest correct configuration.", one_run=True)
+    budget: float = setting(
+        180.0,
+        "The most time that --tune may take. 180 by default.",
+        parse_number(zero=False),
+        metavar="SECONDS",
+    )
+    warmup: int | None = setting(
+        None, "Warm-up calls, after those that compile.", parse_count(0), metavar="N"
+    )
+    repeat: int | None = setting(None, "Timed samples of each.", parse_count(1), metavar="N")
+    time: float | None = setting(
+        None, "The most time to spend on timing.", parse_number(zero=False), metavar="SECONDS"
+    )
+    cold: bool = setting(False, "Compile with empty caches. Your own are kept.", negatable=True)
+    rtol: float | None = setting(
+        None, "The check's relative tolerance.", parse_number(zero=True), metavar="X"
+    )
+    atol: float | None = setting(
+        None, "The check's absolute tolerance.", parse_number(zero=True), metavar="X"
+    )
+    random_check: bool = setting(
+        True,
+        "Where dropout hides the answer, compile again for the check alone. On by default.",
+        negatable=True,
+    )
+    profile: bool = setting(
+        True, "Time each kernel, line and module after the timing. On by default.", negatable=True
+    )
+    stage: tuple[str, ...] = setting(
+        (),
+        "Put these stages of the code in the report.",
+        parse_stages,
+        metavar="NAME",
+        choices=STAGES,
+        repeatable=True,
+    )
+    timeout: float = setting(
+        60.0,
+        "In a distributed run, how long a rank may be silent before the others give up.",
+        parse_number(zero=False),
+        metavar="SECONDS",
+    )
+    keep: str | None = setting(
+        None,
+        "Bind the fastest correct compiled module, warm, to NAME.",
+        parse_identifier,
+        metavar="NAME",
+        notebook_only=True,
+        one_run=True,
+    )
+    name: str | None = setting(
+        None, "A label for the run.", parse_text, metavar="LABEL", one_run=True
+    )
+    save: str | None = setting(
+        None, "Write the report as .json or .html.", parse_text, metavar="PATH", one_run=True
+    )
+    output: bool = setting(
+        False,
+        "Return the Report in place of the cell's value.",
+        short="o",
+        notebook_only=True,
+        one_run=True,
+    )
+    quiet: bool = setting(False, "Display nothing.", short="q", one_run=True)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Settings:
+        """Check values that were typed as flags or passed as keywords. None means the default."""
+        return cls(**parse_values(flags_of(cls), values))
+
+    def __post_init__(self) -> None:
+        if self.sweep and self.tune:
+            raise SettingsError("--tune searches at one size. Use it or --sweep, not both.")
+        if self.sweep and self.keep:
+            raise SettingsError("A sweep has no one module to keep. Use --keep without --sweep.")
+        if self.tune and self.backend != ("inductor",):
+            raise SettingsError("--tune searches Inductor's settings. Leave out --backend.")

@@ -1,0 +1,152 @@
+"""Read each kind of value, typed as a flag or passed as a keyword.
+
+A parser raises ValueError with what it expected.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import keyword
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from compile_magic.errors import SettingsError, unknown
+
+Backend = str | Callable[..., Any]
+MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+STAGES = ("graph", "post_grad", "wrapper", "ttir", "ttgir", "llir", "ptx", "sass", "asm", "all")
+AUTOCAST_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
+PRECISIONS = ("tf32", *AUTOCAST_DTYPES)
+MAX_COUNT = 100_000
+MAX_SWEEP_POINTS = 32
+
+
+def _items(value: Any) -> list[Any]:
+    values = value if isinstance(value, list | tuple) else [value]
+    parts = [p for v in values for p in (v.split(",") if isinstance(v, str) else [v])]
+    parts = [p.strip() if isinstance(p, str) else p for p in parts]
+    return [p for i, p in enumerate(parts) if p != "" and p not in parts[:i]]
+
+
+def parse_backends(value: Any) -> tuple[Backend, ...]:
+    items = _items(value)
+    if not items or not all(isinstance(item, str) or callable(item) for item in items):
+        raise ValueError("a backend's name, such as inductor, or a callable")
+    return tuple(items)
+
+
+def parse_modes(value: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(str(item).replace("_", "-") for item in _items(value)))
+
+
+def parse_stages(value: Any) -> tuple[str, ...]:
+    names = tuple(str(item).lower().replace("-", "_") for item in _items(value))
+    for name in names:
+        if name not in STAGES:
+            raise SettingsError(unknown("stage", name, STAGES))
+    return names
+
+
+def literal(text: str) -> Any:
+    """Read a value as Python would, or else as plain text."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def parse_options(value: Any) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, Mapping):
+            options.update(item)
+            continue
+        key, equals, text = str(item).partition("=")
+        if not key or not equals:
+            raise ValueError("KEY=VALUE, such as max_autotune=True")
+        options[key.strip()] = literal(text.strip())
+    return {str(key).replace("-", "_"): item for key, item in options.items()}
+
+
+def parse_precision(value: Any) -> str:
+    name = str(value).lower().removeprefix("torch.")
+    name = {"bfloat16": "bf16", "float16": "fp16"}.get(name, name)
+    if name not in PRECISIONS:
+        raise SettingsError(unknown("precision", name, PRECISIONS))
+    return name
+
+
+@dataclass(frozen=True)
+class Swept:
+    """A variable, and the values to give it."""
+
+    name: str
+    values: tuple[Any, ...]
+
+
+def _listed(text: str) -> list[Any]:
+    """``1,8``, ``(1, 2),(3, 4)``, ``relu,gelu``, or the ``[1, 8]`` that ``$sizes`` becomes."""
+    whole = literal(f"[{text}]")
+    if not isinstance(whole, list):
+        return [literal(word) for word in _items(text)]
+    return list(whole[0]) if len(whole) == 1 and isinstance(whole[0], list | tuple) else whole
+
+
+def parse_sweep(value: Any) -> Swept:
+    expected = ValueError("one variable and its values, such as batch=1,8,64")
+    if isinstance(value, Mapping):
+        if len(value) != 1:
+            raise expected
+        ((name, values),) = value.items()
+    else:
+        name, _, values = str(value).partition("=")
+    name = str(name).strip().replace("-", "_")
+    values = _listed(values) if isinstance(values, str) else values
+    if not name.isidentifier() or keyword.iskeyword(name) or not isinstance(values, Iterable):
+        raise expected
+    given = list(itertools.islice(values, MAX_SWEEP_POINTS + 1))
+    if len(given) > MAX_SWEEP_POINTS:
+        raise SettingsError(f"A sweep takes at most {MAX_SWEEP_POINTS} values. Give fewer.")
+    if not given or any(isinstance(item, str) and "=" in item for item in given):
+        raise expected
+    return Swept(name, tuple({repr(item): item for item in given}.values()))
+
+
+def parse_count(least: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        number = literal(value) if isinstance(value, str) else value
+        if type(number) is not int or not least <= number <= MAX_COUNT:
+            raise ValueError(f"a whole number from {least} to {MAX_COUNT:,}")
+        return number
+
+    return parse
+
+
+def parse_number(*, zero: bool) -> Callable[[Any], float]:
+    def parse(value: Any) -> float:
+        number = literal(value) if isinstance(value, str) else value
+        usable = isinstance(number, int | float) and not isinstance(number, bool)
+        if not usable or not math.isfinite(number) or number < 0 or (number == 0 and not zero):
+            raise ValueError("a number, 0 or more" if zero else "a number above 0")
+        return float(number)
+
+    return parse
+
+
+def parse_text(value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    if not text.strip():
+        raise ValueError("some text")
+    return str(text)
+
+
+def parse_identifier(value: Any) -> str:
+    if not str(value).isidentifier() or keyword.iskeyword(str(value)):
+        raise ValueError("a variable's name, such as fast_model")
+    return str(value)

@@ -1,0 +1,1 @@
+"""What a step can reach: record it, and put it back."""

@@ -1,0 +1,232 @@
+"""Record one object's own state, tell whether it has changed, and put it back in place.
+
+A record holds references, not copies: a list's items, a tensor's storage. The numbers inside
+tensors are the job of ``contents.py``.
+"""
+
+from __future__ import annotations
+
+import collections
+import operator
+import pickle
+import random
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from compile_magic.compiler import tensors
+from compile_magic.integrations.ddp import REDUCER_FLAGS
+from compile_magic.runtime.user_code import is_users_class
+from compile_magic.state import reach
+
+_MISSING = object()
+_MAX_ARRAY_BYTES = 2**28
+
+
+def _same_objects(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    return len(left) == len(right) and all(map(operator.is_, left, right))
+
+
+class Record:
+    """One piece of state: how to read it, how to write it, and what was read."""
+
+    __slots__ = ("_read", "_same", "_value", "_write", "subject")
+
+    def __init__(
+        self,
+        subject: Any,
+        read: Callable[[Any], Any],
+        write: Callable[[Any, Any], Any],
+        same: Callable[[Any, Any], Any] = _same_objects,
+    ) -> None:
+        self.subject, self._read, self._write, self._same = subject, read, write, same
+        self._value = read(subject)
+
+    def changed(self) -> bool:
+        return not self._same(self._read(self.subject), self._value)
+
+    def restore(self) -> None:
+        if self.changed():  # a needless write would make Dynamo check its guards afresh
+            self._write(self.subject, self._value)
+
+    def renewed(self) -> Record:
+        """A record of the same state as it is now."""
+        return Record(self.subject, self._read, self._write, self._same)
+
+
+def _dict_kind(value: dict[Any, Any]) -> Any:
+    return collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+
+
+def _read_dict(value: dict[Any, Any]) -> list[Any]:
+    return [part for item in _dict_kind(value).items(value) for part in item]
+
+
+def _write_dict(value: dict[Any, Any], parts: list[Any]) -> None:
+    kind = _dict_kind(value)  # subclasses such as ModelOutput refuse to be changed
+    kind.clear(value)
+    for key, item in zip(parts[::2], parts[1::2], strict=True):
+        kind.__setitem__(value, key, item)
+
+
+def _read_wrapper(own: dict[str, Any]) -> list[Any]:
+    """DDP's attributes, but for those that must keep in step with what cannot be put back."""
+    return _read_dict({name: item for name, item in own.items() if name not in REDUCER_FLAGS})
+
+
+def _write_wrapper(own: dict[str, Any], parts: list[Any]) -> None:
+    flags = {name: own[name] for name in REDUCER_FLAGS if name in own}
+    _write_dict(own, parts)
+    own.update(flags)
+
+
+def _write_items(value: Any, items: list[Any]) -> None:
+    value.clear()
+    (value.update if isinstance(value, set) else value.extend)(items)
+
+
+def _read_variables(variables: reach.Variables) -> list[Any]:
+    return [variables.scope.get(name, _MISSING) for name in variables.names]
+
+
+def _write_variables(variables: reach.Variables, values: list[Any]) -> None:
+    for name, value in zip(variables.names, values, strict=True):
+        if value is _MISSING:
+            variables.scope.pop(name, None)
+        else:
+            variables.scope[name] = value
+
+
+def _attribute(subject: Any, name: str) -> Record:
+    def read(owner: Any) -> list[Any]:
+        try:
+            return [getattr(owner, name)]
+        except (AttributeError, ValueError):  # an empty slot or closure cell
+            return []
+
+    def write(owner: Any, values: list[Any]) -> None:
+        if values:
+            object.__setattr__(owner, name, values[0])
+        else:
+            object.__delattr__(owner, name)
+
+    return Record(subject, read, write)
+
+
+def _write_class(kind: type, parts: list[Any]) -> None:
+    before = dict(zip(parts[::2], parts[1::2], strict=True))
+    for name in vars(kind).keys() - before.keys():
+        delattr(kind, name)
+    for name, value in before.items():
+        if vars(kind).get(name, _MISSING) is not value:
+            setattr(kind, name, value)
+
+
+def _read_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
+    with tensors.plain():
+        grad = tensor.grad if tensor.is_leaf else None
+        return type(tensor), tensor.data, tensor.requires_grad, grad, tensors.version(tensor)
+
+
+def _same_tensor(now: tuple[Any, ...], then: tuple[Any, ...]) -> bool:
+    return (
+        now[0] is then[0]
+        and tensors.identity(now[1]) == tensors.identity(then[1])
+        and now[2] == then[2]
+        and now[3] is then[3]
+        and now[4] == then[4]
+    )
+
+
+def _write_tensor(tensor: torch.Tensor, state: tuple[Any, ...]) -> None:
+    kind, data, requires_grad, grad, version = state
+    with tensors.plain():
+        if tensors.identity(tensor.data) != tensors.identity(data):
+            tensor.data = data
+        if type(tensor) is not kind:  # a lazy parameter changes class when it is initialised
+            tensor.__class__ = kind
+        if tensor.is_leaf:
+            if tensor.requires_grad != requires_grad:
+                tensor.requires_grad = requires_grad
+            if tensor.grad is not grad:
+                tensor.grad = grad
+        tensors.set_version(tensor, version)  # or the user's pending backward pass would refuse
+
+
+def history_records(values: Iterable[torch.Tensor]) -> list[Record]:
+    """Records that take a tensor back out of the autograd graph that an in-place op put it in."""
+    return [
+        Record(tensor, lambda t: t.grad_fn is None, lambda t, _: t.detach_(), operator.eq)
+        for tensor in values
+        if not tensor.requires_grad and not tensors.is_view(tensor)
+    ]
+
+
+def _same_pickle(left: Any, right: Any) -> bool:
+    return pickle.dumps(left) == pickle.dumps(right)
+
+
+def generator_record(generator: Any) -> Record | None:
+    """The record of a random generator, or None for any other object."""
+    if isinstance(generator, torch.Generator):
+        return Record(generator, torch.Generator.get_state, torch.Generator.set_state, torch.equal)
+    if isinstance(generator, random.Random) and not isinstance(generator, random.SystemRandom):
+        return Record(generator, random.Random.getstate, random.Random.setstate, operator.eq)
+    if numpy := sys.modules.get("numpy.random"):
+        if isinstance(generator, numpy.RandomState):
+            return Record(
+                generator,
+                lambda g: g.get_state(legacy=False),
+                type(generator).set_state,
+                _same_pickle,
+            )
+        if isinstance(generator, numpy.Generator):
+            return Record(
+                generator.bit_generator,
+                lambda bits: bits.state,
+                lambda bits, state: setattr(bits, "state", state),
+                _same_pickle,
+            )
+    return None
+
+
+def _array_record(array: Any) -> Iterator[Record]:
+    if array.flags.writeable and not array.dtype.hasobject and array.nbytes <= _MAX_ARRAY_BYTES:
+        yield Record(
+            array,
+            lambda a: a.copy(),
+            lambda a, saved: a.__setitem__(..., saved),
+            lambda now, saved: now.tobytes() == saved.tobytes(),
+        )
+
+
+def records_of(value: Any) -> Iterator[Record]:
+    """The records that cover one object, not counting the objects that it refers to."""
+    if isinstance(value, torch.Tensor):
+        if tensors.is_plain(value):
+            yield Record(value, _read_tensor, _write_tensor, _same_tensor)
+    elif isinstance(value, dict):
+        if REDUCER_FLAGS[0] in value:
+            yield Record(value, _read_wrapper, _write_wrapper)
+        elif "__builtins__" not in value:
+            yield Record(value, _read_dict, _write_dict)
+    elif isinstance(value, list | set | collections.deque | bytearray):
+        yield Record(value, list, _write_items)
+    elif isinstance(value, reach.Variables):
+        yield Record(value, _read_variables, _write_variables)
+    elif isinstance(value, types.CellType):
+        yield _attribute(value, "cell_contents")
+    elif isinstance(value, type):
+        if is_users_class(value):
+            yield Record(value, lambda kind: _read_dict(dict(vars(kind))), _write_class)
+    elif isinstance(value, torch.nn.Module):
+        yield _attribute(value, "__class__")  # a lazy module changes class when it is initialised
+    elif (numpy := sys.modules.get("numpy")) and type(value) is numpy.ndarray:
+        yield from _array_record(value)
+    elif record := generator_record(value):
+        yield record
+    elif type(value).__module__ != "builtins":
+        yield from (_attribute(value, member.__name__) for member in reach.slots(value))

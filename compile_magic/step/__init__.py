@@ -1,0 +1,1 @@
+"""A step: what to compile, how to run it once, and how to reset it."""

@@ -1,0 +1,129 @@
+"""A Step: what to compile, how to run it once, and what it starts from."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from compile_magic.integrations import accelerate
+from compile_magic.state.modes import Modes
+
+RunStep = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A module, method or function that the step calls by name."""
+
+    name: str
+    callee: Callable[..., Any]
+    definition: str | None = None
+    """For a bare expression, the source of the function that was made from it."""
+    usage: str | None = None
+    """And that function's arguments, as they are typed."""
+
+
+@dataclass(frozen=True)
+class Line:
+    """A timed line, under the file name that Python knows it by."""
+
+    filename: str
+    number: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """The model's work, ready to be repeated."""
+
+    calls: list[Call]
+    bind: Callable[[Sequence[Callable[..., Any]]], RunStep]
+    """Given a stand-in for each of ``calls``, returns a function that runs the step once."""
+    code: str
+    inputs: list[Any]
+    """The values passed in. Every repeat sees them as the first did."""
+    state: list[Any]
+    """All else that the step reads: modules, optimizers, functions."""
+    lines: list[Line] = field(default_factory=list)
+    modes: Modes = field(default_factory=Modes.current)
+    names: Mapping[str, Any] = field(default_factory=dict)
+    """The user's variables, to name modules by."""
+    only: Call | None = None
+    """The one module to compile, if the user chose it."""
+    has_run: bool = True
+    """False if no plain run has initialised lazy modules and optimizer state."""
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class StepSource:
+    """Where a run gets its step. Each function holds the step for the length of a block."""
+
+    as_given: Callable[[], AbstractContextManager[Step]]
+    at: Callable[[Any], AbstractContextManager[Step]]
+    """For a sweep: the step at one value of the variable."""
+
+
+def call_step(
+    name: str,
+    callee: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    *,
+    code: str,
+    **details: Any,
+) -> Step:
+    """The step ``callee(*args, **kwargs)``, which nobody has run yet."""
+    args = [as_input(value) for value in args]
+    kwargs = {key: as_input(value) for key, value in kwargs.items()}
+
+    def bind(callees: Sequence[Callable[..., Any]]) -> RunStep:
+        (stand_in,) = callees
+        if not kwargs:
+            return lambda: stand_in(*args)
+        return lambda: stand_in(*args, **kwargs)
+
+    passed = list(itertools.chain(args, kwargs.values()))
+    return Step(
+        calls=[Call(name, callee)],
+        bind=bind,
+        code=code,
+        inputs=[value for value in passed if not is_state(value)],
+        state=[callee, *filter(is_state, passed)],
+        has_run=False,
+        **details,
+    )
+
+
+def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tuple is positional arguments, a mapping is keywords, and anything else is one argument."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return (inputs if isinstance(inputs, tuple) else (inputs,)), {}
+
+
+def is_state(value: Any) -> bool:
+    """Whether a value is part of the model and its training, as opposed to data passed in."""
+    kinds = (
+        torch.nn.Module,
+        torch.nn.Parameter,
+        torch.optim.Optimizer,
+        torch.optim.lr_scheduler.LRScheduler,
+        torch.amp.GradScaler,
+    )
+    return isinstance(value, kinds) or callable(value) or accelerate.owns(type(value))
+
+
+def as_input(value: Any) -> Any:
+    """Cut a tensor from the user's autograd graph, which a repeated backward pass would free."""
+    if not isinstance(value, torch.Tensor) or value.grad_fn is None:
+        return value
+    with torch.enable_grad():  # a leaf could not be changed in place, as the original can
+        leaf = value.detach().requires_grad_()
+        cut = leaf.clone()
+    vars(cut)["cut_at"] = leaf  # so that the guard resets its gradient, and the check sees it
+    return cut

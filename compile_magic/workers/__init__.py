@@ -1,0 +1,1 @@
+"""A job in a process of its own, which may hang or die."""
