@@ -69,7 +69,7 @@ def traced(work: Callable[[], object], device: torch.device) -> Trace:
         activities.append(getattr(torch.profiler.ProfilerActivity, device.type.upper()))
     with _native_stderr_dropped(), torch.profiler.profile(activities=activities) as profile:
         work()
-    return _read(profile.profiler.kineto_results.events())
+    return read_events(profile.profiler.kineto_results.events())
 
 
 def stays_attached(device: torch.device) -> bool:
@@ -99,7 +99,8 @@ def detaching(device: torch.device) -> Iterator[None]:
                     torch.cuda.synchronize(device)
 
 
-def _read(events: list[Any]) -> Trace:
+def read_events(events: list[Any]) -> Trace:
+    """Tie each device kernel among the profiler's events to the mark that launched it."""
     marks, on_device = [], []
     op_starts: dict[int, int] = {}
     launches: dict[int, tuple[int, str]] = {}

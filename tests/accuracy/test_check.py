@@ -59,17 +59,35 @@ def test_a_right_answer_passes(shell, device, function, change):
 
 @pytest.mark.parametrize(
     ("function", "reason"),
-    [("x[:0].sin()", "empty"), ("x * float('nan')", "NaN"), ("x.sin().shape[0]", None)],
+    [("x[:0].sin()", "empty"), ("x * float('nan')", "NaN")],
 )
 def test_an_answer_that_cannot_be_told_is_not_passed(shell, function, reason):
     shell["device"] = "cpu"
     variant = judged(shell, function, "v")
-    if reason is None:  # nothing is left for a graph to compute
-        assert variant.status == "not_compiled" or variant.accuracy.passed is None
-    else:
-        assert variant.accuracy.passed is None
-        assert reason in variant.accuracy.reason
-        assert "not checked" in variant.summary
+    assert variant.accuracy.passed is None
+    assert reason in variant.accuracy.reason
+    assert "not checked" in variant.summary
+
+
+def test_a_result_that_needs_no_tensor_work_is_not_passed(shell):
+    shell["device"] = "cpu"
+    variant = judged(shell, "x.sin().shape[0]", "v")
+    assert variant.status == "not_compiled" or variant.accuracy.passed is None
+
+
+def test_a_fault_of_the_check_is_not_blamed_on_the_compiler(shell):
+    shell.run("""
+        class Unreadable(dict):
+            def items(self):
+                raise RuntimeError("do not look")
+        wrap = torch.compiler.disable(lambda y: Unreadable(y=y))
+        model, x = nn.Linear(4, 4), torch.ones(4)
+        model.register_forward_hook(lambda module, args, y: [0] * 1001 + [wrap(y)]);
+    """)
+    variant = shell.bench("model(x)").variant
+    assert (variant.speedup is None, variant.error, variant.accuracy.passed) == (False, None, None)
+    assert "The check itself failed" in variant.accuracy.reason
+    assert "do not look" in variant.accuracy.reason
 
 
 def test_the_users_tolerances_win(shell):

@@ -1,8 +1,20 @@
 """compile-magic compare, as CI uses it."""
 
+from dataclasses import replace
+
 import pytest
 
-from compile_magic.report.model import Accuracy, Environment, Report, Timing, Variant
+from compile_magic import load
+from compile_magic.report.model import (
+    Accuracy,
+    Environment,
+    Report,
+    Sweep,
+    SweepPoint,
+    SweepResult,
+    Timing,
+    Variant,
+)
 
 
 def saved(path, *variants, device_name="CPU"):
@@ -58,3 +70,14 @@ def test_bad_input_is_not_taken_for_a_regression(command):
     assert "Cannot read" in command("compare", old, "missing.json").refusal
     assert "no timings" in command("compare", old, saved("empty.json")).refusal
     assert "percentage" in command("compare", old, old, "--threshold", "nan").refusal
+
+
+def test_a_sweeps_unchecked_point_is_told_by_its_field_whatever_its_words(command):
+    def swept(path, checked):
+        result = SweepResult(label="a", status="ok", summary="Fine", speedup=2.0, checked=checked)
+        sweep = Sweep(name="n", points=[SweepPoint(value=1, results=[result])])
+        replace(load(saved(path, variant())), sweep=sweep).save(path)
+        return path
+
+    ran = command("compare", swept("old.json", True), swept("new.json", False))
+    assert (ran.status, "no longer checked" in ran.out) == (1, True)

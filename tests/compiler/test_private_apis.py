@@ -1,6 +1,12 @@
 """A private torch API that moves fails a test here. For a user, it costs only its own feature."""
 
+import ast
+import re
+from pathlib import Path
+
 import pytest
+
+import compile_magic
 
 TRAINING = """
 m = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).to(device)
@@ -14,7 +20,7 @@ def test_no_feature_is_lost_on_this_torch(shell, device):
         assert "could not be had" not in ran.notes
         assert "No " not in ran.notes
     variant = ran.variant
-    assert all(kernel.origins for kernel in variant.kernels if kernel.source_id)
+    assert {bool(kernel.origins) for kernel in variant.kernels if kernel.source_id} == {True}
     assert {"Dynamo", "Backend", "Inductor"} <= {p.split(":")[0] for p in variant.compile_phases_s}
 
 
@@ -35,3 +41,33 @@ def test_a_moved_api_costs_only_its_feature(shell, monkeypatch, moved, feature):
     ran = shell.bench("torch.ones(3).sin()", "--backend eager --repeat 2")
     assert ran.variant.speedup is not None
     assert f"{feature} could not be had" in ran.notes
+
+
+@pytest.mark.parametrize(
+    ("name", "features"),
+    [
+        ("dynamo.switches._STANCE", ["The settings that turn torch.compile off"]),
+        ("backward._ENTRY", ["The split of the training step"]),
+    ],
+)
+def test_an_api_that_torch_itself_needs_may_be_renamed(shell, monkeypatch, name, features):
+    """Deleting it would break torch, so we look for it under another name."""
+    monkeypatch.setattr(f"compile_magic.compiler.{name}", "_renamed")
+    shell["device"] = "cpu"
+    ran = shell.bench(TRAINING, "--backend aot_eager --repeat 2")
+    assert (ran.variant.status, ran.variant.speedup is None) == ("ok", False)
+    for feature in features:
+        assert f"{feature} could not be had" in ran.notes
+
+
+def test_no_private_name_of_torch_is_used_outside_the_compiler_package():
+    package = Path(compile_magic.__file__).parent
+    found = [
+        f"{file.relative_to(package)}:{node.lineno}"
+        for file in package.rglob("*.py")
+        if file.relative_to(package).parts[0] != "compiler"
+        for node in ast.walk(ast.parse(file.read_text("utf-8")))
+        if isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom)
+        if re.match(r"(from |import )?torch(\.\w+)*\._(?!_)", ast.unparse(node))
+    ]
+    assert found == []

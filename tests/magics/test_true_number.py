@@ -105,7 +105,7 @@ def test_built_in_modules_compile_however_they_are_called(shell, model, call):
     ("line", "words"),
     [
         ("if x.sum() > 0: x = x + 1", "branches on a tensor's value"),
-        ("x = x * len(str(x.sum().item()))", ""),
+        ("x = x * len(str(x.sum().item()))", "taken into Python"),
         ("print('seen')", "print"),
     ],
 )

@@ -34,7 +34,7 @@ export function intervalOf(result: Result): [number, number] | null {
 
 /** Green is for a gain whose answer was not in doubt, as in the static views. */
 export function toneOf(result: Result): Tone {
-  if (!counts(result)) return result.status === 'not_compiled' ? 'warning' : 'bad';
+  if (!counts(result)) return 'bad';
   if (result.verdict === 'faster') return isUnchecked(result) ? 'neutral' : 'good';
   return result.verdict === 'slower' ? 'warning' : 'neutral';
 }

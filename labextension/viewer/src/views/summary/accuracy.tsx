@@ -24,7 +24,9 @@ const COLUMNS: Column<OutputCheck>[] = [
     title: 'Result',
     kind: 'figure',
     cell: ({ passed }) => (
-      <span class={passed === null ? undefined : passed ? 'good' : 'bad'}>{checkLabel(passed)}</span>
+      <span class={passed === null ? undefined : passed ? 'good' : 'bad'}>
+        {checkLabel(passed)}
+      </span>
     ),
   },
 ];

@@ -1,8 +1,9 @@
 import { scaleLinear, scalePoint } from 'd3-scale';
 
 import { count, dotted, orDash, ratio, seconds } from '../../format';
+import { LABELS } from '../../generated/labels';
 import type { Sweep, SweepPoint, SweepResult } from '../../generated/model';
-import { intervalOf, speedupOf, STATUS_LABELS, toneOf } from '../../report/status';
+import { intervalOf, isUnchecked, speedupOf, STATUS_LABELS, toneOf } from '../../report/status';
 import { largest } from '../../scale';
 import { Section } from '../../widgets/parts';
 import { Table, type Column } from '../../widgets/table';
@@ -69,6 +70,7 @@ function Result({ result }: { result: SweepResult | undefined }) {
       <small>
         {dotted(
           result.verdict === 'inconclusive' && 'inconclusive',
+          isUnchecked(result) && LABELS.check.unchecked,
           result.median_s !== null && seconds(result.median_s),
           result.compiles !== null && count(result.compiles, 'compile'),
         )}

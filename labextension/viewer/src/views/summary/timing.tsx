@@ -114,7 +114,9 @@ function Gain({ variant }: { variant: Variant }) {
         </span>
       )}
       {speedup !== null && variant.verdict === 'inconclusive' && <small>inconclusive</small>}
-      {speedup !== null && variant.accuracy?.passed !== true && <small>{LABELS.check.unchecked}</small>}
+      {speedup !== null && variant.accuracy?.passed !== true && (
+        <small>{LABELS.check.unchecked}</small>
+      )}
     </span>
   );
 }

@@ -1,11 +1,12 @@
+import { LABELS } from '../../generated/labels';
 import type { Timing, Variant } from '../../generated/model';
 import { Section } from '../../widgets/parts';
 import { PairedTimes } from '../paired';
 
 const PARTS = [
-  ['Forward', 'forward_s'],
-  ['Backward', 'backward_s'],
-  ['Optimizer', 'optimizer_s'],
+  [LABELS.figure.forward, 'forward_s'],
+  [LABELS.figure.backward, 'backward_s'],
+  [LABELS.figure.optimizer, 'optimizer_s'],
 ] as const;
 
 export function Training({ eager, variant }: { eager: Timing | null; variant: Variant }) {

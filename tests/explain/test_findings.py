@@ -1,0 +1,127 @@
+"""Each finding, from measurements that are built by hand: nothing here compiles."""
+
+import pickle
+from dataclasses import replace
+
+import pytest
+
+from compile_magic.compiler.captured import Break, Capture, Disabled, Recompiled, Switch
+from compile_magic.compiler.observed import DeviceKernel
+from compile_magic.explain.benchmark import explain
+from compile_magic.measure.measurements import Failure, Stop
+from compile_magic.report.model import Accuracy, TrainingSplit, Tuning
+from tests.compiler.recordings import trace
+from tests.explain.measured import NORM, measurements, op, profiled, report_of
+
+COPY = DeviceKernel("Memcpy DtoD (Device -> Device)", 0.5, None, False)
+FLOAT32 = {"float_dtypes": frozenset({"float32"}), "matmul_precision": "highest"}
+BRANCH = Break("Data-dependent branching", ("net.py", 3))
+CASES = {
+    "a wrong answer": (
+        measurements(status="mismatch", accuracy=Accuracy(passed=False, reason="It differs.")),
+        ["It differs.", "--backend eager,aot_eager,inductor"],
+    ),
+    "a graph break": (
+        measurements(status="partial", capture=Capture(breaks=[BRANCH])),
+        ["net.py, line 3 leaves a part eager", "torch.where"],
+    ),
+    "a recompile": (
+        measurements(capture=Capture(recompiles=[Recompiled("0/0: size mismatch at index 0")])),
+        ["1 recompile", "`size mismatch at index 0`", "--dynamic"],
+    ),
+    "CUDA graphs on a CPU": (
+        measurements(device="cpu", wants_cuda_graphs=True),
+        ["were not used", "they need a GPU"],
+    ),
+    "copied inputs": (
+        measurements(
+            1.25, wants_cuda_graphs=True, **profiled(0.3, 0.3, name="cuda-graphs", others=[COPY])
+        ),
+        ["copy 537 MB of inputs", "40% of the step"],
+    ),
+    "a slower line": (
+        measurements(1.25, ops=[op("add", 0.3, NORM)], **profiled(0.1, 1.1)),
+        ["net.py, line 8", "300 ms eager, about 1.10 s compiled", "triton_per_fused"],
+    ),
+    "unfused attention": (
+        measurements(1.25, ops=[op("flash_attention", 0.3)], **profiled(1.1, 0.1)),
+        ["Attention lost its fused kernel", "`flash_attention` in 300 ms"],
+    ),
+    "a tiny step": (measurements(1.25, **profiled(0.1, 0.1)), ["too small to gain", "200 ms"]),
+    "an idle GPU": (
+        measurements(**profiled(0.1, 0.1, times=45)),
+        ["works for only 20%", "90 kernels", "--mode reduce-overhead"],
+    ),
+    "the optimizer": (
+        measurements(training=TrainingSplit(forward_s=0.2, backward_s=0.3, optimizer_s=0.5)),
+        ["takes 50% of the step", "fused=True"],
+    ),
+    "TF32": (measurements(step=FLOAT32, **profiled(0.6, 0.3)), ["TF32 is off", "60%"]),
+    "library calls": (measurements(0.95, ops=[op("mm", 0.9)]), ["90% of eager's", "1.11× at best"]),
+    "a gain in the kernels": (
+        measurements(0.5, ops=[op("add", 0.1, NORM)] * 9, **profiled(0.02, 0.4)),
+        ["900 ms in 9 launches became 420 ms in 2"],
+    ),
+    "a gain outside them": (
+        measurements(0.5, ops=[op("add", 0.45, NORM)], **profiled(0.02, 0.4)),
+        ["outside kernels", "550 ms became 80.0 ms"],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_first_finding(case):
+    measured, words = CASES[case]
+    first = explain(pickle.loads(pickle.dumps(measured))).report.findings[0]
+    assert [part for part in words if part not in f"{first.text} {first.suggestion}"] == []
+
+
+def test_a_search_has_seen_to_the_advice_to_search():
+    tuning = Tuning(winner=None, trials=[], budget_s=9, spent_s=1)
+    report = report_of(run={"tuning": tuning}, **profiled(0.1, 0.1, times=45))
+    assert [finding.suggestion for finding in report.findings] == [""]
+    assert report.summary.startswith("Stay eager")
+
+
+def test_the_headline_gives_the_gain_and_when_it_pays():
+    assert report_of(0.5).summary == (
+        "2.00× faster (2.00–2.00) · 1.00 s → 500 ms · outputs match · compiled in 10.0 s · "
+        "pays back after 20 calls"
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        (
+            {"status": "not_compiled", "disabled": Disabled(Switch.STANCE, "force_eager")},
+            "force_eager",
+        ),
+        ({"status": "not_compiled"}, "no tensor ops"),
+        ({"status": "failed", "failure": Failure(Stop.KEEPS_COMPILING, "", "")}, "on every call"),
+        ({"status": "failed", "failure": Failure(Stop.ERROR, "Python.h", "", 1)}, "Rank 1 failed"),
+    ],
+)
+def test_code_that_did_not_compile_has_a_cause_and_no_speed_up(fields, words):
+    (variant,) = report_of(samples=None, **fields).variants
+    assert (variant.speedup, variant.compile_s) == (None, None)
+    assert words in variant.error
+
+
+def test_triton_kernels_are_listed_with_their_code_line_and_time():
+    report = report_of(**profiled(0.2, 0.6, times=3))
+    library, generated = report.variants[0].kernels
+    assert (library.language, library.category, library.calls) == ("extern", "matmul", 3)
+    assert (generated.language, generated.category) == ("triton", "reduction")
+    assert (generated.time_s, generated.origins[0].line) == (pytest.approx(0.6), 8)
+    code = report.sources[generated.source_id].splitlines()
+    assert code[generated.body_line - 1].startswith(f"def {generated.name}(")
+    assert report.variants[0].launch_order == [0, 1] * 3
+
+
+def test_a_real_replay_shows_that_cuda_graphs_ran():
+    fields, recorded = profiled(0.2, 0.6, name="cuda-graphs"), trace("cuda-graphs")
+    fields["profile"] = replace(fields["profile"], trace=recorded, others=recorded.kernels[:1])
+    graphs = report_of(wants_cuda_graphs=True, **fields).variants[0].cuda_graphs
+    assert (graphs.used, graphs.reason) == (True, "They launched 3 of 4 kernels.")
+    assert graphs.copy_s == recorded.kernels[0].time_s
