@@ -129,7 +129,7 @@ def every(request: Data, built: Built, spec: ModelSpec, turns: Turns, progress: 
         for config in candidates:
             with deadline(max(start_s + request["limit"] - time.monotonic(), 0)):
                 variant = experiment.compile(config)
-                experiment.check(variant)
+                experiment.check([variant], most_steps=1)
             experiment.time([variant], budget_s=SHORT_TIMING_S)
             measured = variant.measured
             eager_s = experiment.eager.measured.samples.median_s

@@ -1,4 +1,4 @@
-"""Tell a wrong gradient from one that rounding moved across a kink.
+"""Tell a wrong gradient from one that rounding moved across a corner.
 
 Where a ReLU's input is within rounding of zero, or two values in a pool nearly tie, the forward
 pass hardly changes but a whole term of the gradient comes or goes. That is chance, and it goes
@@ -7,49 +7,42 @@ away at weights close by. A wrong backward pass does not.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from compile_magic.accuracy.answers import GRADIENT
+from compile_magic.accuracy.call import Call
 from compile_magic.compiler import tensors
-from compile_magic.report.model import OutputCheck
+from compile_magic.measure.checked import Judgement, Kind, Value
 
-TRIALS = 6
-"""Each may meet kinks of its own."""
-REASON = "Rounding crossed a kink, such as ReLU's: it matches at weights 0.1% away."
+TRIALS = 4
+"""Each may meet corners of its own."""
 _NUDGE = 1e-3
 _MOST_ERROR = 0.1
 
 
-def could_explain(failed: Sequence[OutputCheck]) -> bool:
+def could_explain(failed: Sequence[Value]) -> bool:
+    by_value = (Judgement.BEYOND_ROUNDING, Judgement.SCALED)
     return all(
-        check.name.endswith(GRADIENT) and 0 < (check.relative_error or 0) < _MOST_ERROR
-        for check in failed
+        value.kind is Kind.GRADIENT
+        and value.result in by_value
+        and (value.relative_error or 1) < _MOST_ERROR
+        for value in failed
     )
 
 
-def _is_weight(tensor: torch.Tensor) -> bool:
-    """Frozen matrices are left out, since copying them could take far more memory."""
-    is_bias_or_norm = isinstance(tensor, torch.nn.Parameter) and tensor.dim() == 1
-    is_dense = tensors.is_plain(tensor) and tensor.layout == torch.strided
-    is_learnt = tensor.requires_grad and tensor.is_leaf
-    return is_dense and tensor.is_floating_point() and (is_learnt or is_bias_or_norm)
+def is_movable(tensor: torch.Tensor) -> bool:
+    is_dense = tensors.is_plain(tensor) and tensor.layout == torch.strided and all(tensor.stride())
+    return is_dense and tensor.is_floating_point()
 
 
-@contextlib.contextmanager
-def nudged(state: Iterable[torch.Tensor], seed: int) -> Iterator[None]:
-    """Move the weights a little, in place: CUDA graphs hold their addresses."""
-    # Writing through .data leaves the version alone, which the user's pending graphs check.
-    weights = [tensor.data for tensor in state if _is_weight(tensor) and all(tensor.stride())]
-    copies = [weight.to("cpu", copy=True) for weight in weights]
-    generator = torch.Generator().manual_seed(seed)
-    try:
-        for weight, copy in zip(weights, copies, strict=True):
-            factors = torch.normal(1.0, _NUDGE, copy.shape, generator=generator, device="cpu")
-            weight.copy_(copy.to(torch.promote_types(copy.dtype, factors.dtype)) * factors)
-        yield
-    finally:
-        for weight, copy in zip(weights, copies, strict=True):
-            weight.copy_(copy)
+def nudge(call: Call, seed: int, least_share: float = _NUDGE) -> None:
+    """Move a call's weights a little, in place. Frozen matrices stay, since they have no copy."""
+    for tensor in filter(is_movable, call.copied):
+        if tensor.requires_grad or (isinstance(tensor, torch.nn.Parameter) and tensor.dim() == 1):
+            generator = torch.Generator(tensor.device).manual_seed(seed := seed + 1000)
+            share = max(least_share, torch.finfo(tensor.dtype).eps)
+            factors = torch.empty_like(tensor, dtype=torch.float32).normal_(
+                1, share, generator=generator
+            )
+            tensor.data.mul_(factors)

@@ -1,202 +1,212 @@
-"""Judge one compiled value against eager's, and where that fails, both against a reference.
+"""Judge a compiled tensor's numbers: against eager's, and then against what rounding explains.
 
-Tolerances are relative to each tensor's own scale: a fixed floor would pass zeros in place of
-values near 1e-6.
+Every bound is relative to the tensor's own scale: a fixed one would pass zeros in place of values
+near 1e-6.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 from typing import Any
 
 import torch
 
-from compile_magic.report.model import OutputCheck
+from compile_magic.accuracy.distance import Distance, distance, is_inexact, typical_size
+from compile_magic.accuracy.structure import Pair
+from compile_magic.measure.checked import Judgement, Kind, Value
 
-_RTOL = {torch.float64: 1e-7, torch.complex128: 1e-7, torch.float16: 1e-3, torch.bfloat16: 4e-3}
-_DEFAULT_RTOL = 1e-4
+_CLOSE = {torch.float32: 1e-4, torch.complex64: 1e-4, torch.float64: 1e-7, torch.complex128: 1e-7}
+"""For any one element. The root mean square must be ten times as close."""
+_GIVEN_ALONE = {torch.float16: 1e-3, torch.bfloat16: 4e-3}
+"""The relative tolerance that goes with ``--atol`` by itself."""
 _RMS_FACTOR = 3
 _PEAK_FACTOR = 10
+_SLOPE_FACTOR = 6
 _NOISE_FACTOR = 100
 _MASK_FACTOR = 1e3
-_CHUNK = 2**20
+_MANY = 64
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """The user's tolerances; None means the one that fits the tensor."""
+    """The user's tolerances. With either, the comparison with eager is final."""
 
     rtol: float | None = None
     atol: float | None = None
-    coarse: bool = False
-    """Whether float32 values come from products that keep only 11 bits, as TF32's do."""
-    floor: float = 0.0
-    """The least absolute tolerance, for a value whose scale is not its own size."""
 
     @property
     def is_given(self) -> bool:
         return self.rtol is not None or self.atol is not None
 
 
-class Basis(Enum):
-    """What a value's result rests on."""
-
-    EAGER = auto()
-    FLOAT64 = auto()
-    NEARBY_WEIGHTS = auto()
-    DOUBT = auto()
-    """It differs, and nothing shows whether that is a fault."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Judged(OutputCheck):
-    basis: Basis = Basis.EAGER
-
-    def plain(self) -> OutputCheck:
-        return OutputCheck(**{key: value for key, value in vars(self).items() if key != "basis"})
-
-
-@dataclass(frozen=True)
-class _Gap:
-    """How far one tensor is from another, over the positions where both are finite."""
-
-    peak: float
-    rms: float
-    size: float
-    """The root mean square of the second tensor."""
-    finite: int
-    misplaced: int
-    """Positions where only one is NaN or infinite, or the infinities differ."""
-    beyond: int
-    """Positions outside the tolerance."""
-
-
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
-
-
-def _chunks(left: torch.Tensor, right: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    for a, b in zip(_flat(left).split(_CHUNK), _flat(right).split(_CHUNK), strict=True):
-        yield a.double(), b.double()
-
-
-def _gap(actual: torch.Tensor, expected: torch.Tensor, rtol: float = 0, atol: float = 0) -> _Gap:
-    peak = error_norm = size_norm = 0.0
-    finite = misplaced = beyond = 0
-    for a, e in _chunks(actual, expected):
-        error = (a - e).abs_()
-        if not math.isfinite(error.sum()):
-            both = a.isfinite() & e.isfinite()
-            misplaced += int((~both & (a != e) & ~(a.isnan() & e.isnan())).sum())
-            error, e = error[both], e[both]
-        if error.numel():
-            finite += error.numel()
-            peak = max(peak, float(error.max()))
-            error_norm = math.hypot(error_norm, error.norm())
-            size_norm = math.hypot(size_norm, e.norm())
-            beyond += int((error > e.abs().mul_(rtol).add_(atol)).sum())
-    root = math.sqrt(finite or 1)
-    return _Gap(peak, error_norm / root, size_norm / root, finite, misplaced, beyond)
-
-
-def _typical_size(tensor: torch.Tensor) -> float:
-    """The size of an ordinary element. A few huge ones, as in a mask, must not hide the rest."""
-    flat = _flat(tensor)
-    sample = flat[:: max(1, flat.numel() // 4099) | 1].double().abs()
-    sample = sample[sample.isfinite() & (sample > 0)]
-    if not sample.numel():
-        return 0.0
-    return min(float(sample.square().mean().sqrt()), 4 * float(sample.quantile(0.25)))
-
-
-def _as_tensor(value: Any) -> Any:
-    return torch.tensor(value, dtype=torch.float32) if isinstance(value, float) else value
-
-
-def _is_inexact(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
 def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def judge(name: str, actual: Any, expected: Any, tolerance: Tolerance) -> Judged:
-    """Compare by position. ``actual`` is None if the compiled step did not give this value."""
-    actual, expected = _as_tensor(actual), _as_tensor(expected)
-    if actual is None or expected is None:
-        side = "eager" if actual is None else "compiled"
-        return Judged(name=name, passed=False, reason=f"Only the {side} step gave it.")
-    if not isinstance(expected, torch.Tensor) or not isinstance(actual, torch.Tensor):
-        same = type(actual) is type(expected) and actual == expected
-        reason = None if same else f"{expected!r:.60} became {actual!r:.60}."
-        return Judged(name=name, passed=same, reason=reason)
-    dtype = str(expected.dtype).removeprefix("torch.")
-    check = Judged(name=name, passed=False, dtype=dtype, shape=list(expected.shape))
-    if actual.shape != expected.shape:
-        return replace(check, reason=f"Its shape became {list(actual.shape)}.")
-    if actual.dtype != expected.dtype:
-        return replace(check, reason=f"Its dtype became {actual.dtype}.")
+def against_eager(
+    pair: Pair, tolerance: Tolerance, floor: float = 0.0
+) -> tuple[Value, Distance | None]:
+    """``floor`` is the least absolute tolerance, for a value whose scale is not its own size."""
+    actual, expected = pair.actual, pair.expected
     if not expected.numel():
-        return replace(check, passed=None, reason="It is empty.")
-
+        return pair.judged(Judgement.EMPTY), None
     rtol, atol = tolerance.rtol or 0.0, tolerance.atol or 0.0
-    if _is_inexact(expected):
-        usual = _RTOL[torch.bfloat16] if tolerance.coarse else _DEFAULT_RTOL
-        rtol = _RTOL.get(expected.dtype, usual) if tolerance.rtol is None else rtol
+    if is_inexact(expected):
+        usual = (_CLOSE | _GIVEN_ALONE if tolerance.is_given else _CLOSE).get(expected.dtype, 0.0)
+        rtol = usual if tolerance.rtol is None else rtol
         if tolerance.atol is None:
-            atol = max(rtol * _typical_size(expected), tolerance.floor)
-    gap = _gap(actual, expected, rtol, atol)
-    relative = _finite(gap.rms / gap.size) if gap.size else None
-    check = replace(check, max_abs_error=_finite(gap.peak), relative_error=relative)
-    if gap.misplaced:
-        return replace(check, reason=f"NaN or infinity differs in {gap.misplaced:,} places.")
-    if not gap.finite:
-        return replace(check, passed=None, reason="It is all NaN or infinite, in eager too.")
-    if gap.beyond or not (_is_inexact(expected) or tolerance.is_given or actual.equal(expected)):
-        return replace(check, reason=f"{gap.beyond:,} of {gap.finite:,} values differ.")
-    return replace(check, passed=True)
-
-
-def against_float64(check: Judged, actual: Any, expected: Any, references: Sequence[Any]) -> Judged:
-    """Pass a failed value if it is about as near to the float64 answer as eager is.
-
-    The first reference is exact. Any others were shaken as rounding would shake them, and show
-    how far an honest answer can stray.
-    """
-    values = [_as_tensor(value) for value in (actual, expected, *references)]
-    if not all(isinstance(v, torch.Tensor) and v.shape == values[0].shape for v in values):
-        return check
-    actual, expected, exact, *shaken = values
-    if actual.dtype != expected.dtype:
-        return check
-    if _is_inexact(expected):
-        # The rounding of a mask's -1e9 would excuse any error in the values around it.
-        masked = (actual == expected) & (expected.abs() > _MASK_FACTOR * _typical_size(expected))
-        if masked.any():
-            actual, expected, exact, *shaken = (value[~masked] for value in values)
-    own = _gap(actual, exact)
-    honest = [_gap(value, exact) for value in (expected, *shaken)]
-    if own.misplaced > honest[0].misplaced:
-        return check
-    noise = max(gap.rms for gap in honest)
-    if not _is_inexact(expected):  # an index flips where two values are within rounding
-        near = own.beyond <= _RMS_FACTOR * max(gap.beyond for gap in honest)
-    else:
-        near = own.rms <= _RMS_FACTOR * noise
-        near &= own.peak <= _PEAK_FACTOR * max(gap.peak for gap in honest)
-        # Terms that cancel exactly leave only noise, whose size depends on the order of the sum.
-        near |= noise > 10 * own.size and own.rms <= _NOISE_FACTOR * noise
-    errors = f"{own.rms:.2g} from a float64 run, and eager {honest[0].rms:.2g}"
-    if not near and not _is_inexact(expected):
-        return check
-    if not near:
-        return replace(check, reason=f"It is {errors} (root mean square).")
-    if noise > own.size / 3:
-        return replace(check, passed=None, reason="Rounding outweighs it, in eager too.")
-    return replace(
-        check, passed=True, basis=Basis.FLOAT64, reason=f"Within rounding: it is {errors}."
+            atol = max(rtol * typical_size(expected) if rtol else 0.0, floor)
+    apart = distance(actual, expected, rtol, atol)
+    relative = _finite(apart.rms / apart.size) if apart.size else None
+    judged = functools.partial(
+        pair.judged, max_abs_error=_finite(apart.peak), relative_error=relative
     )
+    if places := apart.not_finite + apart.misplaced:
+        return judged(Judgement.NAN_DIFFERS, places), apart
+    if not apart.finite:
+        return judged(Judgement.NOT_FINITE), apart
+    if tolerance.is_given:
+        is_close = not apart.beyond
+    elif is_inexact(expected):
+        is_close = not apart.beyond and apart.rms <= max(rtol / 10 * apart.size, floor)
+    else:  # float64 cannot tell the largest integers apart
+        is_close = torch.equal(actual, expected.to(actual.device))
+    if is_close:
+        return judged(Judgement.CLOSE), apart
+    return judged(Judgement.DIFFERS, apart.beyond or apart.finite, apart.finite), apart
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """How far rounding may take a tensor whose root mean square is ``size``."""
+
+    size: float
+    rms: float
+    peak: float
+    slope: float
+    is_all_rounding: bool = False
+
+    def hold_for(self, apart: Distance) -> bool:
+        scale = 1.0 if self.is_all_rounding or not self.size else apart.size / self.size
+        within = apart.rms <= self.rms * scale and apart.peak <= self.peak * scale
+        return (
+            within and abs(apart.slope) <= self.slope and not (apart.not_finite or apart.misplaced)
+        )
+
+
+class Yardstick:
+    """One tensor that differs from eager's, and the honest answers that it is measured against.
+
+    Distances are from the float64 answer, or where there is none, from eager's.
+    """
+
+    def __init__(self, pair: Pair, first: Value, exact: Any, *, is_truly_wide: bool = True) -> None:
+        self.pair, self._first = pair, first
+        has_exact = isinstance(exact, torch.Tensor) and exact.shape == pair.expected.shape
+        self._kept = self._unmasked()
+        self._centre = self._part(exact if has_exact else pair.expected)
+        self._own, self._eager = self._from_centre(pair.actual), self._from_centre(pair.expected)
+        self._honest = [self._eager]
+        self._eps = torch.finfo(pair.expected.dtype).eps if is_inexact(pair.expected) else 0.0
+        self._coarsest_eps = self._eps
+        # Gradients and state are rounded to their own dtype in the float64 run too.
+        comparable = has_exact and is_truly_wide and pair.kind is Kind.OUTPUT
+        is_equal = not (self._eager.rms or self._eager.not_finite) and self._eager.finite >= _MANY
+        self.eager_is_exact = comparable and is_equal and is_inexact(pair.expected)
+
+    def _unmasked(self) -> torch.Tensor | None:
+        """The rounding of a mask's -1e9 would excuse any error in the values around it."""
+        expected = self.pair.expected
+        if not expected.is_floating_point() or expected.element_size() < 2:
+            return None
+        huge = expected.abs() > max(_MASK_FACTOR * typical_size(expected), 1e3)
+        masked = huge & (self.pair.actual.to(expected.device) == expected)
+        return ~masked if masked.any() else None
+
+    def _part(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if self._kept is None else tensor[self._kept.to(tensor.device)]
+
+    def _from_centre(self, tensor: torch.Tensor) -> Distance:
+        return distance(self._part(tensor), self._centre)
+
+    def add(self, honest: Any, coarsest_eps: float) -> None:
+        """An answer that differs from eager's by rounding alone."""
+        if isinstance(honest, torch.Tensor) and honest.shape == self.pair.expected.shape:
+            self._honest.append(self._from_centre(honest))
+            self._coarsest_eps = max(self._coarsest_eps, coarsest_eps)
+
+    @property
+    def bounds(self) -> Bounds:
+        size, count = self._own.size, self._own.finite or 1
+        close = _CLOSE.get(self.pair.expected.dtype, 0.0)
+        if self.eager_is_exact:  # all but a stray last bit must be equal
+            return Bounds(
+                size, max(close / 10, self._eps / 10) * size, math.inf, self._eps / 10 + close / 10
+            )
+        noise = max(0.2 * self._eps * size, *(honest.rms for honest in self._honest))
+        peak = max(self._eps * size, *(honest.peak for honest in self._honest))
+        if noise > 10 * size:  # terms that cancel leave only noise, which the sum's order decides
+            return Bounds(size, _NOISE_FACTOR * noise, math.inf, math.inf, True)
+        few = 12 / math.sqrt(count)  # the errors of few numbers vary more from run to run
+        slope = max(
+            _SLOPE_FACTOR * max(abs(honest.slope) for honest in self._honest),
+            (0.75 + 2 * few) * noise / (size or 1),
+            self._coarsest_eps,
+            close / 10,
+        )
+        return Bounds(
+            size=size,
+            rms=max((_RMS_FACTOR + few) * noise, close / 10 * size),
+            peak=max((_PEAK_FACTOR + few) * peak, close * size),
+            slope=slope,
+            is_all_rounding=noise > size / 3,
+        )
+
+    @property
+    def excess(self) -> float:
+        """How many times its bound the error is."""
+        bounds = self.bounds
+        return max(
+            self._own.rms / (bounds.rms or math.ulp(0)),
+            self._own.peak / (bounds.peak or math.ulp(0)),
+        )
+
+    def judged(self, *, overflows: bool = False) -> Value:
+        """``overflows`` says that eager's float16 gradients do so somewhere in this call."""
+        own, bounds = self._own, self.bounds
+
+        def as_(result: Judgement, *details: float) -> Value:
+            return replace(self._first, result=result, details=details)
+
+        if not is_inexact(self.pair.expected):  # an index flips where two values nearly tie
+            flips = max(honest.beyond for honest in self._honest)
+            is_near = flips and own.beyond <= _RMS_FACTOR * flips + 2
+            return (
+                as_(Judgement.WITHIN_ROUNDING)
+                if is_near or (self._eager.beyond and not own.beyond)
+                else self._first
+            )
+        if self._first.result is Judgement.NAN_DIFFERS:
+            if overflows and self.pair.kind is Kind.GRADIENT and (own.not_finite or own.misplaced):
+                return as_(Judgement.OVERFLOWS)
+            not_finite = max(honest.not_finite for honest in self._honest)
+            misplaced = max(honest.misplaced for honest in self._honest)
+            if own.not_finite > not_finite or own.misplaced > misplaced:
+                return self._first
+            if not own.finite:
+                return as_(Judgement.OVERFLOWS)
+        if not self._eager.finite:  # eager overflows everywhere, and so shows no rounding
+            is_near = own.rms <= max(10 * self._coarsest_eps * own.size, bounds.rms)
+            return as_(Judgement.WITHIN_ROUNDING) if is_near else self._first
+        noise = max(honest.rms for honest in (self._honest[: 1 if self.eager_is_exact else None]))
+        if own.rms > bounds.rms:
+            return as_(Judgement.BEYOND_ROUNDING, own.rms, noise)
+        if own.peak > bounds.peak:
+            return as_(Judgement.BEYOND_ROUNDING, own.peak, max(h.peak for h in self._honest))
+        if bounds.is_all_rounding:
+            return as_(Judgement.ALL_ROUNDING)
+        if abs(own.slope) > bounds.slope:
+            return as_(Judgement.SCALED, own.slope)
+        return as_(Judgement.WITHIN_ROUNDING)

@@ -10,9 +10,9 @@ import torch
 
 from compile_magic.backends.protocol import Wrap
 from compile_magic.compiler.dynamo.frames import original
+from compile_magic.runtime.patching import ABSENT, replaced
 from compile_magic.step.definition import RunStep
 from compile_magic.step.prepare import PreparedStep
-from compile_magic.step.targets import Target
 
 
 class Eager:
@@ -23,41 +23,56 @@ class Eager:
         self.targets = prepared.targets
         self.functions: list[Callable[..., Any] | None] = [None] * len(self.targets)
         """A stand-in for each target; None leaves it as it is."""
+        self._timed_forwards: dict[int, Any] = {}
 
     @property
     def compiles(self) -> int:
         return 0
 
+    def _callees(self) -> list[Callable[..., Any]]:
+        return [original(call.callee) for call in self.prepared.step.calls]
+
     def _context(self) -> contextlib.AbstractContextManager[Any]:
         stance: contextlib.AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
         return stance
 
+    def _stand_in(self, index: int) -> Callable[..., Any]:
+        """What runs in a target's place."""
+        function = self.functions[index]
+        return self.targets[index].eager if function is None else function
+
     @contextlib.contextmanager
     def active(self, wrap: Wrap | None = None) -> Iterator[RunStep]:
         """Switch to it, and give the function that runs one step."""
-        step = self.prepared.step
-        callees = [original(call.callee) for call in step.calls]
+        step, guard, callees = self.prepared.step, self.prepared.guard, self._callees()
         with contextlib.ExitStack() as stack:
             stack.enter_context(step.modes.applied())
             stack.enter_context(self._context())
-            for target, function in zip(self.targets, self.functions, strict=True):
+            for index, target in enumerate(self.targets):
+                function = self.functions[index]
+                if target.call is None:
+                    timed = (
+                        vars(target.callee).get("forward", ABSENT) if function is None else function
+                    )
+                    self._timed_forwards[index] = timed
                 if wrap is not None:
-                    function = wrap(target.name, _or_own(function, target))
+                    function = wrap(target, self._stand_in(index))
                 if function is None:
                     continue
                 if target.call is not None:
                     callees[target.call] = function
                 else:
-                    stack.enter_context(self.prepared.guard.overriding(target.callee, function))
+                    stack.enter_context(guard.overriding(target.callee, function))
+            stack.callback(self._timed_forwards.clear)
             run = step.bind(callees)
             yield _with_fresh_casts(run) if step.modes.autocast else run
 
-
-def _or_own(function: Callable[..., Any] | None, target: Target) -> Callable[..., Any]:
-    if function is not None:
-        return function
-    own: Callable[..., Any] = target.callee if target.call is not None else target.callee.forward
-    return own
+    @contextlib.contextmanager
+    def unwrapped(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for index, forward in self._timed_forwards.items():
+                stack.enter_context(replaced(self.targets[index].callee, "forward", forward))
+            yield
 
 
 def _with_fresh_casts(run: RunStep) -> RunStep:

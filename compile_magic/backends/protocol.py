@@ -11,9 +11,10 @@ from compile_magic.backends.recipe import Recipe
 from compile_magic.compiler.captured import Capture, Graph
 from compile_magic.step.definition import RunStep
 from compile_magic.step.prepare import PreparedStep
+from compile_magic.step.targets import Target
 
-Wrap = Callable[[str, Callable[..., Any]], Callable[..., Any]]
-"""Given a target's name and function, returns what to call in its place."""
+Wrap = Callable[[Target, Callable[..., Any]], Callable[..., Any]]
+"""Given a target and its function, returns what to call in its place."""
 
 
 class Runner(Protocol):
@@ -27,6 +28,9 @@ class Runner(Protocol):
 
     def active(self, wrap: Wrap | None = None) -> AbstractContextManager[RunStep]:
         """Switch to it for a block, and give the function that runs one step."""
+
+    def unwrapped(self) -> AbstractContextManager[None]:
+        """Inside ``active``, take ``wrap`` off the modules: compiled code would see it."""
 
 
 class CompiledRunner(Runner, Protocol):

@@ -130,9 +130,7 @@ class TorchCompile(Eager):
     def close(self) -> None:
         if self._sandbox is not None:
             self._sandbox.close()
-        while self.capture.scopes:
-            name, scope = self.capture.scopes.popitem()
-            isolation.drop_names(scope, {name}, self.capture.unavailable)
+        isolation.drop_graphs(self.capture)
         self.functions, self._blocks, self._layout = [None] * len(self.targets), [], None
 
 

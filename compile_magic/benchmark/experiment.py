@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from compile_magic.accuracy.check import Checker, check_failed
+from compile_magic.accuracy.check import MOST_STEPS, Checker
+from compile_magic.backends.as_typed import AsTyped
 from compile_magic.backends.choose import runner_for
 from compile_magic.backends.config import Config
 from compile_magic.backends.eager import Eager
@@ -20,13 +21,15 @@ from compile_magic.compiler.dynamo.frames import import_compiler
 from compile_magic.compiler.dynamo.switches import disabling_switch
 from compile_magic.compiler.features import Unavailable, optional
 from compile_magic.compiler.profiler import stays_attached
-from compile_magic.errors import CompileMagicError
+from compile_magic.errors import CompileMagicError, first_line
 from compile_magic.integrations import distributed
 from compile_magic.measure import costs, profiles, timing
+from compile_magic.measure.checked import Check, Judgement, Kind, Value
 from compile_magic.measure.clock import clock_for
-from compile_magic.measure.compiles import confirmed, failure_of, recompile_in_use
+from compile_magic.measure.compiles import confirmed, failure_of, recompile_in_use, same_code
 from compile_magic.measure.environment import environment
 from compile_magic.measure.measurements import (
+    AsTypedMeasurements,
     Costs,
     EagerMeasurements,
     Measurements,
@@ -93,6 +96,13 @@ class Experiment:
         self._compiled = contextlib.ExitStack()
         scopes = [value.scope for value in prepared.guard.objects if isinstance(value, Variables)]
         self._compiled.enter_context(isolation.leaving_no_trace(scopes, prepared.unavailable))
+        self._beyond_repair: list[str] = []
+        self.as_typed: Live[AsTyped, AsTypedMeasurements] | None = None
+        if (own := prepared.own_compiled) and not disabling_switch(prepared.unavailable):
+            self.as_typed = Live(
+                AsTyped(prepared, own), AsTypedMeasurements(is_baseline=not own.is_the_target)
+            )
+            self._compiled.callback(self.as_typed.runner.close)
 
     def close(self) -> None:
         """Drop all compiled code."""
@@ -128,28 +138,66 @@ class Experiment:
             warm_up = self.warm_up(variant.runner, cuda_graphs=config.wants_cuda_graphs)
             status, graphs, failure = confirmed(variant.runner)
             variant.note(warm_up=warm_up, status=status, graphs_run=graphs, failure=failure)
+            variant.note(own_compile=same_code(self.prepared.step.own_compiles, graphs))
+            self._notice_stray_writes(variant)
         return variant
 
-    def check(self, variant: LiveVariant) -> None:
-        """Compare its answer with eager's."""
-        if not variant.measured.runs:
-            return
+    def _notice_stray_writes(self, variant: LiveVariant) -> None:
+        """What it changes and eager does not must be reset too, or if it cannot be, named."""
+        guard, names = self.prepared.guard, self.prepared.names
+        guard.learn_more()
+        guard.restore()
+        lost = [names.get(id(tensor), "a tensor") for tensor in guard.beyond_repair()]
+        new = [name for name in lost if name not in self._beyond_repair]
+        self._beyond_repair += new
+        if self._ranks.any(bool(new)) and variant.measured.runs:
+            values = [Value(name=name, kind=Kind.STATE, result=Judgement.CLOBBERED) for name in new]
+            variant.note(
+                status="mismatch", check=Check(values=values, fails_on_another_rank=not new)
+            )
+
+    def _warm_as_typed(self, typed: Live[AsTyped, AsTypedMeasurements]) -> None:
+        """With the user's own compiled code if its guards hold, or else a compile of the same."""
+        while True:
+            try:
+                typed.note(warm_up=self.warm_up(typed.runner, cuda_graphs=typed.runner.is_isolated))
+                typed.note(recompiled=typed.runner.is_isolated)
+                return
+            except CompileMagicError:
+                raise
+            except Exception as error:
+                self._ranks.leave_unless_all_fail(error)
+                if typed.runner.is_isolated:
+                    typed.note(error=first_line(error))
+                    return
+                typed.runner.isolate()
+            finally:
+                self.prepared.guard.learn_more()
+                self.prepared.guard.restore()
+
+    @property
+    def baseline(self) -> Live[Any, Any]:
+        typed = self.as_typed
+        return (
+            typed if typed and typed.measured.is_baseline and typed.measured.warm_up else self.eager
+        )
+
+    def check(self, variants: Sequence[LiveVariant], most_steps: int = MOST_STEPS) -> None:
+        """Later steps may recompile, so this comes after all that measures the timed code."""
         self.progress(Update(Doing.CHECKING))
-        try:
-            accuracy = self._checker.check(variant.runner)
-        except CompileMagicError:
-            raise
-        except Exception as error:
-            self._ranks.leave_unless_all_fail(error)
-            self.prepared.guard.restore()
-            accuracy = check_failed(error)
-            # The fault is the compiler's only if the step fails without the check, too.
-            with self._failures_end(variant), variant.runner.active() as run:
-                self._clock.sample(run)
-        if variant.measured.runs:
-            variant.note(accuracy=accuracy)
-        if accuracy.passed is False:
-            variant.note(status="mismatch")
+        for variant in variants:
+            if variant.measured.is_correct:
+                with variant.runner.capture.unchanged():
+                    check = self._checker.of_variant(
+                        variant.runner, variant.measured.graphs_run, most_steps
+                    )
+                variant.note(
+                    check=check,
+                    status="mismatch" if check.passed is False else variant.measured.status,
+                )
+        typed = self.as_typed
+        if typed and typed.measured.samples and typed.measured.check is None:
+            typed.note(check=self._checker.of_as_typed(typed.runner))
 
     @contextlib.contextmanager
     def _failures_end(self, variant: LiveVariant) -> Iterator[None]:
@@ -185,24 +233,30 @@ class Experiment:
         self.progress(Update(Doing.TIMING))
         if self.eager.measured.warm_up is None:
             self.eager.note(warm_up=self.warm_up(self.eager.runner))
+            if self.as_typed is not None:
+                self._warm_as_typed(self.as_typed)
+        references: list[Live[Any, Any]] = [self.eager]
+        if self.as_typed is not None and self.as_typed.measured.warm_up is not None:
+            references.insert(0 if self.baseline is self.as_typed else 1, self.as_typed)
         while True:
             running = [variant for variant in variants if variant.measured.runs]
-            timed: list[Live[Any, Any]] = [self.eager, *running]
+            timed: list[Live[Any, Any]] = [*references, *running]
             try:
                 samples = timing.interleave(
                     [side.runner for side in timed],
                     [side.measured.guess_s for side in timed],
                     self._clock,
+                    references=len(references),
                     repeat=repeat,
                     budget_s=budget_s,
                 )
                 break
             except timing.SampleFailed as failure:
                 cause = failure.__cause__ or failure
-                if failure.index == 0 or isinstance(cause, CompileMagicError):
+                if failure.index < len(references) or isinstance(cause, CompileMagicError):
                     raise cause from None
                 self._ranks.leave_unless_all_fail(cause)
-                self._fail(running[failure.index - 1], cause)
+                self._fail(running[failure.index - len(references)], cause)
         for side, own in zip(timed, samples, strict=True):
             slowest, ranks = timing.across_ranks(own, self._ranks, str(self.prepared.device))
             side.note(samples=slowest, ranks=ranks)
@@ -256,13 +310,15 @@ class Experiment:
             ),
             step=facts_of(prepared),
             eager=self.eager.measured,
-            variants=tuple(frozen(variant).against(self.eager.measured) for variant in variants),
+            variants=tuple(frozen(variant).against(self.baseline.measured) for variant in variants),
+            as_typed=self.as_typed.measured if self.as_typed else None,
             name=settings.name,
             stages=settings.stage,
             precision=settings.precision,
             profiled=settings.profile,
+            random_check=settings.random_check,
             tracer_stays_attached=settings.profile and stays_attached(prepared.device),
-            check_cut_short=self._checker.cut_short,
+            beyond_repair=tuple(self._beyond_repair),
             unavailable=tuple(prepared.unavailable),
         )
 

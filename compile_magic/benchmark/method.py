@@ -46,12 +46,11 @@ def benchmark(
     """Measure one variant for each configuration against eager. The user's state is put back."""
     with experiment_on(step, settings, progress) as experiment:
         variants = [experiment.compile(config) for config in configs]
-        for variant in variants:
-            experiment.check(variant)
         if shares_machine:  # warming up beside other jobs would size the samples wrongly
             experiment.time(variants, repeat=2)
         experiment.time(variants, repeat=settings.repeat, budget_s=settings.time)
         experiment.profile(variants)
+        experiment.check(variants)
         return concluded(experiment, ranked(variants))
 
 

@@ -13,7 +13,7 @@ from compile_magic.backends.config import Config
 from compile_magic.benchmark.method import Result, benchmark
 from compile_magic.compiler.dynamo import isolation
 from compile_magic.errors import RankError, SettingsError, StepError, first_line
-from compile_magic.explain.sweep import Twins, point_result, with_sweep
+from compile_magic.explain.sweep import Twins, point_of, point_result, with_sweep
 from compile_magic.measure.measurements import VariantMeasurements
 from compile_magic.report.model import Scalar, SweepPoint, SweepResult
 from compile_magic.runtime.progress import Doing, Progress, Update
@@ -69,7 +69,12 @@ def _results(result: Result, configs: Sequence[Config], compiles: _Compiles) -> 
     """In the order of the configurations, which is the same at every point."""
     measured = {variant.label: variant for variant in result.measurements.variants}
     return [
-        point_result(result.report, config.label, compiles.needed_by(measured[config.label]))
+        point_result(
+            result.measurements,
+            result.report,
+            config.label,
+            compiles.needed_by(measured[config.label]),
+        )
         for config in configs
     ]
 
@@ -108,9 +113,8 @@ def sweep(
                 interrupted = True
                 break
             else:
-                eager, last = result.report.eager, (result, shown)
-                eager_s = eager.median_s if eager else None
-                points.append(SweepPoint(value=shown, eager_median_s=eager_s, results=results))
+                last = result, shown
+                points.append(point_of(result.measurements, shown, results))
                 del step
             gc.collect()  # the next point may need this one's memory
     if last is None:

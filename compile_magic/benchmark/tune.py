@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -57,6 +58,12 @@ def _against(baseline: Live[Any, Any], other: Live[Any, Any]) -> Comparison:
     if baseline.measured.samples is None or other.measured.samples is None:
         return Comparison(0.0, None, "inconclusive")
     return compare(baseline.measured.samples.times_s, other.measured.samples.times_s)
+
+
+def _is_lopsided(duel: Comparison) -> bool:
+    """Whether a duel needs no more rounds, although they are too few for a verdict."""
+    low, high = duel.interval or (0.0, math.inf)
+    return low > _UNSURE_GAP or high < 1 / _UNSURE_GAP
 
 
 def _takes_over(duel: Comparison, is_plain: bool) -> bool:
@@ -180,7 +187,7 @@ class Tuner:
         try:
             with deadline(left_s):
                 variant = self._experiment.compile(config)
-                self._experiment.check(variant)
+                self._experiment.check([variant], most_steps=1)
         except (OutOfTime, KeyboardInterrupt) as stop:
             cause = "The budget ran out" if isinstance(stop, OutOfTime) else "It was interrupted"
             self._skip(config.label, f"{cause} as it compiled.", self._spent_s() - before_s)
@@ -208,8 +215,8 @@ class Tuner:
             self._references += [variant] * (variant.runner.config in self._plain)
             for budget_s in (SHORT_TIMING_S, 3 * SHORT_TIMING_S):
                 self._experiment.time([*filter(None, [best]), variant], budget_s=budget_s)
-                duel = _against(best or self._experiment.eager, variant)
-                if best is None or duel.verdict != "inconclusive":
+                duel = _against(best or self._experiment.baseline, variant)
+                if best is None or duel.verdict != "inconclusive" or _is_lopsided(duel):
                     break
         if not variant.measured.matches:  # it may also have failed while it was timed
             self._trials[label] = Trial(
@@ -219,7 +226,7 @@ class Tuner:
             self._rejected.append(variant)
             self._free(variant)
             return
-        speedup = _against(self._experiment.eager, variant).speedup
+        speedup = _against(self._experiment.baseline, variant).speedup
         self._trials[label] = Trial(label=label, outcome="slower", reason=reason, speedup=speedup)
         if (
             best is not None
@@ -257,7 +264,7 @@ class Tuner:
         self._experiment.time(variants, repeat=repeat, budget_s=budget_s)
         if variants and variants[0].measured.runs:
             overtaken = _against(variants[0], ranked(variants)[0]).speedup >= LEAST_GAP
-            unsure = _against(self._experiment.eager, variants[0]).verdict == "inconclusive"
+            unsure = _against(self._experiment.baseline, variants[0]).verdict == "inconclusive"
             left_s = self._settings.budget - self._spent_s() - len(variants) * self._profiling_s
             if not overtaken and not (unsure and left_s > budget_s and not self._interrupted):
                 return variants[:1] + ranked(variants[1:])
@@ -269,6 +276,17 @@ class Tuner:
             self._experiment.time(variants, repeat=repeat, budget_s=budget_s)
         return variants[:1] + ranked(variants[1:])
 
+    def _after_later_steps(self, finalists: list[LiveVariant]) -> list[LiveVariant]:
+        matching = [variant for variant in finalists if variant.measured.matches]
+        self._experiment.check(matching)
+        for variant in matching:
+            if not variant.measured.matches:
+                label, reason = variant.measured.label, rejection(frozen(variant))
+                self._trials[label] = replace(
+                    self._trials[label], outcome="rejected", reason=reason, speedup=None
+                )
+        return sorted(finalists, key=lambda variant: not variant.measured.matches)
+
     def result(self, **more: Any) -> Result:
         variants = self._finalists()
         if unseen := [
@@ -277,11 +295,13 @@ class Tuner:
             if variant.measured.runs and variant.measured.profile is None
         ]:
             self._experiment.profile(unseen)
+        if self._prepared.changes_state:  # a trial is checked on the first step alone
+            variants = self._after_later_steps(variants)
         if not variants:
             variants = [self._experiment.variant(self._default)]
             variants[0].note(out_of_time=True)
         lead, winner = variants[0], None
-        if lead.measured.matches and _against(self._experiment.eager, lead).verdict == "faster":
+        if lead.measured.matches and _against(self._experiment.baseline, lead).verdict == "faster":
             winner = lead.runner.config.label
             self._trials[winner] = replace(self._trials[winner], outcome="winner")
         tuning = Tuning(

@@ -6,6 +6,7 @@ import ast
 import collections
 import contextlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from compile_magic.cell import unused
@@ -13,6 +14,8 @@ from compile_magic.cell.choose import Chooser
 from compile_magic.cell.instrument import Cell, instrumented, names_written, number
 from compile_magic.cell.recorder import Recorder
 from compile_magic.cell.replay import Replay
+from compile_magic.compiler import capture
+from compile_magic.compiler.captured import Capture
 from compile_magic.errors import SettingsError, StepError, first_line
 from compile_magic.runtime import interrupts
 from compile_magic.settings import Settings
@@ -39,13 +42,15 @@ class PlainRun:
         self._namespace, self._local = namespace, namespace if local is None else local
         self._names: Mapping[str, Any] = collections.ChainMap(self._local, namespace)
         self._recorder = Recorder(self.cell, self._names)
+        self._own_compiles = Capture()
         self.value: Any = None
         """The value of the cell's last line, if that is an expression."""
 
     def execute(self, flags: int = 0) -> None:
         """Run the cell. Its errors pass through. ``flags`` are those of ``compile``."""
         try:
-            exec(instrumented(self.cell, self._recorder, flags), self._namespace, self._local)
+            with capture.present_or_new() as self._own_compiles:
+                exec(instrumented(self.cell, self._recorder, flags), self._namespace, self._local)
         finally:
             self._recorder.stop_watching()
         body, last = self.cell.tree.body, self._recorder.last_result
@@ -57,7 +62,7 @@ class PlainRun:
         """The cell's step. In the block, its model and inputs are as the step first saw them."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(interrupts.deferred())
-            yield self._read(settings, stack)
+            yield replace(self._read(settings, stack), own_compiles=self._own_compiles)
 
     def _evaluate(self, flag: str, text: str) -> Any:
         try:

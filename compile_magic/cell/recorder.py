@@ -28,10 +28,10 @@ from compile_magic.cell.instrument import (
 from compile_magic.compiler.dynamo.frames import is_compiled_entry, original
 from compile_magic.integrations import accelerate
 from compile_magic.integrations.losses import is_auxiliary
-from compile_magic.state.guard import Snapshot, snapshot_inputs
 from compile_magic.state.modes import Modes
 from compile_magic.state.nested import holds_tensor, tensors_in
 from compile_magic.state.reach import reachable
+from compile_magic.state.snapshot import Snapshot, snapshot_inputs
 from compile_magic.step.definition import is_state
 
 MOST_LOOP_BYTES = 2**30

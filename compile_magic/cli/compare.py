@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from compile_magic.errors import ReportError
 from compile_magic.render.budget import printable
 from compile_magic.render.results import duration, is_unchecked, is_valid, result_text
+from compile_magic.report import labels
 from compile_magic.report.files import load
 from compile_magic.report.model import Report, SweepResult, Variant
 
@@ -106,6 +107,13 @@ def run(arguments: argparse.Namespace) -> int:
     old, new = _timed(arguments.old), _timed(arguments.new)
     alike = _hardware(old) == _hardware(new)
     metric, lines, worse = arguments.metric or ("both" if alike else "speedup"), [], 0
+    if old.baseline != new.baseline:
+        first, second = (labels.BASELINE[report.baseline] for report in (old, new))
+        apart = f"The speed-ups have different baselines: {first}, then {second}."
+        if metric == "speedup":
+            raise ReportError(f"{apart} Compare their times, with --metric time.")
+        metric = "time"
+        lines.append(apart)
     for label, (before, after) in _pairs(old, new).items():
         found = list(regressions(before, after, metric, arguments.threshold))
         worse += bool(found)

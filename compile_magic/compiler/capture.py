@@ -51,3 +51,13 @@ def listening(destination: Callable[[], Capture]) -> Iterator[None]:
 def into(capture: Capture) -> contextlib.AbstractContextManager[None]:
     """Send what a block compiles to one capture."""
     return listening(lambda: capture)
+
+
+@contextlib.contextmanager
+def present_or_new() -> Iterator[Capture]:
+    """The capture that a block's compiles go to, without taking them from a listener."""
+    if _HOOK.listeners:
+        yield _HOOK.listeners[-1]()
+        return
+    with into(made := Capture()):
+        yield made

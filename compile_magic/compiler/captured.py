@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -147,6 +148,16 @@ class Capture:
         """A copy that later compiles do not add to, and that holds no globals."""
         copies = {key: copy.copy(value) for key, value in vars(self).items() if key != "scopes"}
         return Capture(**copies)
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Forget what a block compiles, but for its graphs, which have yet to be dropped."""
+        before = self.snapshot()
+        try:
+            yield
+        finally:
+            kept = {"graphs": self.graphs, "scopes": self.scopes, "compiles": self.compiles}
+            vars(self).update(vars(before) | kept)
 
     @property
     def settings(self) -> dict[str, Any]:

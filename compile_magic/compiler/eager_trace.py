@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from compile_magic.compiler import tensors
 from compile_magic.compiler.captured import Position
+from compile_magic.compiler.dynamo.frames import is_compiled_entry
 from compile_magic.compiler.observed import TracedOp
 from compile_magic.compiler.positions import is_plumbing
 from compile_magic.compiler.profiler import Marks
@@ -46,6 +47,12 @@ def _callers(stop: FrameType | None) -> Iterator[FrameType]:
 def _module_of(frame: FrameType) -> torch.nn.Module | None:
     owner = frame.f_locals.get("self")
     return owner if isinstance(owner, torch.nn.Module) else None
+
+
+def _is_torchs_own_compile(entry: FrameType) -> bool:
+    """Eager flex attention and ``torch.cond`` go through ``torch.compile``, with no compiler."""
+    caller = entry.f_back.f_globals.get("__name__", "") if entry.f_back else ""
+    return bool(caller.startswith(("torch.nn.attention", "torch._higher_order_ops")))
 
 
 class _Watcher(TorchDispatchMode):
@@ -85,7 +92,10 @@ class EagerRun(_Watcher):
         """Where ops ran, and how many."""
         self.float_dtypes: set[torch.dtype] = set()
         self.builds_autograd_graph = False
-        self.op_names: set[str] = set()
+        self.has_collective = False
+        self.modules_run: set[int] = set()
+        self.enters_compiled_code = False
+        """Whether it called a function that the user, or a library, gave to ``torch.compile``."""
 
     def watching(self, function: Callable[..., Any], activity: Activity) -> Callable[..., Any]:
         """``function``, with what it does also noted in ``activity``."""
@@ -104,6 +114,7 @@ class EagerRun(_Watcher):
     ) -> Any:
         kwargs = kwargs or {}
         inputs = tensors.leaves([*args, *kwargs.values()])
+        self._before_op(op, args)
         for tensor in written(op, args, kwargs) if hasattr(op, "_schema") else ():
             if not self._fresh.issuperset(map(tensors.storage_id, tensors.dense_parts(tensor))):
                 with tensors.plain():
@@ -115,12 +126,15 @@ class EagerRun(_Watcher):
             self.devices[tensor.device] = self.devices.get(tensor.device, 0) + 1
             if tensor.is_floating_point():
                 self.float_dtypes.add(tensor.dtype)
-        self.op_names.add(op.__name__.partition(".")[0])
+        self.has_collective |= "c10d" in op.namespace
         caches_cast = op.__name__.startswith(("_to_copy", "to."))  # autocast turns grad on for it
         if torch.is_grad_enabled() and not caches_cast and any(t.requires_grad for t in inputs):
             self.builds_autograd_graph = True
         self._note_callers()
         return result
+
+    def _before_op(self, op: Any, args: tuple[Any, ...]) -> None:
+        """For a subclass."""
 
     def _note_callers(self) -> None:
         outermost = generator = None
@@ -129,6 +143,9 @@ class EagerRun(_Watcher):
             name = frame.f_code.co_name
             if name in _MODULE_FRAMES and (module := _module_of(frame)) is not None:
                 outermost = module
+                self.modules_run.add(id(module))
+            elif is_compiled_entry(frame.f_code) and not _is_torchs_own_compile(frame):
+                self.enters_compiled_code = True
             elif name == "generate" and (module := _module_of(frame)) is not None:
                 generator = module
         for activity in self._open:

@@ -1,27 +1,38 @@
-"""Run a step in float64 without touching the model: each op's arguments are widened as it runs."""
+"""Run code in float64 without touching the model: each op's arguments are widened as it runs."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.nn.attention import flex_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from compile_magic.compiler import backward
+from compile_magic.compiler import backward, tensors
 from compile_magic.compiler.eager_trace import in_backward, written
+
+_CASTS = ("to", "type", "type_as", "half", "bfloat16", "float")
+_PICK_KERNELS_BY_DTYPE = ("scaled_dot_product_attention", "flex_attention", "lstm", "gru")
+_NARROWER = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def _as(dtype: torch.dtype, value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return value.to(dtype)
+    if isinstance(value, torch.dtype) and value.is_floating_point:
+        return dtype
+    return value
 
 
 def _widen(value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and value.is_floating_point():
-        return value.to(torch.float64)
-    if isinstance(value, torch.dtype) and value.is_floating_point:
-        return torch.float64
-    return value
+    return _as(torch.float64, value)
 
 
 def _is_narrow(value: Any) -> bool:
@@ -29,24 +40,38 @@ def _is_narrow(value: Any) -> bool:
     return is_float and value.dtype != torch.float64
 
 
+@dataclass
+class Widening:
+    """How a float64 run is going."""
+
+    fell_back: bool = False
+    """Whether some op had no float64 kernel."""
+    rounded_by_cast: bool = False
+    """Whether a cast in the code rounded to 16 bits or fewer."""
+    in_users_cast: bool = False
+
+
 @contextlib.contextmanager
-def in_float64(jitter: float = 0.0, seed: int = 0) -> Iterator[None]:
-    """With ``jitter``, each result is also shaken by that relative amount, as rounding would."""
+def in_float64(widening: Widening | None = None) -> Iterator[None]:
+    """Casts that are written in the code still round; those of autocast do not."""
+    widening = widening or Widening()
 
     def also_in_backward(run: Callable[..., Any]) -> Callable[..., Any]:
         """Checkpointing calls the model from there, where torch has left the outer mode."""
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            with _WideCalls():
+            with _WideCalls(widening):
                 return run(*args, **kwargs)
 
         return wrapper
 
     with (
         patch.object(torch.nn.RNNBase, "check_input", lambda *args: None),  # it compares dtypes
+        patch.object(flex_attention, "_validate_sdpa_input", lambda *args, **kwargs: None),
         backward.wrapped(also_in_backward),
-        _WideCalls(),
-        _WideOps(jitter, seed),
+        torch.autograd.set_multithreading_enabled(False),
+        _WideCalls(widening),
+        _WideOps(widening),
     ):
         yield
 
@@ -54,62 +79,92 @@ def in_float64(jitter: float = 0.0, seed: int = 0) -> Iterator[None]:
 class _WideCalls(TorchFunctionMode):
     """Some functions refuse mixed dtypes before they reach an op, as ``conv2d`` does for a bias."""
 
+    def __init__(self, widening: Widening) -> None:
+        super().__init__()
+        self._widening = widening
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        try:
-            return func(*args, **kwargs)
-        except RuntimeError as error:
-            name = getattr(func, "__name__", "")
-            writes = name.endswith("_") or kwargs.get("out") is not None  # a copy would lose that
-            if writes or name in ("backward", "grad") or isinstance(error, torch.OutOfMemoryError):
-                raise
-            if not any(map(_is_narrow, tree_leaves((args, kwargs)))):
-                raise
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name in _CASTS:
+            self._widening.in_users_cast = True
+            try:
+                return func(*args, **kwargs)
+            finally:
+                self._widening.in_users_cast = False
+        if name not in _PICK_KERNELS_BY_DTYPE:
+            try:
+                return func(*args, **kwargs)
+            except RuntimeError as error:
+                writes = name.endswith("_") or kwargs.get("out") is not None  # a copy would not
+                if (
+                    writes
+                    or name in ("backward", "grad")
+                    or isinstance(error, torch.OutOfMemoryError)
+                ):
+                    raise
+                if not any(map(_is_narrow, tree_leaves((args, kwargs)))):
+                    raise
         args, kwargs = tree_map_only(torch.Tensor, _widen, (args, kwargs))
         return func(*args, **kwargs)
 
 
 class _WideOps(TorchDispatchMode):
-    def __init__(self, jitter: float, seed: int) -> None:
+    supports_higher_order_operators = True
+
+    def __init__(self, widening: Widening) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._jitter, self._seed = jitter, seed
-        self._generators: dict[torch.device, torch.Generator] = {}
+        self._widening = widening
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        name = op.__name__.partition(".")[0]
-        # Autograd casts each gradient to its input's dtype, and checks that it got that dtype.
-        if name == "_to_copy" and in_backward():
+        kwargs, name = kwargs or {}, op.__name__.partition(".")[0]
+        if not hasattr(op, "_schema") or tensors.are_traced(args):
             return op(*args, **kwargs)
+        # Autograd casts each gradient to its input's dtype, and checks that it got that dtype.
+        if name == "_to_copy" and in_backward() and not torch.is_grad_enabled():
+            return op(*args, **kwargs)
+        if name in ("_to_copy", "to", "type_as") and self._widening.in_users_cast:
+            result = op(*args, **kwargs)
+            if result is args[0] or not result.is_floating_point():
+                return result
+            self._widening.rounded_by_cast |= result.element_size() < min(4, args[0].element_size())
+            return _widen(result)
         if (op.is_view and name not in ("to", "type_as")) or "c10d" in op.namespace:
             return op(*args, **kwargs)
-        if name.startswith(("rand", "normal", "uniform", "bernoulli", "native_dropout")):
-            if not name.endswith("_backward"):  # draws depend on the dtype
-                return op(*args, **kwargs)
         if name == "_softmax" or name == "_log_softmax":
             args = (*args[:2], False)  # half_to_float
-        wide: dict[int, Any] = {}
-        wide_args, wide_kwargs = tree_map(
-            lambda value: wide.setdefault(id(value), _widen(value)), (args, kwargs)
-        )
-        result = op(*wide_args, **wide_kwargs)
-        for tensor in written(op, args, kwargs):
-            if wide[id(tensor)] is not tensor:
-                tensor.copy_(wide[id(tensor)])
-                result = tensor if result is wide[id(tensor)] else result
-        if self._jitter and not op._schema.is_mutable and not op.is_view:
-            result = tree_map(self._shaken, result)
-        return result
+        try:
+            return _run(op, args, kwargs, _widen)
+        except torch.OutOfMemoryError:
+            return _on_host(op, args, kwargs)
+        except (RuntimeError, TypeError, AssertionError) as error:
+            for dtype in _NARROWER:
+                with contextlib.suppress(RuntimeError, TypeError, AssertionError):
+                    result = _run(op, args, kwargs, functools.partial(_as, dtype))
+                    self._widening.fell_back = True
+                    return result
+            raise error from None
 
-    def _shaken(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or value.dtype != torch.float64 or value.is_sparse:
-            return value
-        if value.device not in self._generators:
-            generator = torch.Generator(value.device).manual_seed(self._seed)
-            self._generators[value.device] = generator
-        noise = torch.empty_like(value).normal_(generator=self._generators[value.device])
-        return value * (1 + self._jitter * noise)
+
+def _run(op: Any, args: Any, kwargs: dict[str, Any], convert: Callable[[Any], Any]) -> Any:
+    """Run an op on converted arguments, and pass on what it writes to the real ones."""
+    converted: dict[int, Any] = {}
+    own_args, own_kwargs = tree_map(
+        lambda value: converted.setdefault(id(value), convert(value)), (args, kwargs)
+    )
+    result = op(*own_args, **own_kwargs)
+    for tensor in written(op, args, kwargs):
+        if converted[id(tensor)] is not tensor:
+            tensor.copy_(converted[id(tensor)])
+            result = tensor if result is converted[id(tensor)] else result
+    return result
+
+
+def _on_host(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For an op whose widened weights do not fit on the device."""
+    device = tensors.leaves(args)[0].device
+    result = _run(op, args, kwargs, lambda v: _widen(v.cpu() if torch.is_tensor(v) else v))
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), result)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,13 @@ def plain() -> Iterator[None]:
 def is_plain(tensor: torch.Tensor) -> bool:
     """False for a subclass that only wraps other tensors, such as a DTensor."""
     return not hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested
+
+
+def are_traced(args: Any) -> bool:
+    """Whether an op is only being traced, as higher-order ops trace their bodies even in eager."""
+    from torch._subclasses.fake_tensor import is_fake
+
+    return any(type(tensor) is not torch.Tensor and is_fake(tensor) for tensor in leaves(args))
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -65,6 +73,19 @@ def byte_windows(tensor: torch.Tensor) -> list[torch.Tensor]:
                 window = torch.empty(0, dtype=torch.uint8, device=part.device)
                 windows.append(window.set_(storage, start, (span * size,), (1,)))
     return windows
+
+
+def spanned_bytes(tensor: torch.Tensor) -> int:
+    return sum(map(len, byte_windows(tensor)))
+
+
+def overlap(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Whether two tensors in one storage span some of the same memory."""
+    return any(
+        a.storage_offset() < b.storage_offset() + len(b)
+        and b.storage_offset() < a.storage_offset() + len(a)
+        for a, b in itertools.product(byte_windows(left), byte_windows(right))
+    )
 
 
 def version(tensor: torch.Tensor) -> int | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from compile_magic.explain import notes, tuning
+from compile_magic.explain.accuracy import accuracy_of, advice_on
 from compile_magic.explain.findings import Facts, findings
 from compile_magic.explain.kernels import category_of
 from compile_magic.explain.places import Places, without_home
@@ -11,7 +12,7 @@ from compile_magic.explain.texts import Texts
 from compile_magic.explain.variant import Described, described, time_split, timing_fields
 from compile_magic.measure.measurements import EagerMeasurements, Measurements
 from compile_magic.report.headline import joined
-from compile_magic.report.model import Report, StepInfo, Timing
+from compile_magic.report.model import AsTyped, Report, StepInfo, Timing
 from compile_magic.report.stamp import stamp
 
 _PRODUCTS = ("matmul", "convolution", "attention")
@@ -48,7 +49,7 @@ def _eager(eager: EagerMeasurements) -> Timing:
 
 
 def _facts(run: Measurements, eager: Timing, first: Described, places: Places) -> Facts:
-    step, ops = run.step, run.eager.ops or ()
+    step, ops, check = run.step, run.eager.ops or (), run.variants[0].check
     attention = {
         op.position: op.name
         for op in reversed(ops)
@@ -64,6 +65,8 @@ def _facts(run: Measurements, eager: Timing, first: Described, places: Places) -
         on_gpu=step.on_accelerator,
         training=step.kind == "training",
         tuned=run.tuning is not None,
+        against_eager=run.baseline is run.eager,
+        on_a_wrong_answer=advice_on(check, first.variant.backend) if check else "",
         products_s=sum(op.span.time_s for op in ops if category_of(op.name) in _PRODUCTS),
         fused_attention={(origin.file, origin.line): name for origin, name in origins},
         float32=float32,
@@ -71,10 +74,10 @@ def _facts(run: Measurements, eager: Timing, first: Described, places: Places) -
     )
 
 
-def _headline(run: Measurements, eager: Timing, first: Described) -> str:
+def _headline(run: Measurements, first: Described) -> str:
     lead, *details = first.summary_parts
     if run.tuning is not None and run.tuning.winner is None:
-        return tuning.stay_eager(first.variant, lead, eager)
+        return tuning.stay_eager(first.variant, lead, run)
     is_a_choice = len(run.variants) > 1 or run.tuning is not None
     return joined(lead, first.variant.label if is_a_choice else None, *details)
 
@@ -88,18 +91,27 @@ def explain(run: Measurements) -> Run:
         for index, measured in enumerate(run.variants)
     )
     variants = [item.variant for item in (first, *others)]
+    typed, as_typed = run.as_typed, None
+    if typed is not None and typed.samples is not None:
+        as_typed = AsTyped(accuracy=accuracy_of(typed.check), **timing_fields(typed))
     report = Report(
         **stamp(),
         kind="bench",
         name=run.name,
         environment=run.environment,
-        summary=_headline(run, eager, first),
+        summary=_headline(run, first),
         findings=findings(_facts(run, eager, first, texts.places)),
-        notes=[*notes.of_run(run, eager), *tuning.precision_note(run)],
+        notes=[
+            *notes.of_as_typed(run),
+            *notes.of_run(run, eager, variants),
+            *tuning.precision_note(run),
+        ],
         step=step,
         eager=eager,
+        as_typed=as_typed,
+        baseline=run.baseline_name,
         variants=variants,
-        tuning=run.tuning and tuning.summed_up(run.tuning, variants),
+        tuning=run.tuning and tuning.summed_up(run.tuning, variants, run.baseline_name),
         sources=texts.sources,
         files=texts.places.files(),
     )

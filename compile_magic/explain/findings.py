@@ -22,6 +22,9 @@ class Facts:
     on_gpu: bool
     training: bool = False
     tuned: bool = False
+    against_eager: bool = True
+    """False if the speed-up is against the cell as typed, of which there is no profile."""
+    on_a_wrong_answer: str = ""
     products_s: float = 0.0
     """Eager's time in matrix products, convolutions and attention."""
     float32: bool = False
@@ -47,11 +50,7 @@ def _wrong_answer(facts: Facts) -> Finding | None:
     accuracy = facts.variant.accuracy
     if accuracy is None or accuracy.passed is not False:
         return None
-    return Finding(
-        text=accuracy.reason,
-        suggestion="Compare `--backend eager,aot_eager,inductor` to see which step of the compiler "
-        "changes it. If this error will do, set `--rtol` and `--atol`.",
-    )
+    return Finding(text=accuracy.reason, suggestion=facts.on_a_wrong_answer)
 
 
 def _graph_break(facts: Facts) -> Finding | None:
@@ -253,4 +252,6 @@ def findings(facts: Facts) -> list[Finding]:
     if facts.variant.speedup is not None:
         disturbed = is_disturbed(facts.eager) or is_disturbed(facts.variant)
         rules += [_cuda_graphs] if disturbed else _OF_A_SPEED_UP
+    if not facts.against_eager:
+        rules = [rule for rule in rules if rule not in (_slower_line, _products, _gain)]
     return [finding for rule in rules if (finding := rule(facts))][:_MOST]

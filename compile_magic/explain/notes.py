@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 
 from compile_magic.compiler.captured import Graph
 from compile_magic.compiler.features import Unavailable
+from compile_magic.explain.accuracy import reason_of, zero_gradients
 from compile_magic.measure import paging
 from compile_magic.measure.measurements import Costs, Kept, Measurements, VariantMeasurements
-from compile_magic.measure.statistics import spread
+from compile_magic.measure.statistics import least_rounds, spread
 from compile_magic.measure.timing import Samples
 from compile_magic.report.model import Note, Timing, Variant
-from compile_magic.report.units import count, size
+from compile_magic.report.units import count, seconds, size
 
 _NOISY = 0.25
 
@@ -31,7 +32,68 @@ def of_unavailable(unavailable: Sequence[Unavailable]) -> Iterator[Note]:
     return (warning(f"{item.feature} could not be had ({item.error}).") for item in unavailable)
 
 
-def of_run(run: Measurements, eager: Timing) -> Iterator[Note]:
+def of_as_typed(run: Measurements) -> Iterator[Note]:
+    typed = run.as_typed
+    if typed is None:
+        return
+    if typed.check is not None and typed.check.passed is False:
+        cure = " If it was compiled before a change to the model, compile it again."
+        yield warning(
+            "The cell's own compiled code gives another answer than eager. "
+            f"{reason_of(typed.check)}{cure * (not typed.recompiled)}"
+        )
+    if typed.samples is None:
+        yield warning(
+            f"The cell already runs compiled code, but that could not be timed ({typed.error}). "
+            "The speed-up is against true eager, so it is more than you would gain."
+        )
+    elif typed.is_baseline:
+        yield Note(
+            text="The cell already compiles a part of this, so the speed-up is against the cell as "
+            f"typed. With nothing compiled it takes {seconds(run.eager.guess_s)}."
+        )
+    else:
+        yield Note(
+            text=f"The cell already compiles this, and as typed takes {seconds(typed.guess_s)}. "
+            "The speed-up is against eager."
+        )
+    if typed.recompiled:
+        yield Note(
+            text="To leave yours untouched, the cell's compiled code was compiled again for that."
+        )
+
+
+def _of_noise(run: Measurements, variants: Sequence[Variant]) -> Iterator[Note]:
+    """One warning, however many figures the noise has spoilt."""
+    samples = run.baseline.samples
+    noise = spread(samples.times_s) if samples else 0.0
+    unsure = [variant for variant in variants if variant.verdict == "inconclusive"]
+    said = []
+    if noise > _NOISY:
+        said.append(
+            f"The machine is noisy: the middle half of the baseline's samples spans {noise:.0%} "
+            "of their median."
+        )
+    if samples and unsure:
+        rounds = count(len(samples.times_s), "round")
+        is_few = len(samples.times_s) < least_rounds(samples.times_s, unsure[0].samples_s)
+        said.append(
+            f"No verdict comes from only {rounds}."
+            if is_few
+            else f"The times vary too much for a verdict from {rounds}."
+        )
+    if said:
+        said.append("Time for longer with `--time 10`, on a quiet machine.")
+    if any(map(is_disturbed, variants)):
+        said.append(
+            "The kernels' times add up to more than the step takes: something disturbed the "
+            "profile. The speed-up does not rest on it. For kernel times, run again."
+        )
+    if said:
+        yield warning(" ".join(said))
+
+
+def of_run(run: Measurements, eager: Timing, variants: Sequence[Variant]) -> Iterator[Note]:
     step = run.step
     if step.kind == "inference" and step.builds_autograd_graph:
         yield warning(
@@ -44,11 +106,7 @@ def of_run(run: Measurements, eager: Timing) -> Iterator[Note]:
             f"The model is in training mode, so its {' and '.join(layers)} layers do other work "
             "than in inference. For inference, call `.eval()` first."
         )
-    if (noise := spread(eager.samples_s)) > _NOISY:
-        yield warning(
-            f"The machine is noisy: the middle half of eager's samples spans {noise:.0%} of their "
-            "median. Stop other work, or time for longer with `--time 10`."
-        )
+    yield from _of_noise(run, variants)
     if step.changes_state and (eager.median_s or 1) < 1e-3:
         yield Note(
             text="The step changes its inputs or state, so each call is timed alone, after a "
@@ -78,9 +136,12 @@ def of_run(run: Measurements, eager: Timing) -> Iterator[Note]:
             "The scaled gradients overflow, so the scaler skips the optimizer in each repeat. "
             "Run the cell a few times, until its scale has settled."
         )
-    if run.check_cut_short:
+    if run.beyond_repair:
+        names = ", ".join(f"`{name}`" for name in run.beyond_repair[:8])
+        more = f" and {len(run.beyond_repair) - 8:,} more" * (len(run.beyond_repair) > 8)
         yield warning(
-            "The step gives over 2 GiB of values. Only its first calls, up to that, were checked."
+            f"Compiled code overwrote {names}{more}, which eager only reads. There was no copy to "
+            "put back, so load those again."
         )
     yield from of_unavailable(run.unavailable)
     if not step.on_accelerator:
@@ -128,11 +189,8 @@ def of_graphs(graphs: Sequence[Graph], backend: str) -> Iterator[Note]:
 def of_variant(
     variant: Variant, measured: VariantMeasurements, eager: Costs, graphs: Sequence[Graph]
 ) -> Iterator[Note]:
-    if variant.verdict == "inconclusive":
-        yield warning(
-            f"The times vary too much for a verdict from {count(len(variant.samples_s), 'round')}. "
-            "Time for longer with `--time 10`, on a quiet machine."
-        )
+    if measured.check is not None and (text := zero_gradients(measured.check)):
+        yield warning(text)
     if variant.speedup is not None and variant.accuracy and variant.accuracy.passed is None:
         yield warning(f"The answer was not checked. {variant.accuracy.reason}")
     if measured.capture.hit_limit:
@@ -144,15 +202,14 @@ def of_variant(
         )
     if measured.runs and measured.options.get("freezing"):
         yield warning("Freezing bakes the weights in: the compiled model ignores later updates.")
+    if measured.runs and measured.own_compile is not None:
+        yield Note(
+            text="The compile time is that of the cell's own `torch.compile`, which came first."
+        )
     if variant.cache_hit:
         yield Note(text="A cache served this compile. `--cold` shows the first-ever cost.")
     if measured.runs:
         yield from of_graphs(graphs, variant.backend)
-    if is_disturbed(variant):
-        yield warning(
-            "The kernels' times add up to more than the step takes: something disturbed the "
-            "profile. The speed-up does not rest on it. For kernel times, run again."
-        )
     if variant.kernels and variant.split and all(k.time_s is None for k in variant.kernels):
         yield Note(text="Kernel times are absent: the C++ wrapper's launches cannot be marked.")
     for error in filter(None, (call.traced_after for call in measured.recipe.calls)):

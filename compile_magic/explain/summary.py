@@ -12,30 +12,36 @@ from compile_magic.report.units import count, seconds
 _ANSWERS = {True: "outputs match", None: "outputs not checked"}
 
 
-def verdict_text(verdict: str | None, speedup: float, interval: Sequence[float] | None) -> str:
-    """``1.42× faster (1.39–1.45)``. The figure is always eager's time over the compiled one's."""
+def verdict_text(
+    verdict: str | None, speedup: float, interval: Sequence[float] | None, *, as_typed: bool = False
+) -> str:
+    """``1.42× faster (1.39–1.45)``. The figure is the baseline's time over the compiled one's."""
     span = f"{interval[0]:.2f}–{interval[1]:.2f}" if interval else "no interval"
     if verdict == "faster":
-        return f"{speedup:.2f}× faster ({span})"
+        return f"{speedup:.2f}× faster{' than as typed' * as_typed} ({span})"
     if verdict == "slower":
-        return f"Slower: {speedup:.2f}× eager's speed ({span})"
+        whose = "the speed as typed" if as_typed else "eager's speed"
+        return f"Slower: {speedup:.2f}× {whose} ({span})"
     lead = "No difference" if verdict == "no_difference" else "Inconclusive"
-    return f"{lead}: {speedup:.2f}× ({span})"
+    return f"{lead}: {speedup:.2f}×{' the speed as typed' * as_typed} ({span})"
 
 
-def summary_parts(variant: Variant, eager_s: float, *, training: bool) -> list[str]:
+def summary_parts(
+    variant: Variant, baseline_s: float, *, gradients: bool, as_typed: bool
+) -> list[str]:
     """The answer, then its details."""
+    baseline = labels.BASELINE["as_typed" if as_typed else "eager"]
     if variant.median_s is None:
         lead = "Not compiled" if variant.status == "not_compiled" else "Compile failed"
-        return [lead, f"eager takes {seconds(eager_s)}"]
+        return [lead, f"{'the cell ' * as_typed}{baseline} takes {seconds(baseline_s)}"]
     if variant.speedup is None:
-        times = f"eager {seconds(eager_s)}, compiled {seconds(variant.median_s)}"
+        times = f"{baseline} {seconds(baseline_s)}, compiled {seconds(variant.median_s)}"
         return ["Wrong answer", "no speed-up is given", times]
     passed = variant.accuracy.passed if variant.accuracy else None
     parts = [
-        verdict_text(variant.verdict, variant.speedup, variant.speedup_interval),
-        f"{seconds(eager_s)} → {seconds(variant.median_s)}",
-        "outputs and gradients match" if passed and training else _ANSWERS[passed or None],
+        verdict_text(variant.verdict, variant.speedup, variant.speedup_interval, as_typed=as_typed),
+        f"{seconds(baseline_s)} → {seconds(variant.median_s)}",
+        "outputs and gradients match" if passed and gradients else _ANSWERS[passed or None],
     ]
     if variant.status == "partial":
         breaks = len(variant.graph_breaks)
@@ -43,8 +49,8 @@ def summary_parts(variant: Variant, eager_s: float, *, training: bool) -> list[s
             f"partly compiled: {count(breaks, 'graph break')}" if breaks else "partly compiled"
         )
     if variant.tokens_per_s:
-        eager_rate = variant.tokens_per_s / variant.speedup
-        parts.append(f"{eager_rate:,.0f} → {variant.tokens_per_s:,.0f} tokens/s")
+        rate_before = variant.tokens_per_s / variant.speedup
+        parts.append(f"{rate_before:,.0f} → {variant.tokens_per_s:,.0f} tokens/s")
     if variant.compile_s is not None:
         cached = " from the cache" if variant.cache_hit else ""
         parts.append(f"compiled in {seconds(variant.compile_s)}{cached}")

@@ -6,10 +6,12 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from compile_magic.explain.summary import summary_parts, verdict_text
+from compile_magic.explain.summary import verdict_text
+from compile_magic.explain.variant import headline_of
+from compile_magic.measure.measurements import Measurements
 from compile_magic.report import labels
 from compile_magic.report.headline import joined
-from compile_magic.report.model import Report, Scalar, Sweep, SweepPoint, SweepResult, Variant
+from compile_magic.report.model import Report, Scalar, Sweep, SweepPoint, SweepResult
 from compile_magic.report.units import count
 
 
@@ -22,21 +24,21 @@ class Twins:
     static: str
 
 
-def _answer(result: Variant | SweepResult, *, checked: bool | None) -> str:
-    verdict = verdict_text(result.verdict, result.speedup or 0, result.speedup_interval)
-    return f"{verdict}, {labels.CHECK[None]}" if checked is False else verdict
+def _flagged(answer: str, *, checked: bool | None) -> str:
+    return f"{answer}, {labels.CHECK[None]}" if checked is False else answer
 
 
-def point_result(report: Report, label: str, compiles: int | None) -> SweepResult:
+def point_result(
+    run: Measurements, report: Report, label: str, compiles: int | None
+) -> SweepResult:
     """One variant of a point's report."""
-    variant = next(variant for variant in report.variants if variant.label == label)
-    eager_s = (report.eager and report.eager.median_s) or 0.0
-    training = report.step is not None and report.step.kind == "training"
-    lead, *details = summary_parts(variant, eager_s, training=training)
+    index = [variant.label for variant in report.variants].index(label)
+    variant = report.variants[index]
+    lead, *details = headline_of(variant, run.variants[index], run)
     checked = None
     if variant.speedup is not None:
         checked = bool(variant.accuracy and variant.accuracy.passed)
-        lead = _answer(variant, checked=checked)
+        lead = _flagged(lead, checked=checked)
     return SweepResult(
         label=label,
         status=variant.status,
@@ -48,6 +50,15 @@ def point_result(report: Report, label: str, compiles: int | None) -> SweepResul
         compile_s=variant.compile_s if compiles else None,
         compiles=compiles,
         checked=checked,
+    )
+
+
+def point_of(run: Measurements, value: Scalar, results: list[SweepResult]) -> SweepPoint:
+    return SweepPoint(
+        value=value,
+        eager_median_s=run.eager.guess_s,
+        results=results,
+        as_typed_median_s=None if run.baseline is run.eager else run.baseline.guess_s,
     )
 
 
@@ -82,12 +93,15 @@ def where_it_pays(name: str, points: Sequence[SweepPoint]) -> str:
     return f"Compiling pays {where}{noise}"
 
 
-def _best(name: str, points: Sequence[SweepPoint]) -> Iterator[str]:
+def _best(name: str, points: Sequence[SweepPoint], *, as_typed: bool) -> Iterator[str]:
     gains = [(result, point) for point in points if (result := _gain(point))]
     if gains:
         result, point = max(gains, key=lambda pair: pair[0].speedup or 0)
         label = f" with {result.label}" if len(point.results) > 1 else ""
-        yield f"at best {_answer(result, checked=result.checked)}, at {name}={point.value}{label}"
+        gain = verdict_text(
+            "faster", result.speedup or 0, result.speedup_interval, as_typed=as_typed
+        )
+        yield f"at best {_flagged(gain, checked=result.checked)}, at {name}={point.value}{label}"
 
 
 def dynamic_against_static(points: Sequence[SweepPoint], twins: Sequence[Twins]) -> Iterator[str]:
@@ -119,7 +133,7 @@ def with_sweep(
     """``report`` is that of the point ``detailed``."""
     parts = [
         where_it_pays(name, points),
-        *_best(name, points),
+        *_best(name, points, as_typed=report.baseline == "as_typed"),
         *dynamic_against_static(points, twins),
     ]
     if failed := sum(point.error is not None for point in points):

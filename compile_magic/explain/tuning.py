@@ -5,20 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from compile_magic.explain.accuracy import reason_of
 from compile_magic.explain.failures import error_of
 from compile_magic.explain.summary import verdict_text
 from compile_magic.measure.measurements import Measurements, VariantMeasurements
+from compile_magic.report import labels
 from compile_magic.report.headline import joined
-from compile_magic.report.model import Note, Timing, Tuning, Variant
+from compile_magic.report.model import Note, Tuning, Variant
 from compile_magic.report.units import count, seconds
 
 
-def _summary(tuning: Tuning, variants: Sequence[Variant]) -> str:
+def _summary(tuning: Tuning, variants: Sequence[Variant], baseline: str) -> str:
     tried = sum(trial.outcome != "skipped" for trial in tuning.trials)
     effort = f"{count(tried, 'configuration')} in {seconds(tuning.spent_s)}"
     lead = f"Interrupted after {effort}" if tuning.interrupted else f"Tried {effort}"
     if tuning.winner is None:
-        return f"{lead}. None was shown to be both right and faster than eager."
+        return (
+            f"{lead}. None was shown to be both right and faster than {labels.BASELINE[baseline]}."
+        )
     winner, *others = variants
     default = next((v for v in others if v.mode is None and v.median_s and v.speedup), None)
     gain = ""
@@ -27,25 +31,26 @@ def _summary(tuning: Tuning, variants: Sequence[Variant]) -> str:
     return f"{lead}. The winner was timed afresh{gain}."
 
 
-def summed_up(tuning: Tuning, variants: Sequence[Variant]) -> Tuning:
-    return replace(tuning, summary=_summary(tuning, variants))
+def summed_up(tuning: Tuning, variants: Sequence[Variant], baseline: str) -> Tuning:
+    return replace(tuning, summary=_summary(tuning, variants, baseline))
 
 
-def stay_eager(best: Variant, its_answer: str, eager: Timing) -> str:
+def stay_eager(best: Variant, its_answer: str, run: Measurements) -> str:
     """The headline of a search that has no winner."""
     unsure = best.verdict == "inconclusive" and (best.speedup or 0) > 1
-    lead = "No clear winner" if unsure else "Stay eager"
+    lead = "No clear winner" if unsure else labels.STAY[run.baseline_name].capitalize()
+    whose = "eager" if run.baseline is run.eager else "as typed it"
     return joined(
-        lead, f"eager takes {seconds(eager.median_s or 0)}", f"{best.label}: {its_answer}"
+        lead, f"{whose} takes {seconds(run.baseline.guess_s)}", f"{best.label}: {its_answer}"
     )
 
 
 def rejection(variant: VariantMeasurements) -> str:
     """Why a variant that is not known to be right cannot win, however fast it is."""
-    if not variant.runs or variant.accuracy is None:
+    if not variant.runs or variant.check is None:
         return (error_of(variant) or "Nothing was compiled.").partition("\n")[0]
-    lead = "Wrong answer." if variant.accuracy.passed is False else "Its answer cannot be checked."
-    return f"{lead} {variant.accuracy.reason}"
+    lead = "Wrong answer." if variant.check.passed is False else "Its answer cannot be checked."
+    return f"{lead} {reason_of(variant.check)}"
 
 
 def precision_note(run: Measurements) -> Iterator[Note]:

@@ -9,6 +9,7 @@ from typing import Any
 from compile_magic.compiler.captured import Graph
 from compile_magic.explain import notes, obstacles, stages
 from compile_magic.explain import work as working
+from compile_magic.explain.accuracy import accuracy_of
 from compile_magic.explain.failures import error_of
 from compile_magic.explain.kernels import Artifact, listing
 from compile_magic.explain.rollup import rolled_up
@@ -16,6 +17,7 @@ from compile_magic.explain.snippet import snippet
 from compile_magic.explain.summary import summary_parts
 from compile_magic.explain.texts import Texts
 from compile_magic.explain.work import Work
+from compile_magic.measure.checked import Kind
 from compile_magic.measure.measurements import (
     Costs,
     EagerMeasurements,
@@ -104,7 +106,7 @@ def _split(
 def _speed_fields(measured: VariantMeasurements) -> dict[str, Any]:
     if (compile_s := measured.compile_s) is None:
         return {}
-    capture = measured.capture
+    capture = measured.own_compile or measured.capture
     phases_s = dict(capture.phases_s)
     if (rest_s := compile_s - sum(phases_s.values())) > 0:
         phases_s["First calls: loading, autotuning, recording"] = rest_s
@@ -134,6 +136,15 @@ def _graphs_that_ran(measured: VariantMeasurements) -> list[Graph]:
     ]
 
 
+def headline_of(variant: Variant, measured: VariantMeasurements, run: Measurements) -> list[str]:
+    return summary_parts(
+        variant,
+        run.baseline.guess_s,
+        gradients=bool(measured.check and measured.check.of_kind(Kind.GRADIENT)),
+        as_typed=run.baseline is not run.eager,
+    )
+
+
 def described(
     measured: VariantMeasurements, run: Measurements, asked: Collection[str] | None, texts: Texts
 ) -> Described:
@@ -154,7 +165,7 @@ def described(
         snippet=snippet(measured.recipe, run),
         error=error and places.cleaned(error),
         error_detail=places.cleaned(measured.failure.traceback) if measured.failure else None,
-        accuracy=measured.accuracy,
+        accuracy=accuracy_of(measured.check, random_check=run.random_check),
         graphs=len(graphs),
         graph_breaks=obstacles.graph_breaks(capture, places),
         recompiles=obstacles.recompiles(
@@ -176,8 +187,7 @@ def described(
         skips = [places.cleaned(text) for text in capture.cuda_graph_skips]
         used = obstacles.cuda_graphs(run.environment.device, trace, skips, work, copied)
         variant = replace(variant, cuda_graphs=used)
-    eager_s = eager.samples.median_s if eager.samples else 0.0
-    parts = summary_parts(variant, eager_s, training=step.kind == "training")
+    parts = headline_of(variant, measured, run)
     variant = replace(
         variant,
         summary=joined(*parts),

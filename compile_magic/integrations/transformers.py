@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from compile_magic.runtime.patching import replaced
+from compile_magic.compiler.dynamo.frames import CompiledPart
+from compile_magic.runtime.patching import ABSENT, replaced
 
 
 def _cache_in(kwargs: dict[str, Any]) -> Any:
@@ -72,14 +72,20 @@ def tokens_generated(model: Any, run: Callable[[], object]) -> int | None:
     return sum(counts) or None
 
 
-@contextlib.contextmanager
-def no_automatic_compile(objects: list[Any]) -> Iterator[None]:
-    """With a static cache on a GPU, transformers compiles ``generate`` in its own way."""
-    with contextlib.ExitStack() as stack:
-        for value in objects:
-            if type(value).__name__ == "GenerationConfig":
-                stack.enter_context(replaced(value, "disable_compile", True))
-        yield
+def automatic_compiles(objects: Iterable[Any]) -> Iterator[CompiledPart]:
+    """The switch that lets ``generate`` compile itself, in each configuration."""
+    for value in objects:
+        if type(value).__name__ == "GenerationConfig":
+            own = vars(value)
+            yield CompiledPart(
+                own, "disable_compile", own.get("disable_compile", ABSENT), True, None
+            )
+
+
+def own_compile(model: Any) -> Callable[..., Any] | None:
+    """What ``generate`` has compiled of this model by itself, as it does on a GPU."""
+    compiled: Callable[..., Any] | None = vars(model).get("_compiled_call")
+    return compiled
 
 
 def can_generate(module: Any) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from compile_magic.backends.protocol import CompiledRunner
-from compile_magic.compiler.captured import Graph, Recompiled
+from compile_magic.compiler.captured import Capture, Graph, Recompiled
 from compile_magic.compiler.dynamo.errors import full_text, is_graph_break, refused_recompile
 from compile_magic.measure.clock import clock_for
 from compile_magic.measure.measurements import Failure, Stop
@@ -54,3 +56,12 @@ def recompile_in_use(runner: CompiledRunner) -> Recompiled | None:
     finally:
         guard.restore()
     return None
+
+
+def same_code(own: Capture | None, graphs: Sequence[Graph]) -> Capture | None:
+    """The cell's own compiles, if they made code that these graphs then took from the cache."""
+    made = {wrapper.key for graph in own.graphs for wrapper in graph.wrappers} if own else set()
+    is_same = any(wrapper.key in made for graph in graphs for wrapper in graph.wrappers)
+    if own is None or not is_same:
+        return None
+    return Capture(phases_s=dict(own.phases_s), cache_hits=own.cache_hits)

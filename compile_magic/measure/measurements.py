@@ -14,10 +14,10 @@ from compile_magic.backends.recipe import Recipe
 from compile_magic.compiler.captured import Capture, Disabled, Graph, Position, Recompiled
 from compile_magic.compiler.features import Unavailable
 from compile_magic.compiler.observed import Binary, DeviceKernel, Launched, Trace, TracedOp
+from compile_magic.measure.checked import Check
 from compile_magic.measure.statistics import Comparison, break_even_calls, compare
 from compile_magic.measure.timing import Samples, WarmUp
 from compile_magic.report.model import (
-    Accuracy,
     Environment,
     RankTiming,
     Scalar,
@@ -84,6 +84,17 @@ class EagerMeasurements(Costs):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AsTypedMeasurements(Costs):
+    """The step with the compiled code that it has as it is typed."""
+
+    is_baseline: bool = False
+    recompiled: bool = False
+    """Whether it is a compile of the same code, and not the user's very own."""
+    check: Check | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class VariantMeasurements(Costs):
     label: str = "inductor"
     backend: str = "inductor"
@@ -94,7 +105,7 @@ class VariantMeasurements(Costs):
     status: Status = "ok"
     disabled: Disabled | None = None
     failure: Failure | None = None
-    accuracy: Accuracy | None = None
+    check: Check | None = None
     comparison: Comparison | None = None
     """Only for compiled code that ran and was not found wrong."""
     break_even_calls: int | None = None
@@ -105,6 +116,8 @@ class VariantMeasurements(Costs):
     """By wrapper path and kernel name."""
     in_use: Recompiled | None = None
     """A recompile that the repeats avoid only because they reset the model's state."""
+    own_compile: Capture | None = None
+    """The cell's own compile, if that made the same code first."""
     out_of_time: bool = False
     """Whether a search ended before this, its first compile, did."""
 
@@ -121,11 +134,14 @@ class VariantMeasurements(Costs):
     @property
     def matches(self) -> bool:
         """Whether it runs, and its answer was shown to be eager's."""
-        return self.runs and bool(self.accuracy and self.accuracy.passed)
+        return self.runs and bool(self.check and self.check.passed)
 
     @property
     def compile_s(self) -> float | None:
-        return max(self.warm_up.extra_s, 0.0) if self.runs and self.warm_up else None
+        """What the user waited for."""
+        if not self.runs or self.warm_up is None:
+            return None
+        return max(self.warm_up.extra_s, sum((self.own_compile or Capture()).phases_s.values()))
 
     def against(self, baseline: Costs) -> VariantMeasurements:
         """With its speed-up. The samples of both must come from the same rounds."""
@@ -179,18 +195,31 @@ class Measurements:
     eager: EagerMeasurements
     variants: Sequence[VariantMeasurements]
     """The first is the headline's."""
+    as_typed: AsTypedMeasurements | None = None
     name: str | None = None
     stages: Sequence[str] = ()
     precision: str | None = None
     profiled: bool = True
+    random_check: bool = True
     tracer_stays_attached: bool = False
-    check_cut_short: bool = False
+    beyond_repair: Sequence[str] = ()
+    """Tensors that compiled code wrote to, and of which there was no copy."""
     unavailable: Sequence[Unavailable] = ()
     kept: tuple[str, Kept] | None = None
     """The variable's name, and what it holds."""
     tuning: Tuning | None = None
     precision_alone: tuple[Samples, Samples, Comparison] | None = None
     """Eager without ``--precision``, with it, and the gain."""
+
+    @property
+    def baseline(self) -> Costs:
+        """What the speed-ups are against."""
+        typed = self.as_typed
+        return typed if typed and typed.is_baseline and typed.samples else self.eager
+
+    @property
+    def baseline_name(self) -> Literal["eager", "as_typed"]:
+        return "eager" if self.baseline is self.eager else "as_typed"
 
 
 @dataclass(frozen=True, kw_only=True)

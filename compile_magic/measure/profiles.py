@@ -24,6 +24,7 @@ from compile_magic.compiler.profiler import Marks
 from compile_magic.measure.clock import clock_for
 from compile_magic.measure.measurements import CompiledProfile
 from compile_magic.runtime import interrupts
+from compile_magic.step.targets import Target
 
 T = TypeVar("T")
 _MOST_INFLATION_S = 40e-6
@@ -102,7 +103,7 @@ def of_eager(eager: Runner, step_s: float) -> list[TracedOp]:
     on_device = bool(eager.prepared.accelerators)
     depth = 0
 
-    def counting_depth(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def counting_depth(target: Target, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function, updated=())
         def inside_target(*args: Any, **kwargs: Any) -> Any:
             nonlocal depth

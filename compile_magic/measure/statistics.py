@@ -15,6 +15,9 @@ LEAST_GAP = 1.02
 SAME_WITHIN = 1.05
 """An interval inside this band, with no gap shown, means no difference."""
 
+_LEAST_ROUNDS = 10
+_LEAST_SLOW_ROUNDS = 5
+_SLOW_CALL_S = 0.3  # it outlasts a stall
 _RESAMPLES = 400
 _BOOTSTRAP_FROM = 12
 _BOOTSTRAP_UP_TO = 400
@@ -83,6 +86,12 @@ def _bootstrap(baseline: Sequence[float], other: Sequence[float]) -> tuple[float
     return min(cuts[0], 0) * shrink, max(cuts[-1], 0) * shrink
 
 
+def least_rounds(baseline_s: Sequence[float], other_s: Sequence[float]) -> int:
+    """For a verdict. A busy machine can stall one side in each of a few short rounds."""
+    is_slow = max(statistics.median(baseline_s), statistics.median(other_s)) >= _SLOW_CALL_S
+    return _LEAST_SLOW_ROUNDS if is_slow else _LEAST_ROUNDS
+
+
 def compare(baseline_s: Sequence[float], other_s: Sequence[float]) -> Comparison:
     """The ratio of medians. Sample ``i`` of each side comes from the same round."""
     speedup = statistics.median(baseline_s) / statistics.median(other_s)
@@ -103,6 +112,8 @@ def compare(baseline_s: Sequence[float], other_s: Sequence[float]) -> Comparison
         sure = mean > statistics.stdev(ratios) / math.sqrt(count) * t_quantile(_STRICT, count - 1)
     low, high = speedup * math.exp(below), speedup * math.exp(above)
     verdict: Verdict = "inconclusive"
+    if count < least_rounds(baseline_s, other_s):
+        return Comparison(speedup, (low, high), verdict)
     if sure and low > 1 and speedup >= LEAST_GAP:
         verdict = "faster"
     elif sure and high < 1 and speedup <= 1 / LEAST_GAP:

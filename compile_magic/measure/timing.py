@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from compile_magic.measure import paging
-from compile_magic.measure.statistics import compare
+from compile_magic.measure.statistics import compare, least_rounds
 from compile_magic.report.model import RankTiming
 from compile_magic.runtime import interrupts
 from compile_magic.runtime.ranks import Ranks
@@ -32,7 +32,7 @@ _PRIME_UNDER_S = 50e-3  # a longer call loses under 2% by it
 _TIGHT = 0.01
 _FIRST_LOOK = 12
 _MOST_ROUNDS = 600
-_SLOW_LIMIT_S = 30.0  # past this, five rounds will do
+_SLOW_LIMIT_S = 6.0  # past this, the fewest rounds that can give a verdict will do
 
 
 class Timed(Protocol):
@@ -179,10 +179,13 @@ def interleave(
     call_s: Sequence[float],
     clock: Clock,
     *,
+    references: int = 1,
     repeat: int | None = None,
     budget_s: float | None = None,
 ) -> list[Samples]:
     """Time the runners in rounds; the first is the baseline. ``call_s`` is a guess for each.
+
+    The first ``references`` of them need no verdict.
 
     It stops after ``repeat`` rounds, or when every interval is tight, or the budget is spent.
     A round in which anything compiled is thrown away.
@@ -212,18 +215,19 @@ def interleave(
             samples[index].times_s.append(time_s)
             samples[index].faulted_bytes.append(faulted[index] / samples[index].calls)
 
+        judged = [samples[0], *samples[references:]]
         rounds, spent_s = len(samples[0].times_s), time.perf_counter() - start
         if repeat is not None:
             done = rounds >= repeat or (budget_s is not None and spent_s >= budget_s)
         elif budget_s is not None and spent_s >= budget_s:
             done = rounds >= 3
         elif budget_s is None and spent_s >= DEFAULT_BUDGET_S * len(runners) / 2:
-            done = _enough(samples, spent_s)
+            done = _enough(judged, spent_s)
         else:
             done = budget_s is None and rounds >= _MOST_ROUNDS
             if rounds >= next_look:
                 next_look = math.ceil(rounds * 1.6)
-                done = done or rounds >= 20 * _MOST_ROUNDS or _decided(samples, tight=True)
+                done = done or rounds >= 20 * _MOST_ROUNDS or _decided(judged, tight=True)
         if clock.ranks.first(done):
             return samples
 
@@ -236,7 +240,7 @@ def _enough(samples: Sequence[Samples], spent_s: float) -> bool:
     """Past the default budget only slow steps go on, to have enough rounds for a verdict."""
     rounds = len(samples[0].times_s)
     if spent_s >= _SLOW_LIMIT_S:
-        return rounds >= 5
+        return all(rounds >= least_rounds(samples[0].times_s, s.times_s) for s in samples)
     return rounds >= 30 or (rounds >= _FIRST_LOOK and _decided(samples, tight=False))
 
 

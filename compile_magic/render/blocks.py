@@ -89,6 +89,7 @@ class Curves:
     variable: str
     values: Sequence[str]
     curves: dict[str, dict[int, tuple[float, float, float]]] = field(default_factory=dict)
+    baseline: str = "eager"
 
 
 Block = Headline | Paragraph | Code | Table | Fold | Distributions | Curves

@@ -90,7 +90,7 @@ def time_axis(end_s: float) -> str:
 
 
 def speedup_curves(chart: Curves) -> str:
-    """Draw speed-up against a variable's values, evenly spaced, with a line at eager's speed."""
+    """Draw speed-up against a variable's values, evenly spaced, with a line at 1×."""
     width, left, top, bottom = 520, 40, 10, 170
     # The axis follows the medians; an interval that runs past it is cut.
     highest = max(point[1] for curve in chart.curves.values() for point in curve.values())
@@ -107,7 +107,7 @@ def speedup_curves(chart: Curves) -> str:
         shapes.append(f"<path d='M{left} {y(tick):.1f}H{width}' {_GRID}/>")
         shapes.append(_label(left - 6, y(tick) + 4, f"{tick:g}×", "end"))
     shapes.append(f"<path d='M{left} {y(1):.1f}H{width}' stroke='#888' stroke-dasharray='4'/>")
-    shapes.append(_label(width, y(1) - 4, "eager", "end"))
+    shapes.append(_label(width, y(1) - 4, chart.baseline, "end"))
     for index in range(0, len(chart.values), math.ceil(len(chart.values) / 10)):
         shapes.append(_label(x(index), bottom + 15, chart.values[index]))
     shapes.append(_label((left + width) / 2, bottom + 31, chart.variable))

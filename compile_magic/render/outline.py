@@ -17,7 +17,7 @@ from compile_magic.render.blocks import (
     fold,
 )
 from compile_magic.render.budget import Budget, excerpt, left_out
-from compile_magic.render.results import is_valid, result_text, result_tone
+from compile_magic.render.results import as_typed_text, is_valid, result_text, result_tone
 from compile_magic.report import labels
 from compile_magic.report.headline import parts_of
 from compile_magic.report.model import Note, Report, Variant
@@ -130,6 +130,11 @@ def _timings(report: Report, budget: Budget) -> list[Block]:
     is_taken = any(variant.label == "eager" for variant in variants)
     name = labels.BASELINE["beside_eager_backend" if is_taken else "eager"]
     series = [Series(name, "muted", eager.median_s, eager.samples_s)]
+    if (typed := report.as_typed) is not None:
+        name, said = labels.BASELINE["as_typed"], as_typed_text(report)
+        is_wrong = typed.accuracy is not None and typed.accuracy.passed is False
+        tone: Tone = "error" if is_wrong else "muted"
+        series.append(Series(name, tone, typed.median_s, typed.samples_s, said))
     for variant in variants:
         ran = is_valid(variant) or variant.status == "mismatch"
         series.append(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from compile_magic.render.blocks import Tone
 from compile_magic.report import labels, units
 from compile_magic.report.headline import joined, parts_of
-from compile_magic.report.model import SweepResult, Variant
+from compile_magic.report.model import Report, SweepResult, Variant
 
 
 def is_valid(result: Variant | SweepResult) -> bool:
@@ -36,6 +36,13 @@ def result_tone(result: Variant | SweepResult) -> Tone:
     if result.verdict == "faster" and not is_unchecked(result):
         return "good"
     return "warning" if result.verdict == "slower" else "plain"
+
+
+def as_typed_text(report: Report) -> str:
+    """What stands beside the time of the cell as typed."""
+    accuracy = report.as_typed.accuracy if report.as_typed else None
+    wrong = labels.STATUS["mismatch"] if accuracy and accuracy.passed is False else None
+    return listed("baseline" if report.baseline == "as_typed" else None, wrong)
 
 
 def ratio(value: float | None) -> str:

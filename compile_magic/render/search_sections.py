@@ -5,7 +5,7 @@ from __future__ import annotations
 from compile_magic.render.blocks import Block, Column, Curves, Paragraph, fold, table
 from compile_magic.render.budget import Budget
 from compile_magic.render.results import duration, is_valid, listed, ratio, result_text
-from compile_magic.report import units
+from compile_magic.report import labels, units
 from compile_magic.report.model import Report, Sweep
 
 _MOST_CURVES = 6
@@ -16,9 +16,9 @@ def _unless_headline(summary: str, report: Report) -> list[Block]:
     return [Paragraph(summary)] if summary not in report.summary else []
 
 
-def _curves(result: Sweep) -> list[Block]:
+def _curves(result: Sweep, baseline: str) -> list[Block]:
     points = result.points[:_MOST_POINTS]
-    chart = Curves(result.name, [str(point.value) for point in points])
+    chart = Curves(result.name, [str(point.value) for point in points], baseline=baseline)
     for index, point in enumerate(points):
         for item in point.results:
             room = item.label in chart.curves or len(chart.curves) < _MOST_CURVES
@@ -32,9 +32,9 @@ def sweep(report: Report, budget: Budget) -> list[Block]:
     """Speed-up against the swept variable, as a chart and as figures."""
     if report.sweep is None:
         return []
-    rows = []
+    rows, baseline = [], labels.BASELINE[report.baseline]
     for point in report.sweep.points:
-        value, eager = str(point.value), duration(point.eager_median_s)
+        value, eager = str(point.value), duration(point.as_typed_median_s or point.eager_median_s)
         if point.error or not point.results:
             rows.append([value, "", eager, "", point.error or "", "", ""])
         for item in point.results:
@@ -43,11 +43,15 @@ def sweep(report: Report, budget: Budget) -> list[Block]:
             cost = [duration(item.compile_s), "" if item.compiles is None else str(item.compiles)]
             rows.append([value, item.label, eager, time, result_text(item), *cost])
     columns = [Column(report.sweep.name, "number"), Column("Configuration")]
-    columns += [Column("Eager", "number"), Column("Compiled", "number"), Column("Result")]
+    columns += [
+        Column(baseline.capitalize(), "number"),
+        Column("Compiled", "number"),
+        Column("Result"),
+    ]
     columns += [Column("Compile", "number"), Column("Compiles", "number")]
     shown, more = budget.first(rows, "result")
     summary = _unless_headline(report.sweep.summary, report)
-    return summary + _curves(report.sweep) + table(columns, shown) + more
+    return summary + _curves(report.sweep, baseline) + table(columns, shown) + more
 
 
 def tuning(report: Report, budget: Budget) -> list[Block]:
@@ -69,7 +73,7 @@ def tuning(report: Report, budget: Budget) -> list[Block]:
         for trial in trials
     ]
     hint = listed(
-        "stay eager" if result.winner is None else f"{result.winner} won",
+        labels.STAY[report.baseline] if result.winner is None else f"{result.winner} won",
         units.count(len(result.trials), "candidate"),
         f"{duration(result.spent_s)} of {duration(result.budget_s)}",
         "interrupted" if result.interrupted else None,

@@ -8,8 +8,8 @@ from importlib import resources
 _ALL: dict[str, dict[str, str]] = json.loads(
     resources.files(__package__).joinpath("labels.json").read_text("utf-8")
 )
-STATUS, LANGUAGE, BASELINE, FIGURE = (
-    _ALL[key] for key in ("status", "language", "baseline", "figure")
+STATUS, LANGUAGE, BASELINE, STAY, FIGURE = (
+    _ALL[key] for key in ("status", "language", "baseline", "stay", "figure")
 )
 CHECK = {
     True: _ALL["check"]["passed"],

@@ -176,6 +176,13 @@ class Accuracy:
 
 
 @dataclass(frozen=True, kw_only=True)
+class AsTyped(Timing):
+    """The cell with the compiled code that it already runs."""
+
+    accuracy: Accuracy | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class GraphBreak:
     """A place where the compiler stopped and Python took over."""
 
@@ -377,6 +384,8 @@ class SweepPoint:
     eager_median_s: float | None = None
     results: list[SweepResult] = field(default_factory=list)
     error: str | None = None
+    as_typed_median_s: float | None = None
+    """Where the speed-ups are against the cell as typed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -452,6 +461,10 @@ class Report:
     notes: list[Note] = field(default_factory=list)
     step: StepInfo | None = None
     eager: Timing | None = None
+    """Always true eager, with nothing compiled."""
+    as_typed: AsTyped | None = None
+    baseline: Literal["eager", "as_typed"] = "eager"
+    """What each ``speedup`` and ``verdict`` is against."""
     variants: list[Variant] = field(default_factory=list)
     """The fastest correct one comes first."""
     sweep: Sweep | None = None
@@ -459,6 +472,10 @@ class Report:
     diff: Diff | None = None
     sources: dict[str, str] = field(default_factory=dict)
     files: dict[str, SourceFile] = field(default_factory=dict)
+
+    @property
+    def baseline_timing(self) -> Timing | None:
+        return self.as_typed if self.baseline == "as_typed" else self.eager
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as JSON data."""

@@ -67,6 +67,17 @@ def allowed(work: Callable[[], T]) -> T:
         _raise_pending()
 
 
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """Inside ``allowed``, hold interrupts back again for a block."""
+    was_open, _Gate.open = _Gate.open, False
+    try:
+        yield
+    finally:
+        _Gate.open = was_open and _Gate.pending is None
+    _raise_pending()
+
+
 def interrupt_with(error: BaseException) -> None:
     """From another thread, stop the run with ``error`` as an interrupt would."""
     if _Gate.installed:

@@ -66,7 +66,7 @@ class Contents:
     def _changed(self) -> Iterator[_Key]:
         with tensors.plain():
             for key, (window, copy) in self._saved.items():
-                if not torch.equal(window.to(copy.device), copy):
+                if not _equal(window, copy):
                     yield key
 
     def changed(self) -> Contents:
@@ -74,6 +74,11 @@ class Contents:
         subset = Contents()
         subset._saved = {key: self._saved[key] for key in self._changed()}
         return subset
+
+    def joined(self, other: Contents) -> Contents:
+        both = Contents()
+        both._saved = {**self._saved, **other._saved}
+        return both
 
     def within(self, values: Iterable[torch.Tensor]) -> Contents:
         """The stretches that lie in these tensors' storages."""
@@ -100,3 +105,10 @@ class Contents:
 
 def _key(window: torch.Tensor) -> _Key:
     return tensors.storage_id(window), int(window.storage_offset()), window.numel()
+
+
+def _equal(window: torch.Tensor, copy: torch.Tensor) -> bool:
+    window = window.to(copy.device)
+    if len(window) % 8 or window.storage_offset() % 8:
+        return torch.equal(window, copy)
+    return torch.equal(window.view(torch.int64), copy.view(torch.int64))  # several times as fast

@@ -3,110 +3,43 @@
 from __future__ import annotations
 
 import contextlib
-import random
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from compile_magic.compiler import tensors
 from compile_magic.integrations import ddp
-from compile_magic.runtime.patching import replaced
-from compile_magic.state.contents import Contents
+from compile_magic.runtime.patching import replaced_item, set_item
+from compile_magic.state.checksums import Checksums
 from compile_magic.state.reach import reachable
-from compile_magic.state.records import Record, generator_record, history_records, records_of
+from compile_magic.state.records import history_records
+from compile_magic.state.snapshot import Snapshot, global_generators, tensors_among
 
-
-@dataclass(frozen=True)
-class Snapshot:
-    """Some objects' state at one moment."""
-
-    records: list[Record]
-    contents: Contents
-
-    @classmethod
-    def of(cls, objects: Iterable[Any]) -> Snapshot:
-        """Record these objects. No tensor's numbers are copied until ``contents.save``."""
-        records = [record for value in objects for record in records_of(value)]
-        # A parameter takes its gradient back only once that has its own dtype and shape again.
-        records.sort(key=lambda r: isinstance(r.subject, torch.Tensor) and r.subject.requires_grad)
-        return cls(records, Contents())
-
-    def __bool__(self) -> bool:
-        return bool(self.records or self.contents)
-
-    def restore(self) -> None:
-        self.contents.restore()
-        for record in self.records:
-            record.restore()
-
-    def changed(self) -> Snapshot:
-        """The part that differs from the present."""
-        return Snapshot([r for r in self.records if r.changed()], self.contents.changed())
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        """Go back to this moment for the length of a block."""
-        past = self.changed()
-        present = Snapshot([r.renewed() for r in past.records], past.contents.renewed())
-        try:
-            past.restore()
-            yield
-        finally:
-            present.restore()
-
-
-def snapshot_inputs(roots: Iterable[Any], skip: Callable[[Any], bool]) -> Snapshot:
-    """Record values that are about to be passed to a step, numbers included."""
-    objects = reachable(roots, skip)
-    snapshot = Snapshot.of(objects)
-    snapshot.contents.save(_tensors(objects), on_host=True)
-    return snapshot
-
-
-def _tensors(objects: Iterable[Any]) -> list[torch.Tensor]:
-    return [value for value in objects if isinstance(value, torch.Tensor)]
-
-
-def _global_generators() -> list[Record]:
-    generators: list[Any] = [torch.default_generator, random.random.__self__]  # type: ignore[attr-defined]
-    if numpy := sys.modules.get("numpy.random"):
-        generators.append(numpy.random.__self__)
-    records = [record for generator in generators if (record := generator_record(generator))]
-    if (accelerator := torch.accelerator.current_accelerator()) is not None:
-        module: Any = torch.get_device_module(accelerator)
-        # Asking whether CUDA is available would start it, and forked processes could not use it.
-        if getattr(module, "is_initialized", module.is_available)():
-            records += [
-                Record(
-                    torch.device(accelerator.type, index),
-                    module.get_rng_state,
-                    lambda device, state: module.set_rng_state(state, device),
-                    torch.equal,
-                )
-                for index in range(torch.accelerator.device_count())
-            ]
-    return records
+_MOST_SPARE_BYTES = 2**31
+_MOST_SPARE_WEIGHT_BYTES = 2**26
 
 
 class StateGuard:
     """Restores all that a step can reach, between repeats and when the block ends.
 
     Weights are copied only if the step can change them: when an optimizer holds them, or when
-    a watched run writes to them (``save_before_write``). A model that is only read costs nothing.
+    a watched run writes to them (``save_before_write``). Of a large model that is only
+    read, it keeps checksums alone.
     """
 
     def __init__(self, inputs: list[Any], state: list[Any]) -> None:
         self.objects = reachable([*inputs, *state])
-        self.tensors = _tensors(self.objects)
+        self.tensors = tensors_among(self.objects)
         self._has_reducer = any(map(ddp.is_wrapper, self.objects))
         self._whole = Snapshot.of(self.objects)
         self._whole.records[:0] = history_records(self.tensors)
-        self._generators = _global_generators()
+        self._generators = global_generators()
         self._changing = self._whole
-        self._overrides: list[tuple[torch.nn.Module, Callable[..., Any]]] = []
+        self._overrides: list[tuple[dict[str, Any], str, Any]] = []
+        self._checksums = Checksums([])
         self._inputs = reachable(inputs, lambda value: isinstance(value, torch.nn.Module))
         self._whole.contents.save(self._likely_to_change())
 
@@ -114,7 +47,7 @@ class StateGuard:
         """What kernels may write without telling the dispatcher, or only on some steps."""
         for value in self.objects:
             if isinstance(value, torch.optim.Optimizer):
-                yield from _tensors(reachable([value.param_groups, value.state]))
+                yield from tensors_among(reachable([value.param_groups, value.state]))
             elif isinstance(value, torch.nn.Module) and value.training:
                 yield from value.buffers(recurse=False)
             elif isinstance(value, torch.Tensor) and tensors.is_plain(value):
@@ -129,6 +62,27 @@ class StateGuard:
     def save_everything(self) -> None:
         """For a step that cannot be watched."""
         self._whole.contents.save(self.tensors)
+
+    def expect_any_write(self) -> None:
+        """Faulty compiled code may write to anything. Copy what is cheap, and checksum the rest."""
+        contents = self._whole.contents
+        spare = [tensor for tensor in self.tensors if not contents.covers(tensor)]
+        weights = [tensor for tensor in spare if isinstance(tensor, torch.nn.Parameter)]
+        others = [tensor for tensor in spare if not isinstance(tensor, torch.nn.Parameter)]
+        others.sort(key=tensors.spanned_bytes)
+        totals = itertools.accumulate(map(tensors.spanned_bytes, others))
+        copied = [t for t, total in zip(others, totals, strict=True) if total <= _MOST_SPARE_BYTES]
+        if sum(map(tensors.spanned_bytes, weights)) <= _MOST_SPARE_WEIGHT_BYTES:
+            copied += weights
+        contents.save(copied, on_host=True)
+        self._checksums = Checksums(t for t in spare if not contents.covers(t))
+
+    def has_copy(self, tensor: torch.Tensor) -> bool:
+        return tensor not in self._checksums
+
+    def beyond_repair(self) -> list[torch.Tensor]:
+        """The tensors that have changed and of which there is no copy. Call it once restored."""
+        return self._checksums.changed()
 
     def drop_gradients(self) -> None:
         for tensor in self.tensors:
@@ -148,6 +102,13 @@ class StateGuard:
             self.move_to_host()
         self._changing = self._whole.changed()
 
+    def learn_more(self) -> None:
+        """After a run that may have changed more than the first did, as a faulty compile may."""
+        more, known = self._whole.changed(), set(map(id, self._changing.records))
+        known.update(map(id, more.records))
+        records = [record for record in self._whole.records if id(record) in known]
+        self._changing = Snapshot(records, self._changing.contents.joined(more.contents))
+
     def move_to_host(self) -> bool:
         """Keep the copies off the device from now on. Says whether that freed any memory."""
         self._changing = self._whole  # a part would hold on to the old copies
@@ -166,19 +127,24 @@ class StateGuard:
         return self._whole.contents.device_bytes(device)
 
     @contextlib.contextmanager
-    def overriding(self, module: torch.nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-        """Replace a module's ``forward`` for a block, in a way that outlasts ``reset``."""
-        with replaced(module, "forward", forward):
-            self._overrides.append((module, forward))
+    def holding(self, table: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+        """Replace an entry for a block, in a way that outlasts ``reset``."""
+        with replaced_item(table, name, value):
+            self._overrides.append((table, name, value))
             try:
                 yield
             finally:
                 self._overrides.pop()
 
+    def overriding(
+        self, module: torch.nn.Module, forward: Callable[..., Any]
+    ) -> AbstractContextManager[None]:
+        return self.holding(vars(module), "forward", forward)
+
     def _restore_changing(self, part: Snapshot) -> None:
         part.restore()
-        for module, forward in self._overrides:
-            vars(module)["forward"] = forward
+        for table, name, value in self._overrides:
+            set_item(table, name, value)
 
     def reset(self) -> None:
         """Make ready for the next repeat."""
@@ -190,12 +156,12 @@ class StateGuard:
         """Put back the inputs alone, and let the model's own state move on as it would in use."""
         inputs = set(map(id, self._inputs))
         records = [r for r in self._changing.records if id(r.subject) in inputs]
-        contents = self._changing.contents.within(_tensors(self._inputs))
+        contents = self._changing.contents.within(tensors_among(self._inputs))
         self._restore_changing(Snapshot(records, contents))
 
     def restore(self) -> None:
         """Put everything back, also what the step itself does not change."""
-        self._whole.restore()
+        Snapshot(self._whole.records, self._whole.contents.changed()).restore()
         for record in self._generators:
             record.restore()
 

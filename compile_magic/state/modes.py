@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
@@ -43,7 +43,7 @@ def _switches() -> dict[str, _Switch]:
         "cudnn_deterministic": _attribute(torch.backends.cudnn, "deterministic"),
         "mkldnn": _attribute(torch.backends.mkldnn, "enabled"),
     }
-    for device in _AUTOCAST_DEVICES:
+    for device in AUTOCAST_DEVICES:
         switches[f"autocast_{device}"] = (
             functools.partial(torch.is_autocast_enabled, device),
             functools.partial(torch.set_autocast_enabled, device),
@@ -74,7 +74,7 @@ class Modes:
 
     @property
     def autocast(self) -> bool:
-        return any(self.values[f"autocast_{device}"] for device in _AUTOCAST_DEVICES)
+        return any(self.values[f"autocast_{device}"] for device in AUTOCAST_DEVICES)
 
     def changed(self, **values: Any) -> Modes:
         """A copy with some switches set; turning ``grad`` on also leaves inference mode."""

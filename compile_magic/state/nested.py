@@ -14,7 +14,7 @@ from compile_magic.state.reach import attributes
 _MAX_DEPTH = 8
 
 
-def _children(value: Any, name: str, objects: bool) -> Iterator[tuple[str, Any]]:
+def children(value: Any, name: str, objects: bool) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping):
         dotted = dataclasses.is_dataclass(value)  # Hugging Face's outputs are both
         for key, item in value.items():
@@ -42,7 +42,7 @@ def flatten(
     elif isinstance(value, torch.Tensor | bool | int | float | str):
         yield name, value
     elif depth < _MAX_DEPTH:
-        for child, item in _children(value, name, objects):
+        for child, item in children(value, name, objects):
             yield from flatten(item, child, objects=objects, depth=depth + 1)
 
 

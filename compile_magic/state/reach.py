@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import queue
 import sys
@@ -10,6 +11,7 @@ import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -53,6 +55,20 @@ class Variables:
     names: frozenset[str]
 
 
+class Via(Enum):
+    """How one object leads to another."""
+
+    VARIABLE = auto()
+    ATTRIBUTE = auto()
+    ITEM = auto()
+    OWN_DICT = auto()
+    OTHER = auto()
+
+
+Link = tuple[Via, Any, Any]
+"""The way, the name or key, and the object that it leads to."""
+
+
 def _names(code: types.CodeType) -> frozenset[str]:
     nested = (_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
     return frozenset(code.co_names).union(*nested)
@@ -89,46 +105,6 @@ def slots(value: Any) -> list[types.MemberDescriptorType]:
     ]
 
 
-def _function_parts(function: types.FunctionType) -> Iterator[Any]:
-    yield from function.__closure__ or ()
-    yield vars(function)
-    if is_users(function.__code__.co_filename):
-        yield from (function.__defaults__, function.__kwdefaults__)
-        yield Variables(function.__globals__, _names(function.__code__))
-
-
-def _parts(value: Any) -> Iterator[Any]:
-    if isinstance(value, Variables):
-        for name in value.names & value.scope.keys():
-            item = value.scope[name]
-            if isinstance(item, types.ModuleType) and is_users_module(item.__name__):
-                if vars(item) is not value.scope:  # as in ``config.count += 1``
-                    yield Variables(vars(item), value.names)
-            else:
-                yield item
-    elif isinstance(value, types.FunctionType):
-        yield from _function_parts(value)
-    elif isinstance(value, types.MethodType):
-        yield from (value.__self__, value.__func__)
-    elif isinstance(value, types.BuiltinMethodType):
-        yield value.__self__
-    elif isinstance(value, types.CellType):
-        try:
-            yield value.cell_contents
-        except ValueError:
-            return
-    elif isinstance(value, staticmethod | classmethod):
-        yield value.__func__
-    elif isinstance(value, property):
-        yield value.fget
-    elif isinstance(value, type):
-        if is_users_class(value):
-            yield from (item for name, item in vars(value).items() if name[:4] != "_abc")
-            yield from value.__bases__
-    else:
-        yield from _object_parts(value)
-
-
 def _loader_parts(loader: Any) -> Iterator[Any]:
     """What decides a loader's order and augmentation. Its data is only read, and may be huge."""
     own = vars(loader)
@@ -139,37 +115,101 @@ def _loader_parts(loader: Any) -> Iterator[Any]:
                 yield item
 
 
-def _object_parts(value: Any) -> Iterator[Any]:
+def _others(values: Iterable[Any]) -> Iterator[Link]:
+    return ((Via.OTHER, index, value) for index, value in enumerate(values))
+
+
+def _function_links(function: types.FunctionType) -> Iterator[Link]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        yield Via.VARIABLE, name, cell
+    yield Via.OWN_DICT, None, vars(function)
+    if is_users(function.__code__.co_filename):
+        yield Via.ATTRIBUTE, "__defaults__", function.__defaults__
+        yield Via.ATTRIBUTE, "__kwdefaults__", function.__kwdefaults__
+        yield Via.OTHER, None, Variables(function.__globals__, _names(function.__code__))
+
+
+def links(value: Any) -> Iterator[Link]:
+    """The objects that one object refers to, as far as they are ours to follow."""
+    if isinstance(value, Variables):
+        for name in sorted(value.names & value.scope.keys()):
+            item = value.scope[name]
+            if isinstance(item, types.ModuleType) and is_users_module(item.__name__):
+                if vars(item) is not value.scope:  # as in ``config.count += 1``
+                    yield Via.OTHER, name, Variables(vars(item), value.names)
+            else:
+                yield Via.VARIABLE, name, item
+    elif isinstance(value, types.FunctionType):
+        yield from _function_links(value)
+    elif isinstance(value, types.MethodType):
+        yield from _others((value.__self__, value.__func__))
+    elif isinstance(value, types.BuiltinMethodType):
+        yield Via.OTHER, None, value.__self__
+    elif isinstance(value, types.CellType):
+        with contextlib.suppress(ValueError):
+            yield Via.OTHER, None, value.cell_contents
+    elif isinstance(value, staticmethod | classmethod):
+        yield Via.OTHER, None, value.__func__
+    elif isinstance(value, property):
+        yield Via.OTHER, None, value.fget
+    elif isinstance(value, type):
+        if is_users_class(value):
+            own = vars(value).items()
+            yield from ((Via.ATTRIBUTE, name, item) for name, item in own if name[:4] != "_abc")
+            yield from _others(value.__bases__)
+    else:
+        yield from _object_links(value)
+
+
+def _object_links(value: Any) -> Iterator[Link]:
     if isinstance(value, dict):
         if "__builtins__" in value:  # a whole namespace; functions name the parts they use
             return
-        yield from list(dict.keys(value))
-        yield from list(dict.values(value))
-    elif isinstance(value, list | tuple | set | frozenset | collections.deque):
-        yield from list(value)
+        for key, item in list(dict.items(value)):
+            if type(key) not in _ATOMS:
+                yield Via.OTHER, id(key), key
+            yield Via.ITEM, key, item
+    elif isinstance(value, list | tuple | collections.deque):
+        yield from ((Via.ITEM, index, item) for index, item in enumerate(list(value)))
+    elif isinstance(value, set | frozenset):
+        yield from _others(list(value))
     elif isinstance(value, functools.partial):
-        yield from (value.func, value.args, value.keywords)
+        yield from ((Via.ATTRIBUTE, n, getattr(value, n)) for n in ("func", "args", "keywords"))
     elif isinstance(value, torch.Tensor) and value.is_leaf:
-        yield value.grad
+        yield Via.ATTRIBUTE, "grad", value.grad
     elif isinstance(value, torch.utils.data.DataLoader):
-        yield from _loader_parts(value)
+        yield from _others(_loader_parts(value))
     if type(value).__module__ != "builtins" or isinstance(value, torch.nn.Module):
-        yield attributes(value)
-        yield type(value)
-        yield from (getattr(value, member.__name__, None) for member in slots(value))
+        yield Via.OWN_DICT, None, attributes(value)
+        yield Via.OTHER, "type", type(value)
+        for name in (member.__name__ for member in slots(value)):
+            yield Via.ATTRIBUTE, name, getattr(value, name, None)
+
+
+def key_of(value: Any) -> Any:
+    """Equal for one and the same object. ``Variables`` are made anew on each visit."""
+    return (id(value.scope), value.names) if isinstance(value, Variables) else id(value)
+
+
+def walk(
+    roots: Iterable[Link], skip: Callable[[Any], bool] | None = None
+) -> Iterator[tuple[Any, Link]]:
+    """Each object once, the nearest first, with the object and the link that led to it."""
+    seen: dict[Any, Any] = {}
+    todo: collections.deque[tuple[Any, Iterable[Link]]] = collections.deque([(None, roots)])
+    while todo:
+        holder, found = todo.popleft()
+        for link in found:
+            value = link[2]
+            if type(value) in _ATOMS or isinstance(value, types.ModuleType):
+                continue
+            if (key := key_of(value)) in seen or (skip and skip(value)):
+                continue
+            seen[key] = value
+            yield holder, link
+            todo.append((value, links(value)))
 
 
 def reachable(roots: Iterable[Any], skip: Callable[[Any], bool] | None = None) -> list[Any]:
     """Every object that the roots lead to, once each, but for those past a ``skip``."""
-    found: dict[Any, Any] = {}
-    todo = list(roots)
-    while todo:
-        value = todo.pop()
-        if type(value) in _ATOMS or isinstance(value, types.ModuleType):
-            continue
-        key = (id(value.scope), value.names) if isinstance(value, Variables) else id(value)
-        if key in found or (skip and skip(value)):
-            continue
-        found[key] = value
-        todo.extend(_parts(value))
-    return list(found.values())
+    return [link[2] for _, link in walk(_others(roots), skip)]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from compile_magic.compiler.captured import Capture
 from compile_magic.integrations import accelerate
 from compile_magic.state.modes import Modes
 
@@ -57,6 +58,8 @@ class Step:
     has_run: bool = True
     """False if no plain run has initialised lazy modules and optimizer state."""
     notes: list[str] = field(default_factory=list)
+    own_compiles: Capture | None = None
+    """What the cell's plain run compiled."""
 
 
 @dataclass(frozen=True)

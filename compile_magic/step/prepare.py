@@ -11,13 +11,14 @@ from typing import Any, Literal
 
 import torch
 
-from compile_magic.compiler.dynamo.frames import original, uncompiled
+from compile_magic.compiler.dynamo.frames import compiled_parts, original
 from compile_magic.compiler.eager_trace import Activity, EagerRun
 from compile_magic.compiler.features import Unavailable
 from compile_magic.errors import CompileMagicError, StepError, first_line
 from compile_magic.integrations import transformers
 from compile_magic.runtime import interrupts
 from compile_magic.runtime.devices import CPU
+from compile_magic.runtime.patching import replaced_item
 from compile_magic.runtime.ranks import Ranks
 from compile_magic.state import iterators
 from compile_magic.state.guard import StateGuard
@@ -26,6 +27,7 @@ from compile_magic.step import targets as targeting
 from compile_magic.step.added_backward import with_backward
 from compile_magic.step.definition import Step
 from compile_magic.step.names import names_of
+from compile_magic.step.own_compiled_code import OwnCompiledCode, own_compiled_code
 from compile_magic.step.refusals import refusing
 from compile_magic.step.targets import Target
 
@@ -44,6 +46,7 @@ class PreparedStep:
     accelerators: list[torch.device]
     ranks: Ranks
     is_random: bool
+    own_compiled: OwnCompiledCode | None
     changes_state: bool
     """On any rank."""
     scaler_skips: bool
@@ -149,9 +152,10 @@ def prepare(step: Step, *, train: bool, ranks: Ranks) -> Iterator[PreparedStep]:
     with contextlib.ExitStack() as stack:
         objects = reachable([*step.inputs, *step.state])
         stack.enter_context(refusing(step, objects))
-        stack.enter_context(uncompiled(objects))
+        parts = [*compiled_parts(objects), *transformers.automatic_compiles(objects)]
+        for part in parts:
+            stack.enter_context(replaced_item(part.table, part.name, part.plain))
         stack.enter_context(iterators.protected(objects))
-        stack.enter_context(transformers.no_automatic_compile(objects))
         outer, added = None, False
         if train or not step.has_run:
             # One call first, so that lazy modules and optimizer state are not made in each repeat.
@@ -192,6 +196,7 @@ def prepare(step: Step, *, train: bool, ranks: Ranks) -> Iterator[PreparedStep]:
         if eager_run.whole.generator is not None:
             targets = [_with_prefill(target, step, guard) for target in targets]
         accelerators = {d: n for d, n in eager_run.devices.items() if d.type not in ("cpu", "meta")}
+        guard.expect_any_write()
         yield PreparedStep(
             step=step,
             guard=guard,
@@ -202,6 +207,7 @@ def prepare(step: Step, *, train: bool, ranks: Ranks) -> Iterator[PreparedStep]:
             accelerators=list(accelerators),
             ranks=ranks,
             is_random=is_random,
+            own_compiled=own_compiled_code(step, objects, parts, eager_run, targets),
             changes_state=ranks.any(guard.step_changes_state),
             scaler_skips=scaler_skips,
             unavailable=unavailable,

@@ -38,9 +38,14 @@ class Target:
         return decoding_with(compiled, self.callee.forward) if self.eager_prefill else compiled
 
     @property
+    def eager(self) -> Callable[..., Any]:
+        function: Callable[..., Any] = self.callee if self.call is not None else self.callee.forward
+        return function
+
+    @property
     def function(self) -> Callable[..., Any]:
         """What is handed to ``torch.compile``."""
-        function: Callable[..., Any] = self.callee if self.call is not None else self.callee.forward
+        function = self.eager
         if not self.needs_frame:
             return function
         return functools.wraps(function, updated=())(_own_frame(function))

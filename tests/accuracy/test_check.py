@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from compile_magic.accuracy.values import Tolerance, against_float64, judge
+from compile_magic.accuracy.structure import Pair
+from compile_magic.accuracy.values import Tolerance, Yardstick, against_eager
+from compile_magic.measure.checked import Kind
 from tests.training.models import BERT, EAGER, INDUCTOR, SKEWED
 
 SPOILING = """
@@ -154,8 +156,8 @@ def test_every_repeat_sees_the_first_inputs(shell, cell):
     """)
     assert shell.bench(cell, EAGER).variant.accuracy.passed
     values = shell["seen"].getvalue().split()
-    assert len(values) > 5
-    assert len(set(values)) == 1
+    assert len(set(values[:10])) == 1  # then come the check's steps in a row
+    assert len(values) > 10
 
 
 def test_an_error_that_an_argmax_would_hide(shell):
@@ -239,5 +241,6 @@ def test_a_running_mean_near_zero_is_judged_by_its_deviation(shell, error, statu
 @pytest.mark.parametrize(("error", "passed"), [(2e-6, None), (1e-3, False)])
 def test_a_value_that_is_all_rounding_cannot_be_told_unless_far_off(error, passed):
     exact, eager, compiled = torch.zeros(8).double(), torch.full([8], 1e-7), torch.full([8], error)
-    check = judge("bias.grad", compiled, eager, Tolerance())
-    assert against_float64(check, compiled, eager, [exact]).passed is passed
+    pair = Pair("bias.grad", Kind.GRADIENT, compiled, eager)
+    first, _ = against_eager(pair, Tolerance())
+    assert Yardstick(pair, first, exact).judged().result.passed is passed

@@ -106,11 +106,12 @@ def test_two_inputs_are_listed_and_can_be_named(shell):
         "model.layer = torch.compile(model.layer, backend=counting)",
     ],
 )
-def test_a_compiled_model_is_timed_against_true_eager(shell, compiling):
+def test_a_compiled_model_is_timed_eager_and_as_typed(shell, compiling):
     shell.run(SETUP + compiling + "\nmodel(x)\ngraphs_run.clear()")
     ran = shell.bench("model(x)", EAGER)
     assert (ran.variant.status, ran.variant.backend) == ("ok", "eager")
-    assert len(shell["graphs_run"]) == 1  # the plain run's, and none of the repeats'
+    assert ran.report.eager.median_s
+    assert ran.report.as_typed.accuracy.passed
 
 
 @pytest.mark.slow

@@ -81,3 +81,12 @@ def test_a_sweeps_unchecked_point_is_told_by_its_field_whatever_its_words(comman
 
     ran = command("compare", swept("old.json", True), swept("new.json", False))
     assert (ran.status, "no longer checked" in ran.out) == (1, True)
+
+
+def test_speed_ups_over_different_baselines_are_never_compared(command):
+    old = saved("old.json", variant(1.0, 40.0))
+    replace(load(saved("new.json", variant(1.0, 1.02))), baseline="as_typed").save("new.json")
+    ran = command("compare", old, "new.json")
+    assert (ran.status, "different baselines: eager, then as typed" in ran.out) == (0, True)
+    ran = command("compare", old, "new.json", "--metric", "speedup")
+    assert (ran.status, "--metric time" in ran.err) == (2, True)

@@ -6,6 +6,7 @@ from compile_magic.compiler.captured import Capture, Graph, Provenance, SourceOp
 from compile_magic.compiler.inductor.wrapper import parse
 from compile_magic.compiler.observed import DeviceKernel, Launched, Span, Trace, TracedOp
 from compile_magic.explain.benchmark import explain
+from compile_magic.measure.checked import Check, Judgement, Kind, Value
 from compile_magic.measure.measurements import (
     CompiledProfile,
     EagerMeasurements,
@@ -14,7 +15,7 @@ from compile_magic.measure.measurements import (
     VariantMeasurements,
 )
 from compile_magic.measure.timing import Samples, WarmUp
-from compile_magic.report.model import Accuracy, Environment
+from compile_magic.report.model import Environment
 from tests.compiler.recordings import wrapper
 
 PRODUCT, NORM = ("net.py", 7), ("net.py", 8)
@@ -58,7 +59,9 @@ def measurements(compiled_s=1.0, *, ops=None, step=None, device="cuda:0", run=No
     fields = {
         "samples": samples(compiled_s),
         "warm_up": WarmUp(compiled_s, 10.0),
-        "accuracy": Accuracy(passed=True),
+        "check": Check(
+            values=[Value(name="output", kind=Kind.OUTPUT, result=Judgement.CLOSE, dtype="float32")]
+        ),
     }
     facts = StepFacts(code="model(x)", targets={"model": False}, on_accelerator=device != "cpu")
     return Measurements(

@@ -8,18 +8,21 @@ import pytest
 from compile_magic.compiler.captured import Break, Capture, Disabled, Recompiled, Switch
 from compile_magic.compiler.observed import DeviceKernel
 from compile_magic.explain.benchmark import explain
+from compile_magic.measure.checked import Check, Judgement, Kind, Value
 from compile_magic.measure.measurements import Failure, Stop
-from compile_magic.report.model import Accuracy, TrainingSplit, Tuning
+from compile_magic.measure.timing import Samples
+from compile_magic.report.model import TrainingSplit, Tuning
 from tests.compiler.recordings import trace
 from tests.explain.measured import NORM, measurements, op, profiled, report_of
 
 COPY = DeviceKernel("Memcpy DtoD (Device -> Device)", 0.5, None, False)
 FLOAT32 = {"float_dtypes": frozenset({"float32"}), "matmul_precision": "highest"}
+WRONG = Value(name="output", kind=Kind.OUTPUT, result=Judgement.DIFFERS, details=(3, 8))
 BRANCH = Break("Data-dependent branching", ("net.py", 3))
 CASES = {
     "a wrong answer": (
-        measurements(status="mismatch", accuracy=Accuracy(passed=False, reason="It differs.")),
-        ["It differs.", "--backend eager,aot_eager,inductor"],
+        measurements(status="mismatch", check=Check(values=[WRONG])),
+        ["output: 3 of 8 values differ.", "--backend eager,aot_eager,inductor"],
     ),
     "a graph break": (
         measurements(status="partial", capture=Capture(breaks=[BRANCH])),
@@ -125,3 +128,15 @@ def test_a_real_replay_shows_that_cuda_graphs_ran():
     graphs = report_of(wants_cuda_graphs=True, **fields).variants[0].cuda_graphs
     assert (graphs.used, graphs.reason) == (True, "They launched 3 of 4 kernels.")
     assert graphs.copy_s == recorded.kernels[0].time_s
+
+
+def test_noise_gets_one_warning_however_much_it_spoils():
+    run = measurements(1.0, **profiled(3.0, 1.0))
+    noisy = replace(run.eager, samples=Samples(1, [0.02, 0.1, 0.01, 0.2]))
+    variant = replace(run.variants[0], samples=Samples(1, [0.01] * 4)).against(noisy)
+    report = explain(replace(run, eager=noisy, variants=[variant])).report
+    (warning,) = [
+        note.text for note in report.notes + report.variants[0].notes if note.level == "warning"
+    ]
+    assert report.variants[0].verdict == "inconclusive"
+    assert all(words in warning for words in ("noisy", "only 4 rounds", "disturbed"))

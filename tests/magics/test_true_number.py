@@ -161,11 +161,20 @@ def test_shapes_that_vary_in_a_loop_are_listed_as_recompiles(shell):
     ],
 )
 def test_the_baseline_of_a_compiled_model_is_truly_eager(shell, wrap):
-    shell.run(COUNTING + f"m = nn.Sequential(nn.Linear(4, 4), nn.ReLU())\n{wrap}")
-    shell.run("x = torch.ones(4)\nm(x);")
-    once = len(shell["calls"])
-    assert shell.bench("m(x)").variant.status == "ok"
-    assert len(shell["calls"]) == 2 * once  # the cell's plain run, and no repeat
+    shell.run("""
+        import time
+        def counting(graph, inputs):
+            graphs.append(graph)
+            return lambda *args: (time.sleep(0.05), graph(*args))[1]
+        graphs, x, m = [], torch.ones(4), nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    """)
+    shell.run(f"{wrap}\nm(x);")
+    compiles = len(shell["graphs"])
+    report = shell.bench("m(x)").report
+    assert (report.variants[0].status, report.as_typed.accuracy.passed) == ("ok", True)
+    assert report.eager.median_s < 0.05 <= report.as_typed.median_s
+    assert report.baseline == ("as_typed" if wrap.startswith("m[0]") else "eager")
+    assert len(shell["graphs"]) == compiles
 
 
 def test_a_wrong_answer_shows_times_but_no_speedup(shell):

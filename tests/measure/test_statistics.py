@@ -52,3 +52,18 @@ def test_the_interval_holds_the_estimate_and_agrees_with_the_verdict(rounds):
 def test_break_even():
     assert break_even_calls(10.0, 0.75, 0.5) == 40
     assert break_even_calls(10.0, 0.5, 0.75) is None
+
+
+@pytest.mark.parametrize(
+    ("rounds", "call_s", "verdict"),
+    [
+        (4, 1e-3, "inconclusive"),
+        (9, 1e-3, "inconclusive"),
+        (10, 1e-3, "faster"),
+        (5, 9.0, "faster"),
+    ],
+)
+def test_no_verdict_comes_from_too_few_rounds(rounds, call_s, verdict):
+    generator = random.Random(2)
+    eager, compiled = noisy(generator, rounds, call_s), noisy(generator, rounds, call_s / 6)
+    assert compare(eager, compiled).verdict == verdict

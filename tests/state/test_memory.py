@@ -30,7 +30,7 @@ def _emptied(shell):
     torch.cuda.empty_cache()
 
 
-def test_inference_copies_no_weight(shell, monkeypatch):
+def test_inference_copies_no_weight_of_a_large_model(shell, monkeypatch):
     copied, save = [], Contents.save
 
     def noting(self, values, **options):
@@ -38,7 +38,7 @@ def test_inference_copies_no_weight(shell, monkeypatch):
         save(self, values, **options)
 
     monkeypatch.setattr(Contents, "save", noting)
-    shell.run("model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()")
+    shell.run("model = nn.Sequential(nn.Linear(4, 2**22), nn.BatchNorm1d(2**22)).eval()")
     shell.bench("with torch.no_grad():\n    model(torch.randn(2, 4))", EAGER)
     assert copied
     assert not set(map(id, copied)) & set(map(id, shell["model"].parameters()))

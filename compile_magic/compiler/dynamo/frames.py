@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from compile_magic.runtime import interrupts
-from compile_magic.runtime.patching import replaced
 
 
 def never_compile(function: Callable[..., Any]) -> None:
@@ -27,6 +28,12 @@ def is_compiled_entry(code: types.CodeType) -> bool:
     return code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py")
 
 
+def _is_inline_frame(callee: Any) -> bool:
+    """Dynamo calls a built-in module from a function of its own."""
+    filename = callee.__code__.co_filename if isinstance(callee, types.FunctionType) else ""
+    return filename.endswith("external_utils.py") and hasattr(callee, "__wrapped__")
+
+
 def original(callee: Any) -> Any:
     """What is left of a module, method or function with every ``torch.compile`` taken off."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
@@ -35,8 +42,10 @@ def original(callee: Any) -> Any:
             callee = callee._orig_mod
         elif isinstance(callee, types.FunctionType) and is_compiled_entry(callee.__code__):
             callee = vars(callee)["_torchdynamo_orig_callable"]
+            while _is_inline_frame(callee):
+                callee = callee.__wrapped__
             if getattr(callee, "__name__", "") in ("_wrapped_call_impl", "_call_impl"):
-                callee = callee.__self__
+                callee = getattr(inspect.unwrap(callee), "__self__", callee)
         elif isinstance(callee, types.MethodType):
             owner, function = original(callee.__self__), original(callee.__func__)
             if owner is not callee.__self__:
@@ -47,24 +56,30 @@ def original(callee: Any) -> Any:
     return callee
 
 
-@contextlib.contextmanager
-def uncompiled(objects: Iterable[Any]) -> Iterator[None]:
-    """For the block, take off what the user compiled inside these modules."""
-    with contextlib.ExitStack() as stack:
-        for module in objects:
-            if not isinstance(module, torch.nn.Module) or original(module) is not module:
-                continue
-            own = vars(module)
-            if own.get("_compiled_call_impl") is not None:
-                stack.enter_context(replaced(module, "_compiled_call_impl", None))
-            if "forward" in own and (forward := original(own["forward"])) is not own["forward"]:
-                stack.enter_context(replaced(module, "forward", forward))
-            children = own.get("_modules", {})
-            for name, child in list(children.items()):
-                if (inner := original(child)) is not child:
-                    stack.callback(children.__setitem__, name, child)
-                    children[name] = inner
-        yield
+@dataclass(frozen=True, eq=False)
+class CompiledPart:
+    """An entry that makes a step run compiled code, and the value that makes it eager."""
+
+    table: dict[str, Any]
+    name: str
+    compiled: Any
+    plain: Any
+    module: torch.nn.Module | None
+    """The one that it runs, if that is known."""
+
+
+def compiled_parts(objects: Iterable[Any]) -> Iterator[CompiledPart]:
+    for module in objects:
+        if not isinstance(module, torch.nn.Module) or original(module) is not module:
+            continue
+        own = vars(module)
+        if (call := own.get("_compiled_call_impl")) is not None:
+            yield CompiledPart(own, "_compiled_call_impl", call, None, module)
+        if "forward" in own and (forward := original(own["forward"])) is not own["forward"]:
+            yield CompiledPart(own, "forward", own["forward"], forward, module)
+        for name, child in (children := own.get("_modules", {})).items():
+            if (inner := original(child)) is not child:
+                yield CompiledPart(children, name, child, inner, inner)
 
 
 def import_compiler() -> None:

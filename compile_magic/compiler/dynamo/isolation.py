@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 
+from compile_magic.compiler.captured import Capture
 from compile_magic.compiler.features import Unavailable, optional
 
 _GENERATED = re.compile(
@@ -184,6 +185,16 @@ class Sandbox:
         self._met, self._swaps, self._graph_pools, self._modules = {}, [], {}, []
 
 
+def has_cuda_graphs() -> bool:
+    """Whether the user's own compiled code has recorded any."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    try:
+        pools = trees.get_obj(trees.local, "tree_manager_containers") if trees else {}
+        return any(pool.tree_manager for pool in pools.values())
+    except AttributeError:  # there is no telling, so assume the worse
+        return bool(torch.cuda.is_initialized())
+
+
 def _forget_module(cache: Any, module: types.ModuleType) -> None:
     if module in cache.modules and module not in cache.modules_no_attr.values():
         cache.modules.remove(module)
@@ -208,6 +219,13 @@ def leaving_no_trace(
             del backends[key]
         for scope, names in before:
             drop_names(scope, {n for n in scope.keys() - names if _GENERATED.match(n)}, unavailable)
+
+
+def drop_graphs(capture: Capture) -> None:
+    """Remove the globals under which Dynamo installed a capture's graphs."""
+    while capture.scopes:
+        name, scope = capture.scopes.popitem()
+        drop_names(scope, {name}, capture.unavailable)
 
 
 def drop_names(scope: dict[str, Any], names: set[str], unavailable: list[Unavailable]) -> None:

@@ -33,7 +33,7 @@ export function Summary({ report, variant, onVariant }: Props) {
           </Notice>
         ))}
       {variant === report.variants[0] && <Findings findings={report.findings} />}
-      {report.sweep && <SweepChart sweep={report.sweep} headline={report.summary} />}
+      {report.sweep && <SweepChart sweep={report.sweep} report={report} />}
       <TimingChart report={report} chosen={variant} onChoose={onVariant} />
       {variant && <Facts eager={report.eager} variant={variant} />}
       {variant?.snippet && counts(variant) && !staysEager(report) && (

@@ -2,7 +2,7 @@ import { scaleLinear, scalePoint } from 'd3-scale';
 
 import { count, dotted, orDash, ratio, seconds } from '../../format';
 import { LABELS } from '../../generated/labels';
-import type { Sweep, SweepPoint, SweepResult } from '../../generated/model';
+import type { Report, Sweep, SweepPoint, SweepResult } from '../../generated/model';
 import { intervalOf, isUnchecked, speedupOf, STATUS_LABELS, toneOf } from '../../report/status';
 import { largest } from '../../scale';
 import { Section } from '../../widgets/parts';
@@ -13,7 +13,8 @@ const SERIES_STYLES = 5;
 const MOST_X_LABELS = 8;
 
 /** Speed-up against the swept variable. Above the line at 1×, compiling pays. */
-export function SweepChart({ sweep, headline }: { sweep: Sweep; headline: string }) {
+export function SweepChart({ sweep, report }: { sweep: Sweep; report: Report }) {
+  const baseline = LABELS.baseline[report.baseline];
   const labels = [...new Set(sweep.points.flatMap((p) => p.results.map((each) => each.label)))];
   const columns: Column<SweepPoint>[] = [
     {
@@ -25,7 +26,11 @@ export function SweepChart({ sweep, headline }: { sweep: Sweep; headline: string
         </>
       ),
     },
-    { title: 'Eager', kind: 'figure', cell: (point) => orDash(point.eager_median_s, seconds) },
+    {
+      title: baseline.replace(/^./, (first) => first.toUpperCase()),
+      kind: 'figure',
+      cell: (point) => orDash(point.as_typed_median_s ?? point.eager_median_s, seconds),
+    },
     ...labels.map((label): Column<SweepPoint> => ({
       title: label,
       kind: 'figure',
@@ -35,9 +40,9 @@ export function SweepChart({ sweep, headline }: { sweep: Sweep; headline: string
   return (
     <Section
       title={`Speed-up against ${sweep.name}`}
-      hint={sweep.summary === headline ? '' : sweep.summary}
+      hint={sweep.summary === report.summary ? '' : sweep.summary}
     >
-      <Plot sweep={sweep} labels={labels} />
+      <Plot sweep={sweep} labels={labels} baseline={baseline} />
       <ul class="legend" aria-hidden="true">
         {labels.map((label, i) => (
           <li key={label} class={`series-${i % SERIES_STYLES}`}>
@@ -79,8 +84,14 @@ function Result({ result }: { result: SweepResult | undefined }) {
   );
 }
 
+interface PlotProps {
+  sweep: Sweep;
+  labels: string[];
+  baseline: string;
+}
+
 /** Horizontal places are percentages, so the chart fits any width without being measured. */
-function Plot({ sweep: { name, points }, labels }: { sweep: Sweep; labels: string[] }) {
+function Plot({ sweep: { name, points }, labels, baseline }: PlotProps) {
   const results = points.flatMap((point) => point.results);
   const top = largest([1.2, ...results.map((each) => intervalOf(each)?.[1] ?? speedupOf(each))]);
   const y = scaleLinear([0, top], [HEIGHT - 24, 8]).nice(4);
@@ -100,7 +111,7 @@ function Plot({ sweep: { name, points }, labels }: { sweep: Sweep; labels: strin
       ))}
       <line class="baseline" x1="0" x2="100%" y1={y(1)} y2={y(1)} />
       <text x="100%" y={y(1) + 13} text-anchor="end">
-        eager
+        {baseline}
       </text>
       {points.map(
         (point, i) =>

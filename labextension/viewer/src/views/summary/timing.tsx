@@ -15,11 +15,12 @@ interface Props {
 }
 
 /** Eager and each variant, in rank order: a bar to the median and a dot for each sample. */
-export function TimingChart({ report: { eager, variants }, chosen, onChoose }: Props) {
+export function TimingChart({ report, chosen, onChoose }: Props) {
+  const { eager, as_typed: typed, variants } = report;
   const isRanking = variants.length > 1;
   if (eager?.median_s == null && !isRanking) return null;
   // One slow sample must not squeeze the bars, so the axis stops at 1.5 times the slowest median.
-  const ends = [eager, ...variants].map((timing) => {
+  const ends = [eager, typed, ...variants].map((timing) => {
     const median = timing?.median_s ?? 0;
     return Math.max(median, Math.min(largest(timing?.samples_s ?? []), 1.5 * median));
   });
@@ -28,6 +29,7 @@ export function TimingChart({ report: { eager, variants }, chosen, onChoose }: P
   // The debug backend has the baseline's name.
   const isTaken = variants.some(({ label }) => label === 'eager');
   const baseline = LABELS.baseline[isTaken ? 'beside_eager_backend' : 'eager'];
+  const isTypedWrong = typed?.accuracy?.passed === false;
 
   return (
     <div class="timing" role="table" aria-label="Time per step">
@@ -36,7 +38,17 @@ export function TimingChart({ report: { eager, variants }, chosen, onChoose }: P
           <span role="rowheader">{baseline}</span>
           <Samples timing={eager} full={full} kind="eager" />
           <span role="cell" class="gain muted">
-            baseline
+            {report.baseline === 'eager' && 'baseline'}
+          </span>
+        </div>
+      )}
+      {typed && (
+        <div role="row">
+          <span role="rowheader">{LABELS.baseline.as_typed}</span>
+          <Samples timing={typed} full={full} kind={isTypedWrong ? 'void' : 'eager'} />
+          <span role="cell" class="gain muted">
+            {report.baseline === 'as_typed' && 'baseline'}
+            {isTypedWrong && <small class="bad">{STATUS_LABELS.mismatch}</small>}
           </span>
         </div>
       )}

@@ -1,0 +1,1 @@
+"""Wrong compiles and right ones, to score the check on."""

@@ -1,0 +1,269 @@
+"""Run steps on eager's track, and at a spread of their calls try the compiled code as well.
+
+The step always goes on from eager's result, so errors do not compound, and whatever happens
+between the calls, such as sampling or a scheduler, is outside the comparison.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from compile_magic.accuracy.call import Call, Function
+from compile_magic.accuracy.draws import Redo
+from compile_magic.accuracy.effects import Effects, Memory
+from compile_magic.accuracy.nearby_weights import is_movable
+from compile_magic.accuracy.stages import Judge, overflows
+from compile_magic.backends.as_typed import AsTyped, Stance
+from compile_magic.backends.protocol import Runner
+from compile_magic.compiler import backward, tensors
+from compile_magic.compiler.dynamo.frames import never_compile
+from compile_magic.compiler.eager_trace import in_backward
+from compile_magic.compiler.uncharted import unwatched
+from compile_magic.errors import CompileMagicError
+from compile_magic.measure.checked import Judgement, Kind, Value
+from compile_magic.runtime import interrupts
+from compile_magic.state.contents import Contents
+from compile_magic.state.nested import tensors_in
+from compile_magic.step.definition import RunStep
+from compile_magic.step.targets import Target
+
+Timed = Callable[[Callable[[], object]], bool]
+"""Runs some work, and says whether that ran the timed code and no other compiled code."""
+
+_MOST_NEW_SHAPES = 6
+_OVERFLOW_RETRIES = 2
+
+
+class CompiledCallFailed(Exception):
+    """The compiled code raised where eager did not. Its error is the cause."""
+
+
+class CheckFailed(BaseException):
+    """Carries an error out of the step. Not an Exception, so that the step cannot swallow it."""
+
+
+def _is_in_spread(number: int, step: int) -> bool:
+    """The first four calls and each power of two; in a later step, the first two."""
+    return number <= 2 if step > 1 else number <= 4 or not number & (number - 1)
+
+
+def _shapes(args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    found = tensors_in([*args, *kwargs.values()])
+    return torch.is_grad_enabled(), *((t.dtype, t.is_nested or t.shape) for t in found)
+
+
+@dataclass(eq=False)
+class _Waiting:
+    """A call that has been made, and the two ways to make it again."""
+
+    call: Call
+    target: Target
+    tested: Function
+    eager: Function
+    step: int
+    number: int
+    hooks: list[Any] = field(default_factory=list)
+
+
+class Track:
+    """Pass ``wrap`` to the runner's ``active``, then call ``step`` with the function it gives."""
+
+    def __init__(self, runner: Runner, judge: Judge, timed: Timed, *, cuda_graphs: bool) -> None:
+        self._runner, self._prepared = runner, runner.prepared
+        self._judge, self._timed, self._cuda_graphs = judge, timed, cuda_graphs
+        self._as_typed = isinstance(runner, AsTyped)
+        self._stance: Stance = runner.stance if isinstance(runner, AsTyped) else "default"
+        self.values: dict[str, Value] = {}
+        """By name, the worst that each has come out."""
+        self.steps = self.calls = self.timed_calls = 0
+        self._numbers: collections.Counter[str] = collections.Counter()
+        self._shapes: set[tuple[Any, ...]] = set()
+        self._new_shapes = 0
+        self._waiting: list[_Waiting] = []
+        self._last_outputs: dict[str, dict[str, torch.Tensor]] = {}
+
+    @property
+    def has_fault(self) -> bool:
+        return any(value.result.passed is False for value in self.values.values())
+
+    def step(self, run: RunStep) -> None:
+        """Eager's own errors pass through."""
+        self.steps += 1
+        self._numbers.clear()
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                interrupts.allowed(run)
+                with self._apart():
+                    self._flush(self._waiting)
+        finally:
+            for waiting in self._waiting:
+                _remove(waiting.hooks)
+            self._waiting = []
+
+    @contextlib.contextmanager
+    def _apart(self) -> Iterator[None]:
+        """Our own work inside the step."""
+        try:
+            with unwatched(), self._runner.unwrapped():
+                yield
+        except CompileMagicError:
+            raise
+        except Exception as error:
+            raise CheckFailed from error
+
+    def wrap(self, target: Target, tested: Function) -> Function:
+        own = target.eager
+
+        def tracked(*args: Any, **kwargs: Any) -> Any:
+            if backward.is_traced() or not self._is_chosen(target, args, kwargs):
+                with self._runner.unwrapped():
+                    return own(*args, **kwargs)
+            with self._apart():
+                if not in_backward():
+                    self._flush([waiting for waiting in self._waiting if waiting.call.incoming])
+                label = f"{target.name} output" if len(self._prepared.targets) > 1 else "output"
+                call = Call(self._prepared, target, label, args, kwargs)
+            waiting = _Waiting(
+                call,
+                target,
+                tested,
+                tested if self._as_typed else own,
+                self.steps,
+                self._numbers[target.name],
+            )
+            with self._runner.unwrapped():
+                result = own(*args, **kwargs)
+            with self._apart():
+                self._returned(waiting, result)
+            return result
+
+        never_compile(tracked)
+        return functools.update_wrapper(tracked, own, updated=())
+
+    def _is_chosen(self, target: Target, args: Any, kwargs: dict[str, Any]) -> bool:
+        self._numbers[target.name] += 1
+        shapes = target.name, *_shapes(args, kwargs)
+        is_new = shapes not in self._shapes and self._new_shapes < _MOST_NEW_SHAPES
+        in_spread = _is_in_spread(self._numbers[target.name], self.steps)
+        chosen = self._judge.ranks.any(in_spread or is_new) and not self._judge.ranks.any(
+            self.has_fault
+        )
+        self._new_shapes += chosen and not in_spread
+        self._shapes |= {shapes} if chosen else set()
+        return chosen
+
+    def _returned(self, waiting: _Waiting, result: Any) -> None:
+        """A call that the backward pass may reach waits for the gradients that it sends."""
+        call = waiting.call
+        for name, _, value, _ in call.results(result) if self._prepared.kind == "training" else ():
+            if isinstance(value, torch.Tensor) and value.grad_fn is not None:
+                waiting.hooks.append(value.register_hook(functools.partial(_keep, call, name)))
+        if waiting.hooks:
+            self._waiting.append(waiting)
+        elif not in_backward():
+            self._check(waiting, None if self._as_typed else call.effects_of(result))
+
+    def _flush(self, ready: list[_Waiting]) -> None:
+        for waiting in list(ready):
+            self._waiting.remove(waiting)
+            _remove(waiting.hooks)
+            if not self._judge.ranks.any(self.has_fault):
+                self._check(waiting, None)
+
+    def _check(self, waiting: _Waiting, expected: Effects | None) -> None:
+        call, ran_timed = waiting.call, []
+
+        def run_compiled(*args: Any, **kwargs: Any) -> Any:
+            results = []
+            with torch.compiler.set_stance(self._stance):
+                try:
+                    ran_timed.append(
+                        self._timed(lambda: results.append(waiting.tested(*args, **kwargs)))
+                    )
+                except (CompileMagicError, torch.OutOfMemoryError):
+                    raise
+                except Exception as error:
+                    raise CompiledCallFailed from error
+            return results[0]
+
+        compiled = functools.partial(call.again, run_compiled)
+        eager = functools.partial(call.again, waiting.eager)
+        with interrupts.held(), call.rewound():
+            expected = expected or self._without_overflow(call, eager)
+            actual = compiled()
+            values = self._judge.of_call(call, compiled, eager, actual, expected)
+            values += self._overwritten(waiting.target.name, actual, compiled)
+            is_due = (waiting.step, waiting.number) == (2, 1) and self._judge.is_coarse
+            if is_due and not self._judge.ranks.any(expected.drew or not call.incoming):
+                values += self._judge.of_moved_weights(call, compiled, eager)
+        self.calls += 1
+        self.timed_calls += ran_timed[0]
+        for value in values:
+            value = replace(value, step=waiting.step, call=waiting.number)
+            self.values[value.name] = max(self.values.get(value.name, value), value, key=_weight)
+
+    def _without_overflow(self, call: Call, eager: Redo) -> Effects:
+        """A scaler's first gradients overflow on purpose. Scaled down, they can be compared."""
+        expected = eager()
+        for _ in range(
+            _OVERFLOW_RETRIES * (torch.float16 in self._prepared.eager_run.float_dtypes)
+        ):
+            if not self._judge.ranks.any(overflows(expected, self._judge.eps)):
+                break
+            call.incoming = {name: g.nan_to_num(0.0) / 256 for name, g in call.incoming.items()}
+            expected = eager()
+        return expected
+
+    def _overwritten(self, target: str, actual: Effects, compiled: Redo) -> list[Value]:
+        """Outputs in the memory of the last call's. CUDA graphs do that, but refuse a read."""
+        if self._cuda_graphs:
+            return []
+        fresh = {
+            n: t for n, t in actual.live.items() if n in actual.aliases and not actual.aliases[n]
+        }
+        earlier = Memory(self._last_outputs.get(target, {}).items())
+        self._last_outputs[target] = fresh
+        shared = {n: t for n, t in fresh.items() if earlier.sharing(t) and is_movable(t)}
+        if not self._judge.ranks.any(bool(shared)):
+            return []
+        # A constant is shared too, but no call writes to it.
+        (saved := Contents()).save(shared.values())
+        try:
+            for window in (w for tensor in shared.values() for w in tensors.byte_windows(tensor)):
+                window.bitwise_not_()
+            spoilt = saved.renewed()
+            compiled(backward=False)
+            written = spoilt.changed()
+        finally:
+            saved.restore()
+        return [
+            Value(name=name, kind=Kind.OUTPUT, result=Judgement.OVERWRITTEN)
+            for name, tensor in shared.items()
+            if written.covers(tensor)
+        ]
+
+
+def _keep(call: Call, name: str, gradient: torch.Tensor | None) -> None:
+    if gradient is not None and name not in call.incoming:
+        is_broadcast = gradient.layout == torch.strided and not all(gradient.stride())
+        call.incoming[name] = gradient.detach() if is_broadcast else gradient.detach().clone()
+
+
+def _remove(hooks: list[Any]) -> None:
+    for hook in hooks:
+        hook.remove()
+
+
+def _weight(value: Value) -> tuple[int, bool, float]:
+    """A fault outweighs a doubt, that a match, and that a call which showed nothing."""
+    passed = value.result.passed
+    rank = 3 if passed is False else 2 if value.result is Judgement.RANDOM else 1 if passed else 0
+    is_own_state = value.result is not Judgement.STALE
+    return rank, is_own_state, value.relative_error or 0.0

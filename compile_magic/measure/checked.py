@@ -1,0 +1,127 @@
+"""What the check found, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Kind(Enum):
+    OUTPUT = auto()
+    GRADIENT = auto()
+    STATE = auto()
+    """Something that the call changed or stored."""
+
+
+class Judgement(Enum):
+    """Those that pass, those that cannot be told, and the faults."""
+
+    CLOSE = auto()
+    WITHIN_ROUNDING = auto()
+    AT_NEARBY_WEIGHTS = auto()
+    ZEROS_FOR_NONE = auto()
+
+    EMPTY = auto()
+    NOT_FINITE = auto()
+    ALL_ROUNDING = auto()
+    OVERFLOWS = auto()
+    VARIES = auto()
+    RANDOM = auto()
+
+    ONLY_EAGER = auto()
+    ONLY_COMPILED = auto()
+    BECAME = auto()
+    """A Python value, a type, a dtype or a shape."""
+    DETACHED = auto()
+    ALIASES = auto()
+    NO_LONGER_ALIASES = auto()
+    OVERWRITTEN = auto()
+    CLOBBERED = auto()
+    NAN_DIFFERS = auto()
+    DIFFERS = auto()
+    BEYOND_ROUNDING = auto()
+    SCALED = auto()
+    STALE = auto()
+    NEVER_VARIES = auto()
+    OTHER_DISTRIBUTION = auto()
+    OTHER_MASK = auto()
+
+    @property
+    def passed(self) -> bool | None:
+        if self.value <= Judgement.ZEROS_FOR_NONE.value:
+            return True
+        return None if self.value <= Judgement.RANDOM.value else False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Value:
+    """One output, gradient or piece of state, in the call where it came out worst."""
+
+    name: str
+    kind: Kind
+    result: Judgement
+    details: tuple[float | str, ...] = ()
+    """The figures or names that go with the result."""
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+    max_abs_error: float | None = None
+    relative_error: float | None = None
+    step: int = 1
+    call: int = 1
+
+
+class Draws(Enum):
+    """How the random numbers inside the calls were dealt with."""
+
+    NONE = auto()
+    EAGERS = auto()
+    """The timed code drew the same ones."""
+    SECOND_COMPILE = auto()
+    DROPOUT_OFF = auto()
+    """Also in a second compile."""
+    SKIPPED = auto()
+
+
+class Gap(Enum):
+    """Why the check is not whole."""
+
+    CHECK_FAILED = auto()
+    SECOND_COMPILE_FAILED = auto()
+    LATER_CALL_FAILED = auto()
+    TIMED_CODE_NOT_REACHED = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    values: Sequence[Value] = ()
+    steps: int = 1
+    calls: int = 1
+    draws: Draws = Draws.NONE
+    gap: Gap | None = None
+    error: str = ""
+    """The one behind the gap."""
+    stopped_by: str | None = None
+    """Eager's error, if that ended the steps in a row early."""
+    fails_on_another_rank: bool = False
+    drops_casts: bool = False
+    """Whether the call rounds by a cast of its own, which Inductor may leave out."""
+
+    def of_kind(self, kind: Kind) -> list[Value]:
+        return [value for value in self.values if value.kind is kind]
+
+    @property
+    def evidence(self) -> list[list[Value]]:
+        """The groups in each of which some tensor must match: the result, and any gradients."""
+        tensors = {kind: [v for v in self.of_kind(kind) if v.dtype] for kind in Kind}
+        gradients = [tensors[Kind.GRADIENT]] if tensors[Kind.GRADIENT] else []
+        return [tensors[Kind.OUTPUT] or tensors[Kind.STATE], *gradients]
+
+    @property
+    def passed(self) -> bool | None:
+        results = {value.result for value in self.values}
+        if self.fails_on_another_rank or any(result.passed is False for result in results):
+            return False
+        if self.gap is not None or Judgement.RANDOM in results:
+            return None
+        return all(any(v.result.passed for v in group) for group in self.evidence) or None
