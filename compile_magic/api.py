@@ -16,6 +16,8 @@ from compile_magic.compiler.dynamo.frames import original
 from compile_magic.errors import SettingsError, StepError
 from compile_magic.report.files import check_destination
 from compile_magic.report.model import Report
+from compile_magic.runtime.progress import silent
+from compile_magic.runtime.progress_line import with_forecasts
 from compile_magic.settings import Settings
 from compile_magic.settings.flags import flags_of
 from compile_magic.state.guard import StateGuard
@@ -95,7 +97,8 @@ def bench(
         with StateGuard([], []):  # making the inputs may draw random numbers
             yield _step(name, target, args(value), kwargs, variables)
 
-    result = run_as_asked(StepSource(as_given, at), parsed, configs)
+    progress = silent if parsed.quiet else with_forecasts(silent)
+    result = run_as_asked(StepSource(as_given, at), parsed, configs, progress)
     report = HISTORY.add(result.run).report
     if parsed.save is not None and result.rank == 0:
         report.save(parsed.save)

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -21,11 +20,12 @@ from compile_magic.measure.checked import Kind
 from compile_magic.runtime import interrupts
 from compile_magic.runtime.devices import CPU
 from compile_magic.runtime.patching import ABSENT
-from compile_magic.runtime.user_code import is_users, is_users_class
+from compile_magic.runtime.user_code import home_of, is_users, is_users_class
+from compile_magic.state import threads
 from compile_magic.state.contents import Contents
 from compile_magic.state.modes import AUTOCAST_DEVICES, Modes
 from compile_magic.state.paths import Paths
-from compile_magic.state.reach import Variables, Via, key_of, links, slots
+from compile_magic.state.reach import Variables, Via, assign, is_array, key_of, links, slots
 from compile_magic.state.records import Record, history_records
 from compile_magic.state.snapshot import Snapshot, global_generators, tensors_among
 from compile_magic.step.prepare import PreparedStep
@@ -126,7 +126,7 @@ class Call:
     def _is_private(self, holder: Any) -> bool:
         way = list(self._paths.holders(holder))
         owner = next((item for item in way if not isinstance(item, dict | list | set)), None)
-        is_librarys = type(owner).__module__ != "builtins" and not is_users_class(type(owner))
+        is_librarys = home_of(type(owner)) != "builtins" and not is_users_class(type(owner))
         is_variable = isinstance(owner, Variables | types.SimpleNamespace)
         is_bookkeeping = isinstance(owner, torch.Tensor | types.FunctionType | types.CellType)
         if isinstance(owner, types.CellType):
@@ -138,8 +138,7 @@ class Call:
     def _stored(self, records: Iterable[Record]) -> Iterator[tuple[str, Any, Any, bool]]:
         """Each entry that is another object than before: its name, old and new value, privacy."""
         for holder in {key_of(record.subject): record.subject for record in records}.values():
-            numpy = sys.modules.get("numpy")
-            if numpy and isinstance(holder, numpy.ndarray):
+            if is_array(holder) and not holder.dtype.hasobject:
                 yield self._paths.of(holder) + IN_PLACE, holder, holder, False
             if (old := self._links.get(key_of(holder))) is None:
                 continue
@@ -147,7 +146,7 @@ class Call:
             for via, key in {**old, **new}:
                 pair = old.get((via, key), ABSENT), new.get((via, key), ABSENT)
                 is_entry = via is not Via.OTHER or isinstance(holder, types.CellType)
-                if is_entry and pair[0] is not pair[1]:
+                if is_entry and pair[0] is not pair[1] and not threads.leaves_alone(holder, key):
                     yield self._paths.inside(holder, via, key), *pair, self._is_private(holder)
 
     def results(self, result: Any) -> Iterator[tuple[str, Kind, Any, bool]]:
@@ -206,7 +205,7 @@ class Call:
         for holder in self._paths.objects if cuts else ():
             for (via, key), item in self._links.get(key_of(holder), {}).items():
                 if (cut := swapped(item)) is not item:
-                    _assign(holder, via, key, cut)
+                    assign(holder, via, key, cut)
         return swapped(self._args), {key: swapped(value) for key, value in self._kwargs.items()}
 
     def _backward(self, effects: Effects, gradients: dict[str, Any]) -> None:
@@ -270,14 +269,3 @@ def _like(gradient: torch.Tensor, root: torch.Tensor) -> torch.Tensor:
     return gradient.to(
         root.dtype, copy=all(gradient.stride()) if gradient.layout == torch.strided else True
     )
-
-
-def _assign(holder: Any, via: Via, key: Any, value: Any) -> None:
-    if isinstance(holder, Variables):
-        holder.scope[key] = value
-    elif isinstance(holder, types.CellType):
-        holder.cell_contents = value
-    elif isinstance(holder, dict) and via is Via.ITEM:
-        dict.__setitem__(holder, key, value)
-    elif via is Via.ITEM:
-        holder[key] = value

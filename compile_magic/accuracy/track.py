@@ -24,6 +24,7 @@ from compile_magic.backends.as_typed import AsTyped, Stance
 from compile_magic.backends.protocol import Runner
 from compile_magic.compiler import backward, tensors
 from compile_magic.compiler.dynamo.frames import never_compile
+from compile_magic.compiler.dynamo.switches import eagerly
 from compile_magic.compiler.eager_trace import in_backward
 from compile_magic.compiler.uncharted import unwatched
 from compile_magic.errors import CompileMagicError
@@ -98,7 +99,7 @@ class Track:
         self.steps += 1
         self._numbers.clear()
         try:
-            with torch.compiler.set_stance("force_eager"):
+            with eagerly():
                 interrupts.allowed(run)
                 with self._apart():
                     self._flush(self._waiting)

@@ -10,6 +10,7 @@ import torch
 
 from compile_magic.backends.protocol import Wrap
 from compile_magic.compiler.dynamo.frames import original
+from compile_magic.compiler.dynamo.switches import eagerly
 from compile_magic.runtime.patching import ABSENT, replaced
 from compile_magic.step.definition import RunStep
 from compile_magic.step.prepare import PreparedStep
@@ -33,8 +34,7 @@ class Eager:
         return [original(call.callee) for call in self.prepared.step.calls]
 
     def _context(self) -> contextlib.AbstractContextManager[Any]:
-        stance: contextlib.AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
-        return stance
+        return eagerly()
 
     def _stand_in(self, index: int) -> Callable[..., Any]:
         """What runs in a target's place."""
@@ -52,7 +52,9 @@ class Eager:
                 function = self.functions[index]
                 if target.call is None:
                     timed = (
-                        vars(target.callee).get("forward", ABSENT) if function is None else function
+                        vars(target.callee).get(target.attribute, ABSENT)
+                        if function is None
+                        else function
                     )
                     self._timed_forwards[index] = timed
                 if wrap is not None:
@@ -62,7 +64,9 @@ class Eager:
                 if target.call is not None:
                     callees[target.call] = function
                 else:
-                    stack.enter_context(guard.overriding(target.callee, function))
+                    stack.enter_context(
+                        guard.holding(vars(target.callee), target.attribute, function)
+                    )
             stack.callback(self._timed_forwards.clear)
             run = step.bind(callees)
             yield _with_fresh_casts(run) if step.modes.autocast else run
@@ -71,7 +75,8 @@ class Eager:
     def unwrapped(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for index, forward in self._timed_forwards.items():
-                stack.enter_context(replaced(self.targets[index].callee, "forward", forward))
+                target = self.targets[index]
+                stack.enter_context(replaced(target.callee, target.attribute, forward))
             yield
 
 

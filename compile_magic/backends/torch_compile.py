@@ -18,6 +18,7 @@ from compile_magic.compiler.captured import Capture, Graph
 from compile_magic.compiler.dynamo import isolation
 from compile_magic.compiler.inductor.options import option_patch
 from compile_magic.compiler.inductor.probe import Probe, cuda_graph_skips
+from compile_magic.compiler.inductor.recovery import surviving_interrupts
 from compile_magic.step import blocks
 from compile_magic.step.prepare import PreparedStep
 from compile_magic.step.targets import needs_own_frame
@@ -50,11 +51,18 @@ class TorchCompile(Eager):
         config = self.config
         self._layout = ChannelsLast(self.prepared) if config.channels_last else None
         compiled = functools.partial(torch.compile, **config.arguments())
-        if config.blocks:  # the targets stay as they are, so the check still sees their outputs
-            found = blocks.blocks_in(blocks.stacks_of(self.prepared))
-            self._blocks = list(zip(found, map(compiled, blocks.forwards_of(found)), strict=True))
-        else:
-            self.functions = [t.reached_through(compiled(t.function)) for t in self.targets]
+        found = (
+            blocks.blocks_in(blocks.stacks_of(self.prepared))
+            if config.blocks
+            else self.prepared.sharded
+        )
+        # With blocks the targets stay as they are, so the check still sees their outputs.
+        self._blocks = list(zip(found, map(compiled, blocks.forwards_of(found)), strict=True))
+        if not config.blocks:
+            self.functions = [
+                None if t.is_sharded else t.reached_through(compiled(t.function))
+                for t in self.targets
+            ]
         self._sandbox = isolation.Sandbox(self.capture.unavailable) if self._isolated else None
 
     @property
@@ -65,6 +73,7 @@ class TorchCompile(Eager):
     def _context(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(capture.into(self.capture))
+            stack.enter_context(surviving_interrupts(self.capture.unavailable))
             # A rank that raised would leave the others waiting in a collective.
             stack.enter_context(isolation.error_policy(fall_back=self.prepared.ranks.size > 1))
             stack.enter_context(cuda_graph_skips(self.capture.cuda_graph_skips))
@@ -111,7 +120,7 @@ class TorchCompile(Eager):
                 definition=target.definition,
                 usage=target.usage,
             )
-            for target in (() if config.blocks else self.targets)
+            for target in (() if config.blocks else self.prepared.compiled_targets)
         )
         converted = self.prepared.models if config.channels_last else ()
         return Recipe(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
@@ -20,13 +22,22 @@ from compile_magic.compiler.dynamo import isolation
 from compile_magic.compiler.dynamo.frames import import_compiler
 from compile_magic.compiler.dynamo.switches import disabling_switch
 from compile_magic.compiler.features import Unavailable, optional
+from compile_magic.compiler.phase import phase_at
 from compile_magic.compiler.profiler import stays_attached
 from compile_magic.errors import CompileMagicError, first_line
+from compile_magic.explain.forecast import forecast
+from compile_magic.explain.state import notes_on
 from compile_magic.integrations import distributed
 from compile_magic.measure import costs, profiles, timing
 from compile_magic.measure.checked import Check, Judgement, Kind, Value
 from compile_magic.measure.clock import clock_for
-from compile_magic.measure.compiles import confirmed, failure_of, recompile_in_use, same_code
+from compile_magic.measure.compiles import (
+    CompileTooLong,
+    confirmed,
+    failure_of,
+    recompile_in_use,
+    same_code,
+)
 from compile_magic.measure.environment import environment
 from compile_magic.measure.measurements import (
     AsTypedMeasurements,
@@ -36,11 +47,15 @@ from compile_magic.measure.measurements import (
     Stop,
     VariantMeasurements,
 )
+from compile_magic.measure.statistics import SLOW_STEP_S
 from compile_magic.measure.step_facts import facts_of
 from compile_magic.runtime import devices, interrupts
+from compile_magic.runtime.deadline import deadline
 from compile_magic.runtime.progress import Doing, Progress, Update
 from compile_magic.runtime.quiet import silence
 from compile_magic.settings import Settings
+from compile_magic.state import writers
+from compile_magic.state.differences import Difference
 from compile_magic.state.modes import Modes
 from compile_magic.state.reach import Variables
 from compile_magic.step.definition import Step
@@ -67,28 +82,50 @@ LiveVariant = Live[CompiledRunner, VariantMeasurements]
 
 @contextlib.contextmanager
 def experiment_on(step: Step, settings: Settings, progress: Progress) -> Iterator[Experiment]:
-    """However the block ends, the user's state is as it was before."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(interrupts.deferred())
-        stack.enter_context(Modes.current().applied())
-        progress(Update(Doing.PREPARING))
-        import_compiler()
-        stack.enter_context(silence())
-        ranks = stack.enter_context(distributed.joined(settings.timeout))
-        step = with_precision(step, settings.precision)
-        prepared = stack.enter_context(prepare(step, train=settings.train, ranks=ranks))
-        if settings.cold:
-            stack.enter_context(isolation.empty_caches())
-        experiment = Experiment(prepared, settings, progress)
-        stack.callback(experiment.close)
-        yield experiment
+    """However the block ends, the user's state is as it was, or what differs is named."""
+    differences: list[Difference] = []
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(interrupts.deferred())
+            stack.enter_context(Modes.current().applied())
+            progress(Update(Doing.PREPARING))
+            import_compiler()
+            stack.enter_context(silence())
+            ranks = stack.enter_context(distributed.joined(settings.timeout))
+            step = with_precision(step, settings.precision)
+            held = stack.enter_context(contextlib.ExitStack())
+            prepared = held.enter_context(
+                prepare(step, differences, train=settings.train, ranks=ranks)
+            )
+            if settings.cold:
+                held.enter_context(isolation.empty_caches())
+
+            def finish() -> list[Difference]:
+                held.close()
+                return differences
+
+            experiment = Experiment(prepared, settings, progress, finish)
+            held.callback(experiment.close)
+            yield experiment
+    except BaseException as error:
+        for note in notes_on(differences):
+            error.add_note(note.text)
+        raise
 
 
 class Experiment:
     """One eager baseline, and the variants that are measured against it."""
 
-    def __init__(self, prepared: PreparedStep, settings: Settings, progress: Progress) -> None:
+    def __init__(
+        self,
+        prepared: PreparedStep,
+        settings: Settings,
+        progress: Progress,
+        finish: Callable[[], list[Difference]],
+    ) -> None:
         self.prepared, self.settings, self.progress = prepared, settings, progress
+        self.finish = finish
+        """Puts the user's state back for good, and gives what still differs."""
         self.eager = Live(Eager(prepared), EagerMeasurements())
         self._checker = Checker(prepared, settings, progress)
         self._bandwidth_bytes_per_s: float | None = None
@@ -112,6 +149,20 @@ class Experiment:
         least = 3 if cuda_graphs else 1  # they are recorded on the second call, and then replayed
         return timing.warm_up(runner, self._clock, least=least, calls=self.settings.warmup)
 
+    def _warm_eager(self) -> None:
+        """It comes first, so that the user hears early how long a slow step's run will take."""
+        if self.eager.measured.warm_up is not None:
+            return
+        step_s = self._ranks.most(self.prepared.watched_s)
+        is_known = step_s >= SLOW_STEP_S and self.settings.warmup is None
+        self.eager.note(
+            warm_up=timing.WarmUp(step_s, 0.0) if is_known else self.warm_up(self.eager.runner)
+        )
+        if text := forecast(
+            self.eager.measured.guess_s, self.settings, self.prepared.changes_state
+        ):
+            self.progress(Update(Doing.FORECASTING, text))
+
     def variant(self, config: Config) -> LiveVariant:
         """One that is not compiled yet."""
         measured = VariantMeasurements(
@@ -131,11 +182,23 @@ class Experiment:
         if disabled := next(filter(None, switches), None):
             variant.note(disabled=disabled)
             return variant
-        self.progress(Update(Doing.COMPILING, config.label))
+        self._warm_eager()
+        thread = threading.get_ident()
+        self.progress(
+            Update(
+                Doing.COMPILING,
+                config.label,
+                phase=lambda: phase_at(sys._current_frames().get(thread)),
+            )
+        )
         self._compiled.callback(variant.runner.close)
         with self._failures_end(variant):
-            variant.runner.build()
-            warm_up = self.warm_up(variant.runner, cuda_graphs=config.wants_cuda_graphs)
+            # A slow step's own calls are no part of the compile.
+            with deadline(
+                self.settings.compile_timeout + 4 * self.eager.measured.guess_s, CompileTooLong
+            ):
+                variant.runner.build()
+                warm_up = self.warm_up(variant.runner, cuda_graphs=config.wants_cuda_graphs)
             status, graphs, failure = confirmed(variant.runner)
             variant.note(warm_up=warm_up, status=status, graphs_run=graphs, failure=failure)
             variant.note(own_compile=same_code(self.prepared.step.own_compiles, graphs))
@@ -176,6 +239,10 @@ class Experiment:
                 self.prepared.guard.restore()
 
     @property
+    def _is_slow(self) -> bool:
+        return self.eager.measured.guess_s >= SLOW_STEP_S
+
+    @property
     def baseline(self) -> Live[Any, Any]:
         typed = self.as_typed
         return (
@@ -185,6 +252,10 @@ class Experiment:
     def check(self, variants: Sequence[LiveVariant], most_steps: int = MOST_STEPS) -> None:
         """Later steps may recompile, so this comes after all that measures the timed code."""
         self.progress(Update(Doing.CHECKING))
+        if self._is_slow and not self.prepared.changes_state:  # a second step would be the same
+            most_steps = 1
+        if self.prepared.shares_state:  # what later steps would write is not known
+            most_steps = min(most_steps, writers.RUNS)
         for variant in variants:
             if variant.measured.is_correct:
                 with variant.runner.capture.unchanged():
@@ -205,7 +276,7 @@ class Experiment:
             yield
         except CompileMagicError:
             raise
-        except Exception as error:
+        except (Exception, CompileTooLong) as error:
             self._ranks.leave_unless_all_fail(error)
             self._fail(variant, error)
 
@@ -231,10 +302,9 @@ class Experiment:
     ) -> None:
         """Interleave eager with each variant that runs, replacing earlier samples."""
         self.progress(Update(Doing.TIMING))
-        if self.eager.measured.warm_up is None:
-            self.eager.note(warm_up=self.warm_up(self.eager.runner))
-            if self.as_typed is not None:
-                self._warm_as_typed(self.as_typed)
+        self._warm_eager()
+        if (typed := self.as_typed) and not (typed.measured.warm_up or typed.measured.error):
+            self._warm_as_typed(typed)
         references: list[Live[Any, Any]] = [self.eager]
         if self.as_typed is not None and self.as_typed.measured.warm_up is not None:
             references.insert(0 if self.baseline is self.as_typed else 1, self.as_typed)
@@ -279,7 +349,7 @@ class Experiment:
             step_s = variant.measured.guess_s if self.settings.profile else None
             profile, built = profiles.of_variant(variant.runner, step_s)
             variant.note(profile=profile, binaries=built)
-            if prepared.changes_state and self._ranks.size == 1:
+            if prepared.changes_state and self._ranks.size == 1 and not self._is_slow:
                 variant.note(in_use=recompile_in_use(variant.runner))
 
     def _costs(
@@ -318,7 +388,6 @@ class Experiment:
             profiled=settings.profile,
             random_check=settings.random_check,
             tracer_stays_attached=settings.profile and stays_attached(prepared.device),
-            beyond_repair=tuple(self._beyond_repair),
             unavailable=tuple(prepared.unavailable),
         )
 

@@ -17,6 +17,8 @@ def keep(experiment: Experiment, variant: LiveVariant) -> tuple[Any, Kept]:
     """Isolated code cannot be handed over, so this compiles again, from the disk cache."""
     if not variant.measured.is_correct:
         return None, Kept.NOTHING
+    if experiment.prepared.sharded:
+        return None, Kept.IN_PLACE_ONLY
     experiment.close()
     experiment.progress(Update(Doing.KEEPING))
     runner = variant.runner.lasting()

@@ -72,4 +72,5 @@ def concluded(experiment: Experiment, variants: Sequence[LiveVariant], **more: A
         value, kept = keep(experiment, variants[0])
         measurements = replace(measurements, kept=(name, kept))
     experiment.progress(Update(Doing.REPORTING))
+    measurements = replace(measurements, differences=tuple(experiment.finish()))
     return Result(explain(measurements), measurements, experiment.prepared.ranks.rank, value)

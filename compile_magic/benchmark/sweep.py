@@ -13,12 +13,14 @@ from compile_magic.backends.config import Config
 from compile_magic.benchmark.method import Result, benchmark
 from compile_magic.compiler.dynamo import isolation
 from compile_magic.errors import RankError, SettingsError, StepError, first_line
+from compile_magic.explain.state import notes_on
 from compile_magic.explain.sweep import Twins, point_of, point_result, with_sweep
 from compile_magic.measure.measurements import VariantMeasurements
 from compile_magic.report.model import Scalar, SweepPoint, SweepResult
 from compile_magic.runtime.progress import Doing, Progress, Update
 from compile_magic.settings import Settings
 from compile_magic.settings.values import Swept
+from compile_magic.state.differences import Difference
 from compile_magic.step.definition import StepSource
 
 
@@ -88,6 +90,7 @@ def sweep(
 ) -> Result:
     """A point that fails, or an interrupt, loses no other point."""
     points: list[SweepPoint] = []
+    differences: list[Difference] = []
     last: tuple[Result, Scalar] | None = None
     every, compiles, interrupted = _with_static_twins(configs), _Compiles(), False
     # One empty cache for all the points, or no point could reuse another's code.
@@ -114,6 +117,7 @@ def sweep(
                 break
             else:
                 last = result, shown
+                differences += result.measurements.differences
                 points.append(point_of(result.measurements, shown, results))
                 del step
             gc.collect()  # the next point may need this one's memory
@@ -122,4 +126,5 @@ def sweep(
             f"No point of the sweep ran. At {swept.name}={points[0].value}: {points[0].error}"
         )
     report = with_sweep(last[0].report, swept.name, points, _twins(configs), last[1], interrupted)
-    return last[0].with_report(report)
+    earlier = [d for d in differences if d not in last[0].measurements.differences]
+    return last[0].with_report(replace(report, notes=[*notes_on(earlier), *report.notes]))

@@ -50,19 +50,15 @@ def optimizes(statement: Statement) -> bool:
     )
 
 
-def _ancestry(statement: Statement) -> list[Statement]:
+def _ancestry(statement: Statement) -> set[Statement]:
     """The statements whose results reach this one."""
-    found: dict[int, Statement] = {}
+    found: set[Statement] = set()
     todo = list(statement.sources)
     while todo:
-        if id(source := todo.pop()) not in found:
-            found[id(source)] = source
+        if (source := todo.pop()) not in found:
+            found.add(source)
             todo += source.sources
-    return list(found.values())
-
-
-def _among(statement: Statement, others: Iterable[Statement]) -> bool:
-    return any(statement is other for other in others)
+    return found
 
 
 def _identities(sites: Iterable[CallSite]) -> set[int]:
@@ -75,7 +71,9 @@ class Chooser:
         self._statements = list(recorder.statements.values())
         self._ran = [s for s in self._statements if isinstance(s.node, SIMPLE)]
         self._tests = [
-            s for s in self._statements if isinstance(s.node, TESTS) and _with_role(s, "model")
+            s
+            for s in self._statements
+            if isinstance(s.node, (*TESTS, ast.While, ast.Match)) and _with_role(s, "model")
         ]
 
     def model_sites(self) -> list[CallSite]:
@@ -85,18 +83,27 @@ class Chooser:
         """None if the cell calls nothing that could be the step."""
         sites = self._reaching(only) if only else self.model_sites()
         if not sites and not only and self._tests:  # as in ``assert model(x).shape == ...``
-            self._ran = [s for s in self._statements if _among(s, (*self._ran, *self._tests))]
+            self._ran = [s for s in self._statements if s in (*self._ran, *self._tests)]
             sites = self.model_sites()
         for site in sites:
             refuse_trainer_call(self._cell.text(site.node.func), site.callee)
-        work = [s for s in self._ran if any(_is_in(site, sites) for site in s.calls)]
+        work = [s for s in self._ran if any(site in sites for site in s.calls)]
         if work:
             return self._around(work, sites)
-        return None if only else self._without_model(defines_model)
+        return None if only else self._optimizer_alone() or self._without_model(defines_model)
+
+    def _optimizer_alone(self) -> Choice | None:
+        """``opt.step()``, or a function around it, where the cell works out no gradient."""
+        steps = [s for s in self._ran if _with_role(s, "optimizer")]
+        if not steps or any(_with_role(s, "backward") or _functions(s) for s in self._ran):
+            return None
+        return Choice(steps[-1:], _with_role(steps[-1], "optimizer"))
 
     def _reaching(self, only: Call) -> list[CallSite]:
         wanted = original(only.callee)
-        sites = [site for s in self._ran for site in _with_role(s, "model", "function")]
+        sites = [
+            site for s in self._ran for site in _with_role(s, "model", "function", "optimizer")
+        ]
         direct = [site for site in sites if original(site.callee) is wanted]
         return direct or [
             site
@@ -106,7 +113,8 @@ class Chooser:
         ]
 
     def _loop_of(self, statement: Statement) -> ast.AST | None:
-        loops = [up for up in self._cell.ancestors(statement.node) if isinstance(up, LOOPS)]
+        around = (statement.node, *self._cell.ancestors(statement.node))
+        loops = [up for up in around if isinstance(up, LOOPS)]
         return loops[-1] if loops else None
 
     def _around(
@@ -115,28 +123,24 @@ class Chooser:
         """The last piece of work, with what feeds it and the training lines that go with it."""
 
         def own(statement: Statement) -> list[CallSite]:
-            return [site for site in statement.calls if _is_in(site, sites)]
+            return [site for site in statement.calls if site in sites]
 
         backward = [
             statement
             for statement in self._ran
             if _with_role(statement, "backward")
-            if _among(statement, work) or any(_among(s, work) for s in _ancestry(statement))
+            if statement in work or not _ancestry(statement).isdisjoint(work)
         ]
         if backward:
-            feeding = [source for statement in backward for source in _ancestry(statement)]
-            core = [
-                s
-                for s in self._ran
-                if _among(s, backward) or (_among(s, work) and _among(s, feeding))
-            ]
+            feeding = {source for statement in backward for source in _ancestry(statement)}
+            core = [s for s in self._ran if s in backward or (s in work and s in feeding)]
         else:
             last = work[-1]
             ancestry, mine = _ancestry(last), _identities(own(last))
             # An earlier call to the same model is set-up: a warm-up, or the fill of a cache.
-            core = [s for s in work if _among(s, ancestry) and _identities(own(s)) != mine] + [last]
+            core = [s for s in work if s in ancestry and _identities(own(s)) != mine] + [last]
         loops = [loop for statement in core if (loop := self._loop_of(statement))]
-        core += [s for s in work if self._loop_of(s) in loops and not _among(s, core)]
+        core += [s for s in work if self._loop_of(s) in loops and s not in core]
         if not backward:
             chosen = _identities(site for statement in core for site in own(statement))
             rivals = [s for s in work if not _identities(own(s)) <= chosen]
@@ -148,8 +152,8 @@ class Chooser:
     def _with_optimizer(
         self, core: list[Statement], work: list[Statement], loops: list[ast.AST]
     ) -> list[Statement]:
-        places = [index for index, statement in enumerate(self._ran) if _among(statement, core)]
-        outside = [i for i, s in enumerate(self._ran) if _among(s, work) and i not in places]
+        places = [index for index, statement in enumerate(self._ran) if statement in core]
+        outside = [i for i, s in enumerate(self._ran) if s in work and i not in places]
         start = max((i for i in outside if i < places[0]), default=-1)
         end = min((i for i in outside if i > places[-1]), default=len(self._ran))
 
@@ -190,10 +194,6 @@ class Chooser:
             outermost = [site for site in functions if site.node not in inner]
             return self._around([best], outermost)
         return self._around([best], [], _tensor_expression(best))
-
-
-def _is_in(site: CallSite, sites: Iterable[CallSite]) -> bool:
-    return any(site is other for other in sites)
 
 
 def _functions(statement: Statement) -> list[CallSite]:
@@ -250,6 +250,6 @@ def _only_looks(statement: Statement, best: Statement | None) -> bool:
     if best is None:
         return False
     if _functions(statement) and _weight(statement) == 2:  # it returns nothing, as a plot does
-        return _among(best, _ancestry(statement)) and _weight(best) >= 2
-    follows = _among(best, _ancestry(statement)) and names_written(best.node)
+        return best in _ancestry(statement) and _weight(best) >= 2
+    follows = best in _ancestry(statement) and names_written(best.node)
     return bool(follows) and _weight(statement) < _weight(best)

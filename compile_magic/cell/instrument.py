@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import copy
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,8 @@ _PLACEHOLDER = "compile-magic's recorder"
 SIMPLE = (ast.Expr, ast.Assign, ast.AugAssign, ast.AnnAssign)
 LOOPS = (ast.For, ast.While)
 TESTS = (ast.Assert, ast.If)
-BLOCKS = (*LOOPS, ast.With, ast.If, ast.Try)
+BLOCKS = (*LOOPS, ast.With, ast.If, ast.Try, ast.Match)
+GROWING = ("append", "appendleft", "extend", "insert")
 _OWN_SCOPE = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 # These use up a generator at once. Any other might keep it, and our hooks, past the cell's end.
@@ -45,6 +46,11 @@ class Cell:
         """From the inside out."""
         while parent := self.parents.get(id(node)):
             yield (node := parent)
+
+    def holders(self, numbers: Iterable[int]) -> set[int]:
+        """The numbers of these nodes, and of all that hold one."""
+        nodes = (self.nodes[key] for key in numbers)
+        return {number(up) for node in nodes for up in (node, *self.ancestors(node))} - {-1}
 
     def repeats(self, node: ast.AST) -> bool:
         """Whether a node is inside a loop or a comprehension."""
@@ -81,6 +87,22 @@ def names_written(node: ast.AST) -> set[str]:
     }
 
 
+def names_changed(node: ast.stmt) -> set[str]:
+    """``h`` for ``h[0] = 1``, ``h.scale = 2``, ``h.relu_()`` and ``h.append(x)``."""
+    targets: list[ast.expr] = getattr(node, "targets", None) or [getattr(node, "target", node)]
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        if called_name(node.value).endswith("_") or called_name(node.value) in GROWING:
+            targets = [node.value.func]
+    bases = set()
+    for target in targets:
+        inner = target
+        while isinstance(inner, ast.Attribute | ast.Subscript | ast.Call):
+            inner = inner.func if isinstance(inner, ast.Call) else inner.value
+        if inner is not target and isinstance(inner, ast.Name):
+            bases.add(inner.id)
+    return bases
+
+
 def called_name(call: ast.Call) -> str:
     """``step`` for both ``step()`` and ``optimizer.step()``."""
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
@@ -105,11 +127,15 @@ class _Instrument(ast.NodeTransformer):
             if node.value is not None:
                 node.value = _hook("result", node, self.visit(node.value))
             return [before, node]
-        if isinstance(node, TESTS):
+        if isinstance(node, ast.Assert):
             node.test = self.visit(node.test)
+        if isinstance(node, ast.If | ast.While):
+            node.test = _hook("decided", node, self.visit(node.test))
+        if isinstance(node, ast.Match):
+            node.subject = _hook("subject", node.subject, self.visit(node.subject))
         if isinstance(node, ast.For):
             node.iter = _hook("items", node.iter, node.iter)
-        for owner in (node, *getattr(node, "handlers", ())):
+        for owner in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
             for block in ("body", "orelse", "finalbody"):
                 if statements := getattr(owner, block, None):
                     setattr(owner, block, self.statements(statements))

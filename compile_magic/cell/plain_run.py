@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import collections
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +14,10 @@ from compile_magic.cell.choose import Chooser
 from compile_magic.cell.instrument import Cell, instrumented, names_written, number
 from compile_magic.cell.recorder import Recorder
 from compile_magic.cell.replay import Replay
+from compile_magic.cell.trainer_step import trainer_step
 from compile_magic.compiler import capture
 from compile_magic.compiler.captured import Capture
+from compile_magic.compiler.inductor.recovery import surviving_interrupts
 from compile_magic.errors import SettingsError, StepError, first_line
 from compile_magic.runtime import interrupts
 from compile_magic.settings import Settings
@@ -33,6 +35,7 @@ class PlainRun:
         namespace: dict[str, Any],
         local: dict[str, Any] | None = None,
         tree: ast.Module | None = None,
+        timed: Sequence[range] = (),
     ) -> None:
         tree = tree or ast.parse(source, filename)
         awaits = compile(tree, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
@@ -41,7 +44,7 @@ class PlainRun:
         self.cell = Cell(source, filename, tree)
         self._namespace, self._local = namespace, namespace if local is None else local
         self._names: Mapping[str, Any] = collections.ChainMap(self._local, namespace)
-        self._recorder = Recorder(self.cell, self._names)
+        self._recorder = Recorder(self.cell, self._names, timed)
         self._own_compiles = Capture()
         self.value: Any = None
         """The value of the cell's last line, if that is an expression."""
@@ -49,10 +52,10 @@ class PlainRun:
     def execute(self, flags: int = 0) -> None:
         """Run the cell. Its errors pass through. ``flags`` are those of ``compile``."""
         try:
-            with capture.present_or_new() as self._own_compiles:
+            with capture.present_or_new() as self._own_compiles, surviving_interrupts([]):
                 exec(instrumented(self.cell, self._recorder, flags), self._namespace, self._local)
         finally:
-            self._recorder.stop_watching()
+            self._recorder.end()
         body, last = self.cell.tree.body, self._recorder.last_result
         if body and last is not None and last[0] == number(body[-1]):
             self.value = last[1]
@@ -62,7 +65,11 @@ class PlainRun:
         """The cell's step. In the block, its model and inputs are as the step first saw them."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(interrupts.deferred())
-            yield replace(self._read(settings, stack), own_compiles=self._own_compiles)
+            yield replace(
+                self._read(settings, stack),
+                own_compiles=self._own_compiles,
+                taken=self._recorder.taken,
+            )
 
     def _evaluate(self, flag: str, text: str) -> Any:
         try:
@@ -79,6 +86,11 @@ class PlainRun:
                 raise SettingsError(
                     f"--module takes a module or a function; {only.name} is a {kind}."
                 )
+        training = self._recorder.training
+        if training is not None and training.step is not None and settings.inputs is None:
+            return replace(
+                trainer_step(training, training.step, self.cell, self._names, stack), only=only
+            )
         chooser, defined = Chooser(self._recorder), self._defined()
         models = [only] if only else unused.models_in(defined)
         details = {"names": dict(self._names), "modes": self._modes(chooser)}
@@ -98,10 +110,12 @@ class PlainRun:
         moments += [inputs for site in reversed(choice.sites) for inputs in reversed(site.inputs)]
         if choice.expression is not None:
             moments += [statement.inputs for statement in reversed(choice.statements)]
+        replay = Replay(self._recorder, choice, self._names)
+        moments += [statement.containers for statement in reversed(replay.statements)]
         for moment in moments:  # the earliest goes last, and so wins
             if moment is not None:
                 stack.enter_context(moment.applied())
-        return Replay(self._recorder, choice, self._names).step(self._names, only)
+        return replay.step(self._names, only)
 
     def _defined(self) -> dict[str, Any]:
         """The variables that the cell assigns, or names on a line of their own."""

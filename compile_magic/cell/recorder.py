@@ -1,17 +1,14 @@
-"""Watch a cell's one plain run: what it calls, with which values, under which settings.
-
-Nothing here touches a module. Hooks on it would change what the user's own ``torch.compile``
-traces, so calls into a model are noticed through Python's profile callback.
-"""
+"""Record a cell's one plain run: what it calls, with which values, under which settings."""
 
 from __future__ import annotations
 
 import ast
 import builtins
 import collections
-import sys
+import contextlib
+import functools
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -20,30 +17,38 @@ import torch
 from compile_magic.cell.instrument import (
     Cell,
     called_name,
+    names_changed,
     names_read,
     names_written,
     number,
     own_parts,
 )
-from compile_magic.compiler.dynamo.frames import is_compiled_entry, original
-from compile_magic.integrations import accelerate
+from compile_magic.cell.stopwatch import Stopwatch
+from compile_magic.cell.watch import Sight, Training, Watch
+from compile_magic.compiler.dynamo.frames import original
+from compile_magic.integrations import accelerate, fsdp
 from compile_magic.integrations.losses import is_auxiliary
+from compile_magic.runtime.user_code import is_users
+from compile_magic.state import iterators
 from compile_magic.state.modes import Modes
 from compile_magic.state.nested import holds_tensor, tensors_in
 from compile_magic.state.reach import reachable
 from compile_magic.state.snapshot import Snapshot, snapshot_inputs
+from compile_magic.state.stand_ins import Noting, Taken
 from compile_magic.step.definition import is_state
 
 MOST_LOOP_BYTES = 2**30
 MOST_LOOP_ITEMS = 1000
+MOST_OUTCOMES = 10**6
+_CONTAINERS = (list, dict, set, collections.deque)
 _WATCHED_TORCH = ("torch.utils.checkpoint", "torch._functorch", "torch.optim", "torch._compile")
 
 _TRAINED = (torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, torch.amp.GradScaler)
 
-Role = Literal["model", "function", "backward", "other"]
+Role = Literal["model", "function", "backward", "optimizer", "other"]
 
 
-@dataclass
+@dataclass(eq=False)
 class CallSite:
     """One call in the cell's text."""
 
@@ -65,13 +70,17 @@ class CallSite:
     inputs: list[Snapshot] = field(default_factory=list)
     state: Snapshot | None = None
     """The model as it was just after the call."""
+    raised: set[int] = field(default_factory=set)
+    """The turns, from 1, on which it did not return."""
+    seen: dict[int, Any] = field(default_factory=dict)
+    """By id, the arguments that are in ``inputs`` already."""
 
     @property
     def is_work(self) -> bool:
         return self.role in ("model", "backward") or (self.role == "function" and self.takes_tensor)
 
 
-@dataclass
+@dataclass(eq=False)
 class Statement:
     """A statement that ran, as of its first time."""
 
@@ -83,6 +92,10 @@ class Statement:
     calls: list[CallSite] = field(default_factory=list)
     gives_tensor: bool = False
     inputs: Snapshot | None = None
+    containers: Snapshot | None = None
+    """Those that it adds to."""
+    outcomes: list[bool] = field(default_factory=list)
+    """Of the test of an ``if`` or a ``while``."""
 
 
 @dataclass
@@ -97,8 +110,8 @@ class Values:
 class Recorder:
     """The instrumented cell calls these methods, each with the number of a node."""
 
-    def __init__(self, cell: Cell, names: Mapping[str, Any]) -> None:
-        self.cell = cell
+    def __init__(self, cell: Cell, names: Mapping[str, Any], timed: Sequence[range] = ()) -> None:
+        self.cell, self._stopwatch = cell, Stopwatch(timed)
         self._names = collections.ChainMap(names, vars(builtins))  # type: ignore[arg-type]
         self.statements: dict[int, Statement] = {}
         self.sites: dict[int, CallSite] = {}
@@ -107,8 +120,11 @@ class Recorder:
         self._writers: dict[str, Statement] = {}
         self._current: Statement | None = None
         self._arguments: dict[int, Any] = {}
-        self._watched: CallSite | None = None
-        self._outer_profile: Any = None
+        self._watch: Watch | None = None
+        self._stand_ins = contextlib.ExitStack()
+        self._without_iterators: set[int] = set()
+        self.taken: dict[int, Taken] = {}
+        self.training: Training | None = None
         self._loop_bytes = 0
         self._has_work = False
         self._derived: set[str] = set()
@@ -118,7 +134,7 @@ class Recorder:
         """The learning-rate schedules before any work: one may refuse to step past its end."""
 
     def before(self, key: int) -> None:
-        self.stop_watching()
+        self._end_call()
         self.last_result = None
         node: Any = self.cell.nodes[key]
         if key not in self.statements:
@@ -131,17 +147,36 @@ class Recorder:
             calls = (part for part in own_parts(node) if isinstance(part, ast.Call))
             if any(called_name(call).endswith("_") for call in calls):  # as in x.add_(1)
                 statement.inputs = snapshot_inputs(reads.values(), is_state)
+            grown = (reads.get(name) for name in names_changed(node))
+            statement.containers = Snapshot.of(v for v in grown if isinstance(v, _CONTAINERS))
         self._current = self.statements[key]
         self._writers.update(dict.fromkeys(names_written(node), self._current))
+        self._stopwatch.at(node.lineno)
+
+    def decided(self, key: int, value: Any) -> bool:
+        outcome, outcomes = bool(value), self.statements[key].outcomes
+        if len(outcomes) <= MOST_OUTCOMES:
+            outcomes.append(outcome)
+        return outcome
+
+    def subject(self, key: int, value: Any) -> Any:
+        node: Any = self.cell.nodes[key]
+        self._keep(node, value)
+        return value
 
     def result(self, key: int, value: Any) -> Any:
         statement = self.statements[key]
         node: Any = statement.node
+        self._stopwatch.stop(range(node.lineno, node.lineno + 1))
         statement.gives_tensor = holds_tensor(value)
         if not statement.gives_tensor and not any(s.role != "other" for s in statement.calls):
             statement.inputs = None
         if self._is_derived(node):
             self._derived |= names_written(node)
+            for name in names_changed(node):  # as in ``losses.append(model(x))``
+                if isinstance(statement.reads.get(name), _CONTAINERS):
+                    self._derived.add(name)
+                    self._writers[name] = statement
         elif not any(
             site.is_work for site in statement.calls
         ):  # set-up, whose temporaries must be freed as usual
@@ -192,7 +227,11 @@ class Recorder:
         return callee
 
     def argument(self, key: int, value: Any) -> Any:
-        self._arguments[key] = value
+        self._arguments[key], node = value, self.cell.nodes[key]
+        if isinstance(node, ast.Name) and iterators.is_consumable(value):
+            call = next(up for up in self.cell.ancestors(node) if isinstance(up, ast.Call))
+            if _is_users_code(self.sites[number(call)].callee):
+                return Noting(self.taken.setdefault(id(value), Taken(value)))
         return value
 
     def ready(self, key: int) -> dict[str, Any]:
@@ -206,7 +245,8 @@ class Recorder:
         elif not _may_work(site.callee):
             return {}
         elif site.role == "other":
-            self._watch(site)
+            self._watch = Watch(site.node)
+        site.raised.add(site.times)
         site.takes_tensor |= holds_tensor(values)
         if site.role != "backward":
             for node, value in zip(nodes, values, strict=True):
@@ -216,23 +256,55 @@ class Recorder:
                 else:
                     self._keep(node, value)
             if not site.inputs:
-                site.inputs.append(snapshot_inputs(values, is_state))
+                self._snapshot(site, values)
             elif site.times <= MOST_LOOP_ITEMS and self._loop_bytes < MOST_LOOP_BYTES // 4:
-                data = [v for n, v in zip(nodes, values, strict=True) if not self._is_derived(n)]
-                site.inputs.append(snapshot_inputs(data, is_state))
-        if self._watched is site:
-            sys.setprofile(self._on_event)
+                self._snapshot(
+                    site, [v for n, v in zip(nodes, values, strict=True) if not self._is_derived(n)]
+                )
+            self._note_iterators(key, site, values)
+        if self._watch is not None:
+            self._watch.start()
         return {}
 
-    def returned(self, key: int, value: Any) -> Any:
-        site = self.sites[key]
-        watched = self._watched is site
-        self.stop_watching()
-        site.gives_tensor, site.gives_nothing = holds_tensor(value), isinstance(value, str | None)
-        if watched and isinstance(value, torch.nn.Module):
-            site.role = "other"  # it built a model, and tried it
-        elif watched and site.role == "other" and (site.takes_tensor or site.gives_tensor):
+    @staticmethod
+    def _snapshot(site: CallSite, values: list[Any]) -> None:
+        """The first snapshot of an argument is the one that counts."""
+        new = [value for value in values if id(value) not in site.seen]
+        site.inputs.append(snapshot_inputs(new, is_state))
+        site.seen.update({id(value): value for value in new})
+
+    def _note_iterators(self, key: int, site: CallSite, values: list[Any]) -> None:
+        """A function of the user's may take its batch from one, which no repeat could do again."""
+        if not _is_users_code(site.callee) or key in self._without_iterators:
+            return
+        roots = [("", value) for value in (site.callee, *values)]
+        self._stand_ins.enter_context(iterators.noting(roots, self.taken))
+        if not self.taken:
+            self._without_iterators.add(key)
+
+    def _learn_role(self, site: CallSite, watch: Watch, value: Any) -> None:
+        if watch.training is not None and watch.training.step is not None:
+            self.training = watch.training
+        elif isinstance(value, torch.nn.Module):
+            return  # it built a model, and perhaps tried it
+        elif watch.sight is Sight.MODULE or watch.training is not None:
+            site.role, site.module = "model", watch.module
+        elif watch.sight is Sight.BACKWARD:
+            site.role = "function" if site.takes_tensor and _makes_loss(site) else "backward"
+        elif watch.sight is Sight.COMPILED_CODE:
+            site.role = "function" if original(site.callee) is not site.callee else "model"
+        elif site.takes_tensor or site.gives_tensor:
             site.role = "function"
+        elif watch.optimizes:
+            site.role = "optimizer"
+
+    def returned(self, key: int, value: Any) -> Any:
+        site, watch = self.sites[key], self._watch
+        self._end_call()
+        site.raised.discard(site.times)
+        site.gives_tensor, site.gives_nothing = holds_tensor(value), isinstance(value, str | None)
+        if watch is not None:
+            self._learn_role(site, watch, value)
         if site.callee is next:
             self._keep(site.node, value)
         elif site.times == 1 or site.is_data:
@@ -241,12 +313,14 @@ class Recorder:
                 self._keep(site.node, value)
         if site.role == "other":
             site.inputs.clear()
-        elif site.role != "backward" and site.state is None:
+            site.seen.clear()
+        elif site.role not in ("backward", "optimizer") and site.state is None:
             self._has_work = True
             arguments = (self.values[number(node)].items[:1] for node in arguments_of(site.node))
             roots = [site.callee, *(v for items in arguments for v in items if is_state(v))]
             if site.role == "model" or site.takes_tensor:
-                site.state = Snapshot.of(reachable(roots))
+                objects = reachable(roots)  # FSDP's weights are now gathered, and soon freed
+                site.state = Snapshot.of([] if any(map(fsdp.is_wrapped, objects)) else objects)
         return value
 
     def items(self, key: int, iterable: Iterable[Any]) -> Iterable[Any]:
@@ -281,37 +355,26 @@ class Recorder:
             values.items, values.is_whole = [], False
         return values.is_whole
 
-    def _watch(self, site: CallSite) -> None:
-        self._watched, self._outer_profile = site, sys.getprofile()
+    def _end_call(self) -> None:
+        if self._watch is not None:
+            self._watch.stop()
+        self._watch = None
+        self._stand_ins.close()
 
-    def stop_watching(self) -> None:
-        if self._watched is not None:
-            self._watched = None
-            self._hand_back()
+    def end(self) -> None:
+        """The cell has ended, in whatever way."""
+        self._end_call()
+        self._stopwatch.at(0)
+        for taken in self.taken.values():
+            taken.is_over = True
 
-    def _hand_back(self) -> None:
-        outer = self._outer_profile
-        sys.setprofile(outer if callable(outer) else None)
-        if outer is not None and not callable(outer) and hasattr(outer, "enable"):
-            outer.enable()  # cProfile, as under %prun
 
-    def _on_event(self, frame: types.FrameType, event: str, _: Any) -> None:
-        """Turns itself off at the first sign of a model, so that the model runs at full speed."""
-        if event != "call" or self._watched is None:
-            return
-        name, site = frame.f_code.co_name, self._watched
-        if name in ("forward", "_call_impl"):
-            module = frame.f_locals.get("self")
-            if not isinstance(module, torch.nn.Module) or is_auxiliary(module):
-                return
-            site.role, site.module = "model", original(module)
-        elif name == "backward" and frame.f_globals.get("__name__") == "torch.autograd":
-            site.role = "function" if site.takes_tensor and _makes_loss(site) else "backward"
-        elif is_compiled_entry(frame.f_code):
-            site.role = "function" if original(site.callee) is not site.callee else "model"
-        else:
-            return
-        self._hand_back()
+def _is_users_code(callee: Any) -> bool:
+    function = callee.forward if isinstance(callee, torch.nn.Module) else callee
+    function = function.func if isinstance(function, functools.partial) else function
+    is_function = isinstance(function, types.FunctionType | types.MethodType)
+    code = getattr(function, "__code__", None) if is_function else None
+    return code is not None and is_users(code.co_filename)
 
 
 def _schedules_in(values: Iterable[Any]) -> Snapshot:

@@ -13,28 +13,35 @@ import copy
 import itertools
 import textwrap
 import types
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeGuard
-
-import torch
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from compile_magic.cell.choose import Choice
 from compile_magic.cell.instrument import (
-    LOOPS,
+    GROWING,
     SIMPLE,
-    TESTS,
     called_name,
-    names_read,
     names_written,
     number,
     own_parts,
 )
-from compile_magic.cell.recorder import MOST_LOOP_ITEMS, CallSite, Recorder, arguments_of
+from compile_magic.cell.needs import Needs, has_jump
+from compile_magic.cell.recorder import (
+    MOST_LOOP_ITEMS,
+    MOST_OUTCOMES,
+    CallSite,
+    Recorder,
+    Statement,
+    arguments_of,
+)
+from compile_magic.compiler.dynamo.frames import original
 from compile_magic.errors import StepError
-from compile_magic.state.iterators import Tripwire, is_consumable
+from compile_magic.state.iterators import is_consumable, stand_in_for
 from compile_magic.state.nested import holds_tensor
 from compile_magic.step.definition import Call, Line, RunStep, Step, as_input, is_state
 from compile_magic.step.names import module_names
+
+_WRITING = ("write", "writerow", "writerows", "writelines", "send", "execute", "post")
 
 
 def _function(
@@ -52,22 +59,6 @@ def _name(identifier: str, at: ast.AST) -> ast.Name:
     return ast.copy_location(ast.Name(identifier, ast.Load()), at)
 
 
-def _changed_in_place(node: ast.stmt) -> set[str]:
-    """``h`` for ``h[0] = 1``, ``h.scale = 2`` and ``h.relu_()``."""
-    targets: list[ast.expr] = getattr(node, "targets", None) or [getattr(node, "target", node)]
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        if called_name(node.value).endswith("_") or called_name(node.value) == "append":
-            targets = [node.value.func]
-    bases = set()
-    for target in targets:
-        inner = target
-        while isinstance(inner, ast.Attribute | ast.Subscript):
-            inner = inner.value
-        if inner is not target and isinstance(inner, ast.Name):
-            bases.add(inner.id)
-    return bases
-
-
 class Replay(ast.NodeTransformer):
     """Rewrites a copy of the step's statements, and gathers the values that they need."""
 
@@ -76,136 +67,117 @@ class Replay(ast.NodeTransformer):
         passing = {name for loop in loops for name in names_written(loop)}
         self._names = {name: value for name, value in names.items() if name not in passing}
         self._recorder, self._cell, self._choice = recorder, recorder.cell, choice
-        self._core = {number(statement.node) for statement in choice.statements}
         self._sites = {number(site.node): site for site in choice.sites}
-        self._work = set(self._sites) | (
-            {number(choice.expression)} if choice.expression else set()
-        )
+        self._needs = Needs(recorder, choice)
         self._calls: list[Call] = []
         self._values: dict[str, Any] = {}
         self._series: dict[str, str] = {}
         self._notes: list[str] = []
-        self._top = self._enclosing_block()
-        self._span = [s for top in self._top for s in ast.walk(top) if self._ran(s)]
-        self._live = self._live_names()
-        self._kept = self._needed()
 
-    def _ran(self, node: ast.AST) -> TypeGuard[ast.stmt]:
-        return isinstance(node, ast.stmt) and number(node) in self._recorder.statements
-
-    def _holds(self, node: ast.AST, numbers: set[int]) -> bool:
-        return any(number(part) in numbers for part in ast.walk(node))
-
-    def _enclosing_block(self) -> list[ast.stmt]:
-        """The shortest run of statements that holds the core, and any loop around it."""
-        body: list[ast.stmt] = self._cell.tree.body
-        while True:
-            holding = [i for i, s in enumerate(body) if self._holds(s, self._core)]
-            body = body[holding[0] : holding[-1] + 1]
-            if len(body) > 1 or isinstance(body[0], LOOPS) or number(body[0]) in self._core:
-                return body
-            body = [s for s in ast.iter_child_nodes(body[0]) for s in _statements_in(s)]
-
-    def _is_live(self, node: ast.AST, live: set[str] | None = None) -> bool:
-        """Whether a value depends on what the step computes."""
-        live = self._live if live is None else live
-        if self._holds(node, self._work):
-            return True
-        read = names_read(node) & live
-        if self._cell.repeats(node):
-            return bool(read)
-        earlier = (s for s in self._span if _ends_before(s, node))
-        return any(read & (names_written(s) | _changed_in_place(s)) for s in earlier)
-
-    def _live_names(self) -> set[str]:
-        live: set[str] = set()
-        for _ in self._span:  # a loop carries values back to earlier lines
-            for node in self._span:
-                if isinstance(node, SIMPLE) and self._is_live(node, live):
-                    live |= names_written(node) | _changed_in_place(node)
-        return live
-
-    def _switches_mode(self, node: ast.stmt) -> bool:
-        """``model.eval()`` between the step's lines decides what the later ones do."""
-        calls = self._recorder.statements[number(node)].calls
-        return isinstance(node, ast.Expr) and any(
-            called_name(site.node) in ("train", "eval")
-            and isinstance(getattr(site.callee, "__self__", None), torch.nn.Module)
-            for site in calls
-        )
-
-    def _needed(self) -> set[int]:
-        """The core, and the statements that make what it reads."""
-        kept = self._core | {number(node) for node in self._span if self._switches_mode(node)}
-        while True:
-            blocks = [s for s in self._span if self._holds(s, kept) or _has_jump(s)]
-            read = {name for node in blocks for name in names_read(node)}
-            more = {
-                number(node)
-                for node in self._span
-                if isinstance(node, SIMPLE) and number(node) not in kept
-                if names_written(node) & read
-                or (_changed_in_place(node) & read and self._is_live(node))
-            }
-            if not more:
-                return kept
-            kept |= more
+    @property
+    def statements(self) -> list[Statement]:
+        """Those that a repeat runs, in order."""
+        kept = (node for node in self._needs.span if number(node) in self._needs.kept)
+        return [self._recorder.statements[number(node)] for node in kept]
 
     def _pruned(self, body: list[ast.stmt]) -> list[ast.stmt]:
-        kept: list[ast.stmt] = []
+        kept, needs = list[ast.stmt](), self._needs
         for node in body:
             if isinstance(node, ast.Break | ast.Continue):
                 kept.append(node)
-            elif isinstance(node, TESTS) and number(node) in self._core:
-                node.test = self.visit(node.test)
-                if isinstance(node, ast.If):
-                    kept += self._block(node)
-                else:
-                    kept.append(ast.copy_location(ast.Expr(node.test), node))
+            elif isinstance(node, ast.Assert) and number(node) in needs.core:
+                kept.append(ast.copy_location(ast.Expr(self.visit(node.test)), node))
             elif isinstance(node, SIMPLE):
-                if number(node) in self._kept:
+                if number(node) in needs.kept:
                     kept.append(self._simple(node))
-            elif self._ran(node) and (self._holds(node, self._kept) or _has_jump(node)):
+            elif needs.ran(node) and (number(node) in needs.around_kept or has_jump(node)):
                 kept += self._block(node)
         return kept
 
+    def _body(self, owner: Any) -> list[ast.stmt]:
+        return self._pruned(owner.body) or [ast.copy_location(ast.Pass(), owner.body[0])]
+
     def _block(self, node: Any) -> list[ast.stmt]:
         if isinstance(node, ast.Try):
-            return self._pruned([*node.body, *node.orelse, *node.finalbody])
+            return self._try(node)
+        if isinstance(node, ast.Match):
+            node.subject = self._hoisted(node.subject)
+            for case in node.cases:
+                case.body = self._body(case)
+            return [node]
         if isinstance(node, ast.With):
             node.items = [item for item in node.items if not _reaches_outside(item.context_expr)]
             if not node.items:
                 return self._pruned(node.body)
         if isinstance(node, ast.For):
             node.iter = self._iterable(node.iter)
-        node.body = self._pruned(node.body) or [ast.copy_location(ast.Pass(), node)]
+        if isinstance(node, ast.If | ast.While):
+            node.test = self._test(node)
+        node.body = self._body(node)
         if hasattr(node, "orelse"):
             node.orelse = self._pruned(node.orelse)
         return [node]
 
+    def _try(self, node: ast.Try) -> list[ast.stmt]:
+        """Handlers stay only where one was needed: they would hide the compiled code's errors."""
+        inside = (self._recorder.sites.get(number(part)) for s in node.body for part in ast.walk(s))
+        was_handled = any(self._needs.ran(s) for handler in node.handlers for s in handler.body)
+        if not node.handlers or not (was_handled or any(site and site.raised for site in inside)):
+            return self._pruned([*node.body, *node.orelse, *node.finalbody])
+        for owner in (node, *node.handlers):
+            owner.body = self._body(owner)  # type: ignore[attr-defined]
+        node.orelse, node.finalbody = self._pruned(node.orelse), self._pruned(node.finalbody)
+        return [node]
+
+    def _test(self, node: ast.If | ast.While) -> ast.expr:
+        """What does not depend on the step goes as it went: its counters are not moved again."""
+        statement, own = (
+            self._recorder.statements[number(node)],
+            self._cell.nodes[number(node.test)],
+        )
+        if self._needs.is_live(own) or len(statement.outcomes) > MOST_OUTCOMES:
+            return self.visit(node.test)  # type: ignore[no-any-return]
+        follows_state = isinstance(node, ast.If) and any(map(is_state, statement.reads.values()))
+        if follows_state and not has_jump(node) and not any(s.is_data for s in statement.calls):
+            if not any(isinstance(part, ast.Call) for part in own_parts(own)):
+                return node.test  # as ``if accelerator.sync_gradients`` must
+        if named := [part for part in own_parts(node.test) if isinstance(part, ast.NamedExpr)]:
+            for part in named:
+                part.value = self.visit(part.value)
+            return node.test
+        return self._recorded(node.test, list(statement.outcomes))
+
     def _simple(self, node: Any) -> ast.stmt:
-        if number(node) not in self._core:
+        if _is_new_container(node.value):  # each repeat must fill one of its own
+            return node  # type: ignore[no-any-return]
+        if number(node) not in self._needs.core:
             node.value = self._hoisted(node.value)
             return node  # type: ignore[no-any-return]
-        if (work := self._without_output(node.value)) is not node.value:
+        if (
+            work := self._without_output(node.value, is_unused=isinstance(node, ast.Expr))
+        ) is not node.value:
             node = ast.copy_location(ast.Expr(work), node)
         node.value = self.visit(node.value)
         return node  # type: ignore[no-any-return]
 
-    def _without_output(self, node: ast.expr) -> ast.expr:
+    def _without_output(self, node: ast.expr, *, is_unused: bool = False) -> ast.expr:
         """``model(x)`` for ``print(model(x))``, and likewise for a plot or a file."""
         site = self._recorder.sites.get(number(node))
-        if isinstance(node, ast.Call) and site is not None and number(node) not in self._work:
+        if isinstance(node, ast.Call) and site is not None and number(node) not in self._needs.work:
             home = getattr(site.callee, "__module__", None) or ""
+            name = called_name(node)
             is_sink = site.gives_nothing or home.startswith(("matplotlib", "IPython"))
-            if not is_sink or site.role == "backward" or called_name(node) in ("step", "append"):
+            is_sink |= name in _WRITING or (is_unused and _is_foreign(site))
+            if not is_sink or site.role == "backward" or name in ("step", *GROWING):
                 return node
             parts: list[ast.expr] = [node.func, *arguments_of(node)]
         elif isinstance(node, ast.JoinedStr):
             parts = [part.value for part in node.values if isinstance(part, ast.FormattedValue)]
         else:
             return node
-        inner = [self._without_output(part) for part in parts if self._holds(part, self._work)]
+        inner = [
+            self._without_output(part) for part in parts if number(part) in self._needs.around_work
+        ]
         if len(inner) > 1:
             return ast.copy_location(ast.Tuple(inner, ast.Load()), node)
         return inner[0] if inner else node
@@ -219,7 +191,7 @@ class Replay(ast.NodeTransformer):
         """The node's recorded value, if it does not depend on the step."""
         own = self._cell.nodes[number(node)]
         values = self._recorder.values.get(number(node))
-        if isinstance(node, ast.Name | ast.Constant | ast.GeneratorExp) or self._is_live(own):
+        if isinstance(node, ast.Name | ast.Constant | ast.GeneratorExp) or self._needs.is_live(own):
             return self.visit(node)  # type: ignore[no-any-return]
         if values is None or not values.items or any(map(is_consumable, values.items)):
             if values is not None and not values.is_whole:
@@ -236,7 +208,9 @@ class Replay(ast.NodeTransformer):
 
     def _iterable(self, node: ast.expr) -> ast.expr:
         values = self._recorder.values[number(node)]
-        if self._is_live(self._cell.nodes[number(node)]) or (values.is_whole and not values.items):
+        if self._needs.is_live(self._cell.nodes[number(node)]) or (
+            values.is_whole and not values.items
+        ):
             return node
         if not values.is_whole:
             raise StepError(
@@ -270,9 +244,19 @@ class Replay(ast.NodeTransformer):
                 f"{self._cell.text(at)} is something else on each turn of the loop. Wrap the loop "
                 "in a function, and call that."
             )
-        turns = ", ".join(self._stand_in(Call(names[id(c)], c), at).id for c in site.callees)
+        return self._by_turns(
+            [self._stand_in(Call(names[id(c)], c), at).id for c in site.callees], at
+        )
+
+    def _eager_where_it_raised(self, site: CallSite, stand_in: ast.Name) -> ast.expr:
+        """Dynamo would trace such a call anew each time."""
+        eager = self._constant(original(site.callee), stand_in).id
+        turns = (eager if turn in site.raised else stand_in.id for turn in range(1, site.times + 1))
+        return self._by_turns(turns, stand_in)
+
+    def _by_turns(self, names: Iterable[str], at: ast.AST) -> ast.expr:
         name = f"__turn_{len(self._series)}__"
-        self._series[name] = f"[{turns}]"
+        self._series[name] = f"[{', '.join(names)}]"
         return ast.copy_location(ast.Call(_name(name, at), [], []), at)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
@@ -280,7 +264,7 @@ class Replay(ast.NodeTransformer):
         if site is not None and site.callee is next and self._recorder.values[number(node)].items:
             return self._recorded(node, self._recorder.values[number(node)].items)
         if site is None or number(node) not in self._sites:
-            if site is not None and site.is_data and not self._is_live(site.node):
+            if site is not None and site.is_data and not self._needs.is_live(site.node):
                 if items := self._recorder.values[number(node)].items:
                     return self._recorded(node, items)
             self.generic_visit(node)
@@ -290,6 +274,8 @@ class Replay(ast.NodeTransformer):
         else:
             call = Call(self._cell.text(site.node.func), site.callee)
             node.func = self._stand_in(call, node.func)
+            if site.raised:
+                node.func = self._eager_where_it_raised(site, node.func)
         for holder in (*node.args, *node.keywords):
             if isinstance(holder, ast.Starred | ast.keyword):
                 holder.value = self._hoisted(holder.value)
@@ -304,7 +290,9 @@ class Replay(ast.NodeTransformer):
             key=lambda n: (n.lineno, n.col_offset),
         )
         names = list(dict.fromkeys(n.id for n in in_order))
-        parameters = [name for name in names if holds_tensor(reads[name]) or name in self._live]
+        parameters = [
+            name for name in names if holds_tensor(reads[name]) or name in self._needs.live
+        ]
         body: list[ast.stmt] = [
             ast.copy_location(ast.Return(copy.deepcopy(expression)), expression)
         ]
@@ -324,19 +312,22 @@ class Replay(ast.NodeTransformer):
     def _reads(self) -> dict[str, Any]:
         """Each variable as the step first saw it."""
         reads: dict[str, Any] = {}
-        for node in sorted(self._span, key=lambda node: (node.lineno, node.col_offset)):
-            if number(node) in self._kept or not isinstance(node, SIMPLE):
-                reads = {**self._recorder.statements[number(node)].reads, **reads}
+        for node in self._needs.span:
+            if number(node) in self._needs.kept or not isinstance(node, SIMPLE):
+                for name, value in self._recorder.statements[number(node)].reads.items():
+                    reads.setdefault(name, value)
         return reads
 
     def step(self, names: Mapping[str, Any], only: Call | None) -> Step:
-        body = self._pruned(copy.deepcopy(self._top))
+        body = self._pruned(copy.deepcopy(self._needs.top))
         lines = _lines_of(body)
         if isinstance(body[-1], ast.Expr | ast.Assign):  # for --train
             body[-1] = ast.copy_location(ast.Return(body[-1].value), body[-1])
         used = {node.id for top in body for node in ast.walk(top) if isinstance(node, ast.Name)}
         values = {
-            name: Tripwire(name) if is_consumable(value) else as_input(value)
+            name: stand_in_for(value, name, self._recorder.taken)
+            if is_consumable(value)
+            else as_input(value)
             for name, value in self._reads().items()
             if name in used
         } | self._values
@@ -362,7 +353,9 @@ class Replay(ast.NodeTransformer):
             inputs=[value for value in data if not is_state(value)],
             state=[call.callee for call in self._calls] + [v for v in data if is_state(v)],
             lines=[Line(self._cell.filename, line) for line in lines],
-            modes=self._recorder.statements[number(next(filter(self._ran, self._top)))].modes,
+            modes=self._recorder.statements[
+                number(next(filter(self._needs.ran, self._needs.top)))
+            ].modes,
             names={**names, **self._reads()},
             only=only,
             notes=self._notes,
@@ -378,26 +371,22 @@ def _lines_of(body: list[ast.stmt]) -> list[int]:
     return sorted(lines)
 
 
-def _statements_in(node: ast.AST) -> list[ast.stmt]:
-    if isinstance(node, ast.ExceptHandler):
-        return node.body
-    return [node] if isinstance(node, ast.stmt) else []
-
-
-def _ends_before(statement: ast.stmt, node: Any) -> bool:
-    return (statement.end_lineno or 0, statement.end_col_offset or 0) <= (
-        node.lineno,
-        node.col_offset,
+def _is_new_container(node: ast.expr) -> bool:
+    if isinstance(node, ast.Call):
+        return called_name(node) in ("list", "dict", "defaultdict", "deque") and not any(
+            isinstance(part, ast.Call) for argument in node.args for part in ast.walk(argument)
+        )
+    return isinstance(node, ast.List | ast.Dict) and not (
+        getattr(node, "elts", None) or getattr(node, "keys", None)
     )
+
+
+def _is_foreign(site: CallSite) -> bool:
+    """Whether a call gives no tensor, and is no method of one, as ``item`` is."""
+    return not site.gives_tensor and not holds_tensor(getattr(site.callee, "__self__", None))
 
 
 def _reaches_outside(context: ast.expr) -> bool:
     """Whether a ``with`` opens a file, a progress bar or a log, which a repeat must not."""
     names = ("open", "tqdm", "trange", "Progress", "start_run", "init", "SummaryWriter", "profile")
     return isinstance(context, ast.Call) and called_name(context) in names
-
-
-def _has_jump(node: ast.stmt) -> bool:
-    """Whether an ``if`` decides when the loop around it goes on."""
-    jumps = (isinstance(part, ast.Break | ast.Continue) for part in ast.walk(node))
-    return isinstance(node, ast.If) and any(jumps)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from compile_magic.cell.plain_run import PlainRun
+from compile_magic.compiler.dynamo.switches import eagerly
 from compile_magic.errors import SettingsError, unknown
 from compile_magic.runtime import interrupts
 from compile_magic.runtime.quiet import silence
@@ -150,7 +151,7 @@ class Reruns:
             self._local[self._swept.name] = _resolved(value)
             rerun = PlainRun(cell.source, cell.filename, self._namespace, self._local, tree)
             # A function that the user compiled must not recompile for our shapes.
-            eagerly = torch.compiler.set_stance("force_eager")
-            with eagerly, silence(), _figures_apart(), iterators.protected(reachable(roots)):
+            no_iterators = iterators.protected(self._values_read().items(), {})
+            with eagerly(), silence(), _figures_apart(), no_iterators:
                 interrupts.allowed(lambda: rerun.execute(self._flags))
             yield stack.enter_context(rerun.step(settings))

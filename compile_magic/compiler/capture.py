@@ -7,8 +7,10 @@ hook is in place before torch is imported, and this module imports none of it.
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from compile_magic.compiler.captured import Capture
 
@@ -34,10 +36,21 @@ class _Hook(logging.Handler):
 _HOOK = _Hook()
 
 
+def _despite_silence(logger: logging.Logger, *args: Any, **kwargs: Any) -> None:
+    """A notebook that silences torch's loggers must not blind the hook."""
+    if logger.disabled or not logger.isEnabledFor(logging.DEBUG):
+        _HOOK.handle(logging.makeLogRecord(kwargs.get("extra") or {}))
+    else:
+        kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
+        logging.Logger.debug(logger, *args, **kwargs)
+
+
 @contextlib.contextmanager
 def listening(destination: Callable[[], Capture]) -> Iterator[None]:
     """Send what torch compiles to the capture that ``destination`` returns at that time."""
     logger = logging.getLogger(TRACE_LOGGER)
+    if not _HOOK.listeners:
+        vars(logger)["debug"] = functools.partial(_despite_silence, logger)
     _HOOK.listeners.append(destination)
     logger.addHandler(_HOOK)
     try:
@@ -46,6 +59,7 @@ def listening(destination: Callable[[], Capture]) -> Iterator[None]:
         _HOOK.listeners.remove(destination)
         if not _HOOK.listeners:
             logger.removeHandler(_HOOK)
+            del vars(logger)["debug"]
 
 
 def into(capture: Capture) -> contextlib.AbstractContextManager[None]:

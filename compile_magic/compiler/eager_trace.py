@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
@@ -55,9 +56,22 @@ def _is_torchs_own_compile(entry: FrameType) -> bool:
     return bool(caller.startswith(("torch.nn.attention", "torch._higher_order_ops")))
 
 
-class _Watcher(TorchDispatchMode):
+def _is_func_transform(frame: FrameType) -> bool:
+    """The backward pass of ``torch.func.grad`` is a part of a function, and no training."""
+    return frame.f_globals.get("__name__") == "torch._functorch.eager_transforms"
+
+
+class EagerMode(TorchDispatchMode):
+    """Sees each op, also of code that uses ``torch.cond``, which needs Dynamo even in eager."""
+
     supports_higher_order_operators = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+class _Watcher(EagerMode):
     def run(self, work: Callable[[], Any]) -> Any:
         """Run ``work`` under this mode, with the backward pass on this thread."""
         self.outer: FrameType | None = sys._getframe()
@@ -93,6 +107,8 @@ class EagerRun(_Watcher):
         self.float_dtypes: set[torch.dtype] = set()
         self.builds_autograd_graph = False
         self.has_collective = False
+        self.own_s = 0.0
+        """About what the watching has cost."""
         self.modules_run: set[int] = set()
         self.enters_compiled_code = False
         """Whether it called a function that the user, or a library, gave to ``torch.compile``."""
@@ -113,13 +129,14 @@ class EagerRun(_Watcher):
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        inputs = tensors.leaves([*args, *kwargs.values()])
+        start, inputs = time.perf_counter(), tensors.leaves([*args, *kwargs.values()])
         self._before_op(op, args)
         for tensor in written(op, args, kwargs) if hasattr(op, "_schema") else ():
             if not self._fresh.issuperset(map(tensors.storage_id, tensors.dense_parts(tensor))):
                 with tensors.plain():
                     self._before_write(tensor)
-        result = op(*args, **kwargs)
+        self.own_s += time.perf_counter() - start
+        result, start = op(*args, **kwargs), time.perf_counter()
         old = {tensors.storage_id(p) for tensor in inputs for p in tensors.dense_parts(tensor)}
         for tensor in tensors.leaves(result):
             self._fresh |= set(map(tensors.storage_id, tensors.dense_parts(tensor))) - old
@@ -131,6 +148,7 @@ class EagerRun(_Watcher):
         if torch.is_grad_enabled() and not caches_cast and any(t.requires_grad for t in inputs):
             self.builds_autograd_graph = True
         self._note_callers()
+        self.own_s += 2 * (time.perf_counter() - start)  # getting here costs as much again
         return result
 
     def _before_op(self, op: Any, args: tuple[Any, ...]) -> None:
@@ -148,9 +166,10 @@ class EagerRun(_Watcher):
                 self.enters_compiled_code = True
             elif name == "generate" and (module := _module_of(frame)) is not None:
                 generator = module
+        is_transformed = backward and any(map(_is_func_transform, _callers(self.outer)))
         for activity in self._open:
             activity.ops += 1
-            activity.has_backward |= backward
+            activity.has_backward |= backward and not is_transformed
             if generator is not None:
                 activity.generator = generator
             if outermost is not None and id(outermost) not in map(id, activity.outermost):

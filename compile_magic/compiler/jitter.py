@@ -12,11 +12,10 @@ import re
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from compile_magic.compiler import tensors
-from compile_magic.compiler.eager_trace import written
+from compile_magic.compiler.eager_trace import EagerMode, written
 
 _PRODUCTS = re.compile(r"\w{0,5}mm|mv|addmv|dot|linear|matmul|einsum|\w*attention\w*")
 _CONVOLUTIONS = re.compile(r"\w*conv(olution|\dd|_transpose)\w*")
@@ -43,10 +42,8 @@ def _uses_tf32(name: str, tensor: torch.Tensor) -> bool:
     return bool(_PRODUCTS.fullmatch(name)) and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-class Jitter(TorchDispatchMode):
+class Jitter(EagerMode):
     """An odd ``seed`` moves each value the other way than the even one before it."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, seed: int, strength: float = 1.0) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -12,11 +12,10 @@ from unittest.mock import patch
 import torch
 from torch.nn.attention import flex_attention
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from compile_magic.compiler import backward, tensors
-from compile_magic.compiler.eager_trace import in_backward, written
+from compile_magic.compiler.eager_trace import EagerMode, in_backward, written
 
 _CASTS = ("to", "type", "type_as", "half", "bfloat16", "float")
 _PICK_KERNELS_BY_DTYPE = ("scaled_dot_product_attention", "flex_attention", "lstm", "gru")
@@ -110,9 +109,7 @@ class _WideCalls(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class _WideOps(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class _WideOps(EagerMode):
     def __init__(self, widening: Widening) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._widening = widening

@@ -45,8 +45,14 @@ def dense_parts(tensor: Any) -> list[torch.Tensor]:
             return [
                 p for part in inner if isinstance(part, torch.Tensor) for p in dense_parts(part)
             ]
+        if torch.nn.parameter.is_lazy(tensor):
+            return []
         if tensor.is_sparse:
             return [tensor._indices(), tensor._values()]
+        if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+            return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
+        if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+            return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
         dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_meta
         return [tensor] if dense and torch._C._has_storage(tensor) else []
 
@@ -73,6 +79,11 @@ def byte_windows(tensor: torch.Tensor) -> list[torch.Tensor]:
                 window = torch.empty(0, dtype=torch.uint8, device=part.device)
                 windows.append(window.set_(storage, start, (span * size,), (1,)))
     return windows
+
+
+def is_freed(window: torch.Tensor) -> bool:
+    """Whether its storage has shrunk since. To touch it then is to crash."""
+    return bool(window.untyped_storage().nbytes() < window.storage_offset() + len(window))
 
 
 def spanned_bytes(tensor: torch.Tensor) -> int:

@@ -8,6 +8,7 @@ from compile_magic.explain.findings import Facts, findings
 from compile_magic.explain.kernels import category_of
 from compile_magic.explain.places import Places, without_home
 from compile_magic.explain.run import Run
+from compile_magic.explain.state import notes_on
 from compile_magic.explain.texts import Texts
 from compile_magic.explain.variant import Described, described, time_split, timing_fields
 from compile_magic.measure.measurements import EagerMeasurements, Measurements
@@ -28,6 +29,8 @@ def _step_info(run: Measurements, places: Places) -> StepInfo:
         timed = f"{len(lines)} lines, from line {lines[0].line} to {lines[-1].line}"
     elif lines:
         timed = f"line {lines[0].line}"
+    if step.trainer is not None:
+        timed = f"one of the training steps of {timed}"
     if step.added_backward:
         timed += " and a backward pass"
     return StepInfo(
@@ -103,6 +106,7 @@ def explain(run: Measurements) -> Run:
         findings=findings(_facts(run, eager, first, texts.places)),
         notes=[
             *notes.of_as_typed(run),
+            *notes_on(run.differences),
             *notes.of_run(run, eager, variants),
             *tuning.precision_note(run),
         ],

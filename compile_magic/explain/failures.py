@@ -20,6 +20,11 @@ _SWITCHES = {
 def _of_failure(failure: Failure) -> str:
     if failure.stop is Stop.KEEPS_COMPILING:
         return "It compiles again on every call, so it has no steady time."
+    if failure.stop is Stop.TOO_LONG and failure.phase is not None:
+        return (
+            f"The compile was stopped at its time limit, in {failure.phase.value}. Raise "
+            "--compile-timeout, or compile a part with --module."
+        )
     if failure.stop is Stop.GRAPH_BREAK:
         return explain_break(Break(failure.message)).reason
     where = "" if failure.rank is None else f"Rank {failure.rank} failed to compile. "

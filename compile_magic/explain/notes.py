@@ -136,12 +136,15 @@ def of_run(run: Measurements, eager: Timing, variants: Sequence[Variant]) -> Ite
             "The scaled gradients overflow, so the scaler skips the optimizer in each repeat. "
             "Run the cell a few times, until its scale has settled."
         )
-    if run.beyond_repair:
-        names = ", ".join(f"`{name}`" for name in run.beyond_repair[:8])
-        more = f" and {len(run.beyond_repair) - 8:,} more" * (len(run.beyond_repair) > 8)
-        yield warning(
-            f"Compiled code overwrote {names}{more}, which eager only reads. There was no copy to "
-            "put back, so load those again."
+    if step.sharded:
+        yield Note(
+            text="FSDP's hooks cannot be compiled, so its innermost modules are, one by one. What "
+            "lies outside them runs eagerly."
+        )
+    for name in step.replayed:
+        yield Note(
+            text=f"In each repeat `{name}` gives the items that it gave in the cell's own run, so "
+            "fetching them is not timed."
         )
     yield from of_unavailable(run.unavailable)
     if not step.on_accelerator:
@@ -154,6 +157,10 @@ def _of_keeping(name: str, kept: Kept) -> Iterator[Note]:
     if kept is Kept.NOTHING:
         yield warning(
             f"Nothing was bound to `{name}`: no configuration compiled and matched eager."
+        )
+    elif kept is Kept.IN_PLACE_ONLY:
+        yield warning(
+            f"Nothing was bound to `{name}`: FSDP allows no copy. Paste the code instead."
         )
     elif kept is Kept.PARTLY_EAGER:
         yield warning(f"Torch's recompile limit is spent, so a part of `{name}` runs eagerly.")

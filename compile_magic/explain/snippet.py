@@ -7,10 +7,12 @@ import textwrap
 from collections.abc import Iterator
 
 from compile_magic.backends.recipe import CompileCall, Recipe
+from compile_magic.integrations.trainers import Library, Trainer
 from compile_magic.measure.measurements import Measurements
 from compile_magic.settings.values import AUTOCAST_DTYPES
 
 _ASSIGNABLE = re.compile(r"\w+(\.\w+|\[[^\[\]]+\])*")
+_TRAINER_TAKES = re.compile(r'(backend|mode)="[\w-]+"')
 _DECODING_WITH = """\
 import functools
 eager_forward, compiled_forward = {forward}, {compiled}
@@ -77,8 +79,27 @@ def _in_autocast(lines: list[str], recipe: Recipe, run: Measurements, dtype: str
     return [*before, f"with {', '.join(contexts)}:", textwrap.indent(last, "    ")]
 
 
+def _in_a_trainer(trainer: Trainer, recipe: Recipe) -> list[str]:
+    """The library's own way to compile, if it can say the same."""
+    if not recipe.calls or recipe != Recipe(calls=recipe.calls):
+        return []
+    call = recipe.calls[0]
+    if trainer.library is Library.LIGHTNING:
+        lines = [f"{trainer.model} = {_compiled(trainer.model, call)}  # and pass this to fit()"]
+        return [] if call.in_place or call.compiler != "torch.compile" else lines
+    own = [f"torch_compile_{text}" for text in call.arguments if _TRAINER_TAKES.fullmatch(text)]
+    if len(own) < len(call.arguments) or call.compiler != "torch.compile":
+        return []
+    arguments = ", ".join([f"{trainer.name}.args", "torch_compile=True", *own])
+    return [
+        "import dataclasses",
+        f"args = dataclasses.replace({arguments})  # for your next Trainer",
+    ]
+
+
 def snippet(recipe: Recipe, run: Measurements) -> str:
-    lines = list(_compiling(recipe))
+    trainer = run.step.trainer
+    lines = (_in_a_trainer(trainer, recipe) if trainer else []) or list(_compiling(recipe))
     if name := run.step.compiles_itself:
         lines.append(f"{name}.generation_config.disable_compile = True  # or it compiles again")
     if run.precision == "tf32":

@@ -24,7 +24,9 @@ def bench_cell(
     """The report, and the cell's own value. Bad flags are refused before the cell runs."""
     with users_errors(shell, source.filename):
         tree = shell.transform_ast(ast.parse(source.text, source.filename))
-        plain = PlainRun(source.text, source.filename, shell.user_global_ns, local, tree)
+        plain = PlainRun(
+            source.text, source.filename, shell.user_global_ns, local, tree, source.timed
+        )
     bench = CellBench(plain, settings, shell.user_global_ns, local)
     if settings.save is not None:
         check_destination(settings.save)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import linecache
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from compile_magic.magics.timed import untimed
 from compile_magic.runtime.notebook import NotebookCell
 
 _MOST_CELLS = 5000
@@ -18,6 +20,8 @@ class Source:
 
     text: str
     filename: str
+    timed: Sequence[range] = ()
+    """The lines that were under ``%time`` or ``%%time``."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,7 @@ class Cells:
         text = self._current().text.strip()
         return text.startswith("%%") or text.rpartition("\n")[2].startswith("%")
 
-    def source(self, code: str, *, is_cell: bool) -> Source:
+    def source(self, code: str, *, is_cell: bool, untime: bool = False) -> Source:
         """Turn the code under a magic into Python, and register it for tracebacks."""
         typed = self._current()
         start = typed.text.rfind(code.strip()) if code.strip() else -1
@@ -84,9 +88,10 @@ class Cells:
         above = typed.text[:start].split("\n")[:-1]
         padding = "".join(f"#{line}\n" if line.startswith("%%") else "\n" for line in above)
         text = padding + self._shell.transform_cell(code)
+        text, timed = untimed(text, self._shell.transform_cell) if untime else (text, [])
         filename = self._shell.compile.cache(text, typed.count, raw_code=text)
         self._under_magics[filename] = typed
-        return Source(text, filename)
+        return Source(text, filename, timed)
 
     def find(self, filename: str) -> NotebookCell | None:
         """The cell behind one of Python's file names, if it is a cell."""

@@ -90,7 +90,7 @@ class CompileMagics(_Configurable):  # type: ignore[misc]
                 )
             defaults = {name: getattr(self, name) for name in _DEFAULTS}
             settings = Settings.parse(defaults | parsed.values)
-            source = self._cells.source(cell or parsed.code, is_cell=cell is not None)
+            source = self._cells.source(cell or parsed.code, is_cell=cell is not None, untime=True)
             from compile_magic.magics.bench import bench_cell
 
             report, value = bench_cell(self.shell, source, settings, local)

@@ -53,10 +53,11 @@ def our_errors() -> Iterator[None]:
     try:
         yield
     except CompileMagicError as error:
-        message = str(error)
+        message = "\n".join([str(error), *getattr(error, "__notes__", ())])
     except KeyboardInterrupt as error:
         if not hasattr(error, "_render_traceback_"):
-            _show_as(error, ["KeyboardInterrupt: stopped. What the repeats changed is put back."])
+            said = getattr(error, "__notes__", None) or ["What the repeats changed is put back."]
+            _show_as(error, [f"KeyboardInterrupt: stopped. {' '.join(said)}"])
         raise
     else:
         return

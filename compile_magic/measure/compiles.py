@@ -6,14 +6,22 @@ from collections.abc import Sequence
 
 import torch
 
+from compile_magic.backends.eager import Eager
 from compile_magic.backends.protocol import CompiledRunner
 from compile_magic.compiler.captured import Capture, Graph, Recompiled
 from compile_magic.compiler.dynamo.errors import full_text, is_graph_break, refused_recompile
+from compile_magic.compiler.phase import phase_of
+from compile_magic.compiler.uncharted import UnchartedRun
 from compile_magic.measure.clock import clock_for
 from compile_magic.measure.measurements import Failure, Stop
 from compile_magic.measure.timing import KeepsCompiling
 from compile_magic.report.model import Status
 from compile_magic.runtime import interrupts
+from compile_magic.step.prepare import PreparedStep
+
+
+class CompileTooLong(BaseException):
+    """Not an Exception, so that neither torch nor the user's code takes it for a failure."""
 
 
 def confirmed(runner: CompiledRunner) -> tuple[Status, list[Graph], Failure | None]:
@@ -35,6 +43,8 @@ def confirmed(runner: CompiledRunner) -> tuple[Status, list[Graph], Failure | No
 
 
 def failure_of(error: BaseException) -> Failure:
+    if isinstance(error, CompileTooLong):
+        return Failure(Stop.TOO_LONG, "", full_text(error), phase=phase_of(error))
     if isinstance(error, KeepsCompiling):
         return Failure(Stop.KEEPS_COMPILING, "", full_text(error))
     if is_graph_break(error):
@@ -42,10 +52,23 @@ def failure_of(error: BaseException) -> Failure:
     return Failure(Stop.ERROR, f"{type(error).__name__}: {error}", full_text(error))
 
 
+def _rehearse(prepared: PreparedStep) -> None:
+    """Watched, a second call shows what it writes, and an index out of range is only an error."""
+    watcher = UnchartedRun(prepared.guard.save_before_write)
+    with Eager(prepared).active() as run:
+        prepared.guard.reset()
+        for _ in range(2):
+            interrupts.allowed(lambda: watcher.run(run))
+            prepared.guard.reset_inputs()
+    prepared.guard.restore()
+
+
 def recompile_in_use(runner: CompiledRunner) -> Recompiled | None:
     """Call again with only the inputs reset, and see whether a guard fails."""
     guard = runner.prepared.guard
     try:
+        if not guard.has_all_copies or runner.prepared.accelerators:
+            _rehearse(runner.prepared)
         with runner.active() as run, torch.compiler.set_stance("fail_on_recompile"):
             guard.reset()
             for _ in range(2):

@@ -14,6 +14,7 @@ from compile_magic.backends.recipe import Recipe
 from compile_magic.compiler.captured import Capture, Disabled, Graph, Position, Recompiled
 from compile_magic.compiler.features import Unavailable
 from compile_magic.compiler.observed import Binary, DeviceKernel, Launched, Trace, TracedOp
+from compile_magic.integrations.trainers import Trainer
 from compile_magic.measure.checked import Check
 from compile_magic.measure.statistics import Comparison, break_even_calls, compare
 from compile_magic.measure.timing import Samples, WarmUp
@@ -25,6 +26,8 @@ from compile_magic.report.model import (
     TrainingSplit,
     Tuning,
 )
+from compile_magic.runtime.progress import Phase
+from compile_magic.state.differences import Difference
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Stop(Enum):
     GRAPH_BREAK = auto()
     """Under ``fullgraph``."""
     KEEPS_COMPILING = auto()
+    TOO_LONG = auto()
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class Failure:
     traceback: str
     rank: int | None = None
     """In a distributed run, the first that failed to compile."""
+    phase: Phase | None = None
+    """Where a compile was stopped."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,6 +182,10 @@ class StepFacts:
     matmul_precision: str | None = None
     compiles_itself: str | None = None
     """The model that transformers would compile in ``generate``, had it not been stopped."""
+    replayed: Sequence[str] = ()
+    """The iterators that gave the plain run's items again."""
+    sharded: bool = False
+    trainer: Trainer | None = None
     warnings: Sequence[str] = ()
     """From whatever made the step."""
 
@@ -186,6 +196,7 @@ class Kept(Enum):
     WHOLE = auto()
     PARTLY_EAGER = auto()
     NOTHING = auto()
+    IN_PLACE_ONLY = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,8 +213,7 @@ class Measurements:
     profiled: bool = True
     random_check: bool = True
     tracer_stays_attached: bool = False
-    beyond_repair: Sequence[str] = ()
-    """Tensors that compiled code wrote to, and of which there was no copy."""
+    differences: Sequence[Difference] = ()
     unavailable: Sequence[Unavailable] = ()
     kept: tuple[str, Kept] | None = None
     """The variable's name, and what it holds."""

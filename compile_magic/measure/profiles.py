@@ -23,6 +23,7 @@ from compile_magic.compiler.observed import Binary, Launched, Span, Trace, Trace
 from compile_magic.compiler.profiler import Marks
 from compile_magic.measure.clock import clock_for
 from compile_magic.measure.measurements import CompiledProfile
+from compile_magic.measure.statistics import SLOW_STEP_S
 from compile_magic.runtime import interrupts
 from compile_magic.step.targets import Target
 
@@ -71,7 +72,7 @@ def _at_timed_speed(
     be read as time spent outside the kernels. A GPU's kernels keep their speed.
     """
     clock = clock_for(runner.prepared)
-    if clock.queued or step_s is None:
+    if clock.queued or step_s is None or step_s >= SLOW_STEP_S:
         yield
         return
     clock.prime(run, step_s)

@@ -15,9 +15,9 @@ LEAST_GAP = 1.02
 SAME_WITHIN = 1.05
 """An interval inside this band, with no gap shown, means no difference."""
 
-_LEAST_ROUNDS = 10
-_LEAST_SLOW_ROUNDS = 5
-_SLOW_CALL_S = 0.3  # it outlasts a stall
+SLOW_STEP_S = 1.0
+_LEAST_ROUNDS = ((SLOW_STEP_S, 3), (0.3, 5), (0.0, 10))
+"""By the time of a call."""
 _RESAMPLES = 400
 _BOOTSTRAP_FROM = 12
 _BOOTSTRAP_UP_TO = 400
@@ -88,8 +88,8 @@ def _bootstrap(baseline: Sequence[float], other: Sequence[float]) -> tuple[float
 
 def least_rounds(baseline_s: Sequence[float], other_s: Sequence[float]) -> int:
     """For a verdict. A busy machine can stall one side in each of a few short rounds."""
-    is_slow = max(statistics.median(baseline_s), statistics.median(other_s)) >= _SLOW_CALL_S
-    return _LEAST_SLOW_ROUNDS if is_slow else _LEAST_ROUNDS
+    call_s = max(statistics.median(baseline_s), statistics.median(other_s))
+    return next(rounds for least_s, rounds in _LEAST_ROUNDS if call_s >= least_s)
 
 
 def compare(baseline_s: Sequence[float], other_s: Sequence[float]) -> Comparison:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from compile_magic.integrations.transformers import can_generate
 from compile_magic.measure.measurements import StepFacts
+from compile_magic.state.stand_ins import Replaying
 from compile_magic.step.prepare import PreparedStep
 
 
@@ -14,7 +15,7 @@ def facts_of(prepared: PreparedStep) -> StepFacts:
     return StepFacts(
         code=step.code,
         lines=tuple((line.filename, line.number) for line in step.lines),
-        targets={target.name: target.call is None for target in prepared.targets},
+        targets={target.name: target.call is None for target in prepared.compiled_targets},
         kind=prepared.kind,
         names=dict(prepared.names),
         on_accelerator=bool(prepared.accelerators),
@@ -27,5 +28,8 @@ def facts_of(prepared: PreparedStep) -> StepFacts:
         float_dtypes=frozenset(str(d).removeprefix("torch.") for d in eager_run.float_dtypes),
         matmul_precision=step.modes.values["matmul_precision"],
         compiles_itself=prepared.names.get(id(generator), "model") if compiles_itself else None,
+        replayed=tuple(v.name for v in prepared.guard.objects if isinstance(v, Replaying)),
+        sharded=bool(prepared.sharded),
+        trainer=step.trainer,
         warnings=tuple(step.notes),
     )

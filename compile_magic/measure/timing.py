@@ -32,6 +32,7 @@ _PRIME_UNDER_S = 50e-3  # a longer call loses under 2% by it
 _TIGHT = 0.01
 _FIRST_LOOK = 12
 _MOST_ROUNDS = 600
+_SLOW_ROUNDS = 5
 _SLOW_LIMIT_S = 6.0  # past this, the fewest rounds that can give a verdict will do
 
 
@@ -240,7 +241,8 @@ def _enough(samples: Sequence[Samples], spent_s: float) -> bool:
     """Past the default budget only slow steps go on, to have enough rounds for a verdict."""
     rounds = len(samples[0].times_s)
     if spent_s >= _SLOW_LIMIT_S:
-        return all(rounds >= least_rounds(samples[0].times_s, s.times_s) for s in samples)
+        has_least = all(rounds >= least_rounds(samples[0].times_s, s.times_s) for s in samples)
+        return has_least and (rounds >= _SLOW_ROUNDS or _decided(samples, tight=False))
     return rounds >= 30 or (rounds >= _FIRST_LOOK and _decided(samples, tight=False))
 
 

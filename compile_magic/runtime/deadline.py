@@ -14,14 +14,14 @@ class OutOfTime(BaseException):
 
 
 @contextlib.contextmanager
-def deadline(seconds: float) -> Iterator[None]:
+def deadline(seconds: float, kind: type[BaseException] = OutOfTime) -> Iterator[None]:
     """For use inside an experiment, which holds the error back while state is being restored."""
-    timer = threading.Timer(min(seconds, 1e6), interrupts.interrupt_with, [OutOfTime()])
+    timer = threading.Timer(min(seconds, 1e6), interrupts.interrupt_with, [kind()])
     timer.start()
     try:
         yield
     finally:
         timer.cancel()
         timer.join()
-        with contextlib.suppress(OutOfTime):  # it came as the work ended, and is no longer wanted
+        with contextlib.suppress(kind):  # it came as the work ended, and is no longer wanted
             interrupts.allowed(lambda: None)

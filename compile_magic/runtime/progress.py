@@ -11,6 +11,7 @@ class Doing(Enum):
     """The value is what a progress line shows, with the update's subject in the braces."""
 
     BUILDING = "Building {}"
+    FORECASTING = "{}"
     PREPARING = "Preparing"
     COMPILING = "Compiling with {}"
     CHECKING = "Checking the answer"
@@ -25,6 +26,19 @@ class Doing(Enum):
     REPORTING = "Writing the report"
 
 
+class Phase(Enum):
+    """A part of a compile. The value is its name in a sentence."""
+
+    TRACING = "Dynamo's tracing"
+    BACKEND = "the backend"
+    AOT_AUTOGRAD = "AOTAutograd"
+    INDUCTOR = "Inductor's code generation"
+    BUILDING = "building the kernels"
+    AUTOTUNING = "autotuning"
+    RECORDING = "recording CUDA graphs"
+    RUNNING = "running the step"
+
+
 @dataclass(frozen=True)
 class Update:
     """What a run starts to do."""
@@ -33,9 +47,13 @@ class Update:
     subject: str = ""
     point: str | None = None
     """In a sweep, the variable and its value."""
+    phase: Callable[[], Phase] | None = None
+    """Tells, from any thread, how far a compile has come."""
 
     def __str__(self) -> str:
-        text = self.doing.value.format(self.subject)
+        text = self.doing.value.format(self.subject) + (
+            f": {self.phase().value}" if self.phase else ""
+        )
         return text if self.point is None else f"{self.point}: {text}"
 
 

@@ -39,12 +39,25 @@ def _in_terminal() -> Callable[[str], None] | None:
     return show if stream.isatty() else None
 
 
+def with_forecasts(progress: Progress) -> Progress:
+    """A forecast is printed, so that it stays. The rest goes on to ``progress``."""
+    stream = sys.stderr
+
+    def report(update: Update) -> None:
+        if update.doing is Doing.FORECASTING:
+            print(("\r\x1b[K" if stream.isatty() else "") + str(update), file=stream, flush=True)
+        else:
+            progress(update)
+
+    return report
+
+
 @contextlib.contextmanager
 def progress_line(shell: Any = None, *, quiet: bool = False) -> Iterator[Progress]:
     """The line is emptied when the block ends. Without a shell it is for a terminal."""
     show = _in_notebook(shell) if hasattr(shell, "kernel") else _in_terminal()
     if quiet or show is None:
-        yield silent
+        yield silent if quiet else with_forecasts(silent)
         return
     updates, start, done = [Update(Doing.PREPARING)], time.monotonic(), threading.Event()
 
@@ -56,7 +69,7 @@ def progress_line(shell: Any = None, *, quiet: bool = False) -> Iterator[Progres
     thread = threading.Thread(target=contextvars.copy_context().run, args=(tick,), daemon=True)
     thread.start()
     try:
-        yield updates.append
+        yield with_forecasts(updates.append)
     finally:
         done.set()
         thread.join()

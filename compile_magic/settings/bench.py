@@ -93,6 +93,12 @@ class Settings:
         parse_number(zero=False),
         metavar="SECONDS",
     )
+    compile_timeout: float = setting(
+        1800.0,
+        "The most time that one configuration may take to compile. 1,800 by default.",
+        parse_number(zero=False),
+        metavar="SECONDS",
+    )
     warmup: int | None = setting(
         None, "Warm-up calls, after those that compile.", parse_count(0), metavar="N"
     )

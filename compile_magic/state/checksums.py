@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 
 import torch
@@ -27,6 +28,17 @@ def _checksum(window: torch.Tensor) -> torch.Tensor:
     return total
 
 
+def checksum(tensor: torch.Tensor) -> list[int]:
+    with tensors.plain():
+        return [int(_checksum(window)) for window in tensors.byte_windows(tensor)]
+
+
+def smallest_within(values: Iterable[torch.Tensor], most_bytes: int) -> list[torch.Tensor]:
+    sized = sorted(((tensors.spanned_bytes(value), value) for value in values), key=lambda p: p[0])
+    totals = itertools.accumulate(size for size, _ in sized)
+    return [value for (_, value), total in zip(sized, totals, strict=True) if total <= most_bytes]
+
+
 class Checksums:
     def __init__(self, values: Iterable[torch.Tensor]) -> None:
         with tensors.plain():
@@ -43,5 +55,5 @@ class Checksums:
             return [
                 value
                 for value, sums in self._sums.values()
-                if not all(_checksum(window).equal(old) for window, old in sums)
+                if not all(tensors.is_freed(w) or _checksum(w).equal(old) for w, old in sums)
             ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -28,6 +29,7 @@ class Contents:
         self._copy((w for value in values for w in tensors.byte_windows(value)), on_host)
 
     def _copy(self, windows: Iterable[torch.Tensor], on_host: bool) -> None:
+        windows = itertools.filterfalse(tensors.is_freed, windows)
         new = {key: window for window in windows if (key := _key(window)) not in self._saved}
         homes = {}
         for device in {window.device for window in new.values()}:
@@ -66,7 +68,7 @@ class Contents:
     def _changed(self) -> Iterator[_Key]:
         with tensors.plain():
             for key, (window, copy) in self._saved.items():
-                if not _equal(window, copy):
+                if not tensors.is_freed(window) and not _equal(window, copy):
                     yield key
 
     def changed(self) -> Contents:
@@ -87,6 +89,10 @@ class Contents:
         subset._saved = {key: pair for key, pair in self._saved.items() if key[0] in storages}
         return subset
 
+    @property
+    def storages(self) -> set[int]:
+        return {key[0] for key in self._saved}
+
     def covers(self, value: torch.Tensor) -> bool:
         return any(_key(window) in self._saved for window in tensors.byte_windows(value))
 
@@ -100,7 +106,8 @@ class Contents:
         with tensors.plain():
             # Where stretches overlap, the one that was saved first holds the oldest numbers.
             for window, copy in reversed(self._saved.values()):
-                window.copy_(copy)
+                if not tensors.is_freed(window):
+                    window.copy_(copy)
 
 
 def _key(window: torch.Tensor) -> _Key:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,21 +12,20 @@ import torch
 from compile_magic.compiler import tensors
 from compile_magic.integrations import ddp
 from compile_magic.runtime.patching import replaced_item, set_item
-from compile_magic.state.checksums import Checksums
+from compile_magic.state.checksums import Checksums, smallest_within
 from compile_magic.state.reach import reachable
 from compile_magic.state.records import history_records
 from compile_magic.state.snapshot import Snapshot, global_generators, tensors_among
 
 _MOST_SPARE_BYTES = 2**31
-_MOST_SPARE_WEIGHT_BYTES = 2**26
+_MOST_SPARE_WEIGHT_BYTES = 2**25
 
 
 class StateGuard:
     """Restores all that a step can reach, between repeats and when the block ends.
 
-    Weights are copied only if the step can change them: when an optimizer holds them, or when
-    a watched run writes to them (``save_before_write``). Of a large model that is only
-    read, it keeps checksums alone.
+    A large model's weights are copied only if the step can change them: when an optimizer holds
+    them, or when a watched run writes to them (``save_before_write``). The rest have checksums.
     """
 
     def __init__(self, inputs: list[Any], state: list[Any]) -> None:
@@ -42,6 +40,7 @@ class StateGuard:
         self._checksums = Checksums([])
         self._inputs = reachable(inputs, lambda value: isinstance(value, torch.nn.Module))
         self._whole.contents.save(self._likely_to_change())
+        self._expect_any_write()
 
     def _likely_to_change(self) -> Iterator[torch.Tensor]:
         """What kernels may write without telling the dispatcher, or only on some steps."""
@@ -63,22 +62,27 @@ class StateGuard:
         """For a step that cannot be watched."""
         self._whole.contents.save(self.tensors)
 
-    def expect_any_write(self) -> None:
-        """Faulty compiled code may write to anything. Copy what is cheap, and checksum the rest."""
+    def _expect_any_write(self) -> None:
+        """A custom kernel or a faulty compile writes unseen: copy what is cheap, sum the rest."""
         contents = self._whole.contents
         spare = [tensor for tensor in self.tensors if not contents.covers(tensor)]
         weights = [tensor for tensor in spare if isinstance(tensor, torch.nn.Parameter)]
         others = [tensor for tensor in spare if not isinstance(tensor, torch.nn.Parameter)]
-        others.sort(key=tensors.spanned_bytes)
-        totals = itertools.accumulate(map(tensors.spanned_bytes, others))
-        copied = [t for t, total in zip(others, totals, strict=True) if total <= _MOST_SPARE_BYTES]
-        if sum(map(tensors.spanned_bytes, weights)) <= _MOST_SPARE_WEIGHT_BYTES:
-            copied += weights
-        contents.save(copied, on_host=True)
+        contents.save(smallest_within(others, _MOST_SPARE_BYTES), on_host=True)
+        contents.save(smallest_within(weights, _MOST_SPARE_WEIGHT_BYTES), on_host=True)
         self._checksums = Checksums(t for t in spare if not contents.covers(t))
 
     def has_copy(self, tensor: torch.Tensor) -> bool:
-        return tensor not in self._checksums
+        return tensor not in self._checksums or self._whole.contents.covers(tensor)
+
+    @property
+    def has_all_copies(self) -> bool:
+        return all(map(self.has_copy, self.tensors))
+
+    @property
+    def storages(self) -> set[int]:
+        """The ids of those that it has copied from."""
+        return self._whole.contents.storages
 
     def beyond_repair(self) -> list[torch.Tensor]:
         """The tensors that have changed and of which there is no copy. Call it once restored."""

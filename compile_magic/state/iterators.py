@@ -5,53 +5,80 @@ from __future__ import annotations
 import contextlib
 import io
 import types
-from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
-from compile_magic.errors import StepError
-from compile_magic.runtime.user_code import is_users_class
-from compile_magic.state.reach import Variables, attributes
+import torch
 
-
-class Tripwire:
-    """Stands in for an iterator, and refuses to be advanced."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __iter__(self) -> Tripwire:
-        return self
-
-    def __next__(self) -> NoReturn:
-        raise StepError(
-            f"The step takes items from the iterator {self._name!r}, so repeating it would use "
-            "up your data. Take the item outside and pass it in, as in: "
-            f"train_step(next({self._name}))"
-        )
+from compile_magic.runtime.user_code import home_of, is_users, is_users_class
+from compile_magic.state import threads
+from compile_magic.state.paths import Paths
+from compile_magic.state.reach import Variables, Via, assign, links
+from compile_magic.state.stand_ins import Noting, Replaying, StandIn, Taken, Tripwire
 
 
 def is_consumable(value: Any) -> bool:
     """Whether a value is an iterator whose position the state guard cannot record."""
-    if not isinstance(value, Iterator) or isinstance(value, io.IOBase):
+    if not isinstance(value, Iterator) or isinstance(value, io.IOBase | StandIn):
         return False
     return not is_users_class(type(value))
 
 
+def _is_librarys(holder: Any, paths: Paths) -> bool:
+    """Whether the nearest object that is more than a container is a library's."""
+    for item in paths.holders(holder):
+        if isinstance(item, Variables | torch.nn.Module) or is_users_class(type(item)):
+            return False
+        if isinstance(item, types.FunctionType):
+            return not is_users(item.__code__.co_filename)
+        if home_of(type(item)) not in ("builtins", "collections", "functools", "types"):
+            return True
+    return False
+
+
+def _put_back(holder: Any, via: Via, key: Any, stand_in: StandIn, iterator: Any) -> None:
+    if any(link[:2] == (via, key) and link[2] is stand_in for link in links(holder)):
+        assign(holder, via, key, iterator)
+
+
 @contextlib.contextmanager
-def protected(objects: Iterable[Any]) -> Iterator[None]:
-    """For the block, each variable or attribute that holds an iterator holds a tripwire."""
+def _replaced(
+    roots: Iterable[tuple[str, Any]], make: Callable[[Any, str], StandIn]
+) -> Iterator[None]:
+    paths, sharing = Paths(roots), threads.sharing()
+    stand_ins = {
+        id(value): make(value, paths.of(value))
+        for value in paths.objects
+        if is_consumable(value) and not sharing.holds(value)
+    }
     with contextlib.ExitStack() as stack:
-        for value in objects:
-            scope: dict[str, Any] | None = None
-            if isinstance(value, Variables):
-                scope, names = value.scope, value.names & value.scope.keys()
-            elif is_users_class(type(value)) or isinstance(value, types.SimpleNamespace):
-                scope = attributes(value)
-                names = frozenset(scope or ())
-            if scope is None:
-                continue
-            for name in names:
-                if is_consumable(scope[name]) and not isinstance(scope[name], Tripwire):
-                    stack.callback(scope.__setitem__, name, scope[name])
-                    scope[name] = Tripwire(name)
+        for holder in paths.objects if stand_ins else ():
+            for via, key, item in list(links(holder)):
+                if id(item) in stand_ins and not isinstance(holder, types.ModuleType):
+                    if not _is_librarys(holder, paths) and assign(
+                        holder, via, key, stand_ins[id(item)]
+                    ):
+                        stack.callback(_put_back, holder, via, key, stand_ins[id(item)], item)
         yield
+
+
+def noting(
+    roots: Iterable[tuple[str, Any]], taken: dict[int, Taken]
+) -> contextlib.AbstractContextManager[None]:
+    """For a block of the plain run, add to ``taken`` what each iterator gives, by its id."""
+    return _replaced(roots, lambda value, _: Noting(taken.setdefault(id(value), Taken(value))))
+
+
+def stand_in_for(iterator: Any, name: str, taken: Mapping[int, Taken]) -> StandIn:
+    """One that gives what the plain run took from the iterator, or else one that refuses."""
+    noted = taken.get(id(iterator))
+    if noted is None or noted.items is None or not (noted.items or noted.ran_out):
+        return Tripwire(name)
+    return Replaying(name, noted.items, noted.ran_out)
+
+
+def protected(
+    roots: Iterable[tuple[str, Any]], taken: Mapping[int, Taken]
+) -> contextlib.AbstractContextManager[None]:
+    """For a block, no iterator that the roots lead to can be used up."""
+    return _replaced(roots, lambda iterator, name: stand_in_for(iterator, name, taken))

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from compile_magic.state.reach import attributes
+from compile_magic.state.reach import are_atoms, attributes, is_array
 
 _MAX_DEPTH = 8
+_MOST_ITEMS = 1000
 
 
 def children(value: Any, name: str, objects: bool) -> Iterator[tuple[str, Any]]:
@@ -32,25 +33,21 @@ def children(value: Any, name: str, objects: bool) -> Iterator[tuple[str, Any]]:
                 yield f"{name}.{key}", item
 
 
-def flatten(
-    value: Any, name: str = "output", *, objects: bool = True, depth: int = 0
-) -> Iterator[tuple[str, Any]]:
-    """Each tensor, number and string in a value, with the expression that reaches it."""
-    numpy = sys.modules.get("numpy")
-    if numpy and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufc":
-        yield name, torch.tensor(numpy.array(value))
-    elif isinstance(value, torch.Tensor | bool | int | float | str):
-        yield name, value
+def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
+    """Of a long container only the start is looked at. A meta tensor stands for an array."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif is_array(value):
+        if value.dtype.kind in "biufc":
+            yield torch.empty(value.shape, device="meta")
     elif depth < _MAX_DEPTH:
-        for child, item in children(value, name, objects):
-            yield from flatten(item, child, objects=objects, depth=depth + 1)
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """The tensors in a value. Of a long list only the start is looked at."""
-    if isinstance(value, list | tuple) and len(value) > 1000:
-        value = value[:1000]
-    return (leaf for _, leaf in flatten(value, objects=False) if isinstance(leaf, torch.Tensor))
+        items = value.values() if isinstance(value, dict) else value
+        if isinstance(value, dict | list | tuple) and are_atoms(
+            itertools.islice(items, _MOST_ITEMS)
+        ):
+            return
+        for _, item in itertools.islice(children(value, "", False), _MOST_ITEMS):
+            yield from tensors_in(item, depth + 1)
 
 
 def holds_tensor(value: Any) -> bool:

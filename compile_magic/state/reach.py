@@ -5,10 +5,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import gc
+import itertools
 import queue
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -16,34 +19,22 @@ from typing import Any
 
 import torch
 
-from compile_magic.runtime.user_code import is_users, is_users_class, is_users_module
+from compile_magic.compiler import hooks
+from compile_magic.runtime.user_code import home_of, is_users, is_users_class, is_users_module
 
 _ATOMS = frozenset(
     {str, bytes, int, float, complex, bool, type(None), range, slice, torch.dtype, torch.device}
 )
+_MANY = 1000
 _PLAIN_STDLIB = frozenset({"types", "argparse", "collections", "functools"})
-# Their objects stand for things outside the process, or belong to other threads.
-_OFF_LIMITS = (
-    "IPython",
-    "_pytest",
-    "compile_magic",
-    "datasets",
-    "ipykernel",
-    "ipywidgets",
-    "matplotlib",
-    "mlflow",
-    "pandas",
-    "tensorboard",
-    "tokenizers",
-    "torch._",
-    "torch.distributed",
-    "torch.fx",
-    "torch.profiler",
-    "torch.utils",
-    "tqdm",
-    "traitlets",
-    "wandb",
-    "zmq",
+OUTSIDE = (
+    *("datasets", "ipywidgets", "matplotlib", "mlflow", "pandas", "tensorboard", "torch.utils"),
+    *("tqdm", "wandb"),
+)
+"""Packages whose objects stand for things that cannot be put back."""
+_MACHINERY = (
+    *("IPython", "_pytest", "compile_magic", "ipykernel", "tokenizers", "traitlets", "zmq"),
+    *("torch.distributed", "torch.fx", "torch.profiler"),
 )
 
 
@@ -69,29 +60,44 @@ Link = tuple[Via, Any, Any]
 """The way, the name or key, and the object that it leads to."""
 
 
-def _names(code: types.CodeType) -> frozenset[str]:
-    nested = (_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
+def names_in(code: types.CodeType) -> frozenset[str]:
+    nested = (names_in(const) for const in code.co_consts if isinstance(const, types.CodeType))
     return frozenset(code.co_names).union(*nested)
+
+
+def is_in(module: str, packages: tuple[str, ...]) -> bool:
+    return any(module == name or module.startswith(name + ".") for name in packages)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_closed(module: str) -> bool:
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names:
+        return package not in _PLAIN_STDLIB
+    if module == "compile_magic.state.stand_ins" or is_users_module(module):
+        return False
+    return module.startswith("torch._") or is_in(module, OUTSIDE + _MACHINERY)
 
 
 def attributes(value: Any) -> dict[str, Any] | None:
     """The object's own ``__dict__``, if its attributes are ours to record and put back."""
-    module = type(value).__module__ or ""
-    if not isinstance(value, torch.nn.Module | torch.Tensor):
-        package = module.partition(".")[0]
-        if package in sys.stdlib_module_names and package not in _PLAIN_STDLIB:
-            return None
-        if module.startswith(_OFF_LIMITS):
-            return None
+    if type(value) is threading.local:
+        return vars(value)
+    is_open = isinstance(value, torch.nn.Module | torch.Tensor) or is_users_class(type(value))
+    if not is_open and _is_closed(home_of(type(value))):
+        return None
     try:
         found = object.__getattribute__(value, "__dict__")
     except AttributeError:
         return None
     if not isinstance(found, dict):
         return None
-    if any(isinstance(item, threading.Thread | queue.Queue) for item in list(found.values())):
-        return None
-    return found
+    # Nothing shows what a library's own thread writes.
+    is_threaded = (
+        isinstance(item, threading.Thread | queue.Queue) for item in list(found.values())
+    )
+    is_plain = home_of(type(value)).partition(".")[0] in _PLAIN_STDLIB
+    return found if is_open or is_plain or not any(is_threaded) else None
 
 
 def slots(value: Any) -> list[types.MemberDescriptorType]:
@@ -99,7 +105,7 @@ def slots(value: Any) -> list[types.MemberDescriptorType]:
     return [
         member
         for kind in type(value).__mro__
-        if "__slots__" in vars(kind) and is_users_module(kind.__module__)
+        if "__slots__" in vars(kind) and is_users_class(kind)
         for member in vars(kind).values()
         if isinstance(member, types.MemberDescriptorType)
     ]
@@ -115,6 +121,11 @@ def _loader_parts(loader: Any) -> Iterator[Any]:
                 yield item
 
 
+def is_array(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, numpy.ndarray)
+
+
 def _others(values: Iterable[Any]) -> Iterator[Link]:
     return ((Via.OTHER, index, value) for index, value in enumerate(values))
 
@@ -126,25 +137,39 @@ def _function_links(function: types.FunctionType) -> Iterator[Link]:
     if is_users(function.__code__.co_filename):
         yield Via.ATTRIBUTE, "__defaults__", function.__defaults__
         yield Via.ATTRIBUTE, "__kwdefaults__", function.__kwdefaults__
-        yield Via.OTHER, None, Variables(function.__globals__, _names(function.__code__))
+        yield Via.OTHER, None, Variables(function.__globals__, names_in(function.__code__))
+
+
+def _variable_links(variables: Variables) -> Iterator[Link]:
+    for name in sorted(variables.names):
+        item = variables.scope.get(name, sys.modules.get(name))  # a function may import it itself
+        if not isinstance(item, types.ModuleType):
+            if name in variables.scope:
+                yield Via.VARIABLE, name, item
+        elif is_users_module(item.__name__) and vars(item) is not variables.scope:
+            yield Via.OTHER, name, Variables(vars(item), variables.names)  # ``config.count += 1``
+
+
+def are_atoms(values: Iterable[Any]) -> bool:
+    return _ATOMS.issuperset(map(type, values))
 
 
 def links(value: Any) -> Iterator[Link]:
     """The objects that one object refers to, as far as they are ours to follow."""
     if isinstance(value, Variables):
-        for name in sorted(value.names & value.scope.keys()):
-            item = value.scope[name]
-            if isinstance(item, types.ModuleType) and is_users_module(item.__name__):
-                if vars(item) is not value.scope:  # as in ``config.count += 1``
-                    yield Via.OTHER, name, Variables(vars(item), value.names)
-            else:
-                yield Via.VARIABLE, name, item
+        yield from _variable_links(value)
+    elif isinstance(value, types.ModuleType):
+        if value.__name__ != "__main__" and is_users_module(value.__name__):
+            names = frozenset(name for name in vars(value) if not name.startswith("__"))
+            yield Via.OWN_DICT, None, Variables(vars(value), names)
     elif isinstance(value, types.FunctionType):
         yield from _function_links(value)
     elif isinstance(value, types.MethodType):
         yield from _others((value.__self__, value.__func__))
     elif isinstance(value, types.BuiltinMethodType):
         yield Via.OTHER, None, value.__self__
+    elif type(value) is weakref.ref:  # as a scheduler's wrapper of ``step`` holds the optimizer
+        yield Via.OTHER, None, value()
     elif isinstance(value, types.CellType):
         with contextlib.suppress(ValueError):
             yield Via.OTHER, None, value.cell_contents
@@ -165,21 +190,31 @@ def _object_links(value: Any) -> Iterator[Link]:
     if isinstance(value, dict):
         if "__builtins__" in value:  # a whole namespace; functions name the parts they use
             return
-        for key, item in list(dict.items(value)):
+        is_flat = (
+            len(value) > _MANY and are_atoms(dict.values(value)) and are_atoms(dict.keys(value))
+        )
+        for key, item in () if is_flat else list(dict.items(value)):
             if type(key) not in _ATOMS:
                 yield Via.OTHER, id(key), key
             yield Via.ITEM, key, item
     elif isinstance(value, list | tuple | collections.deque):
-        yield from ((Via.ITEM, index, item) for index, item in enumerate(list(value)))
+        items = list(value)
+        if len(items) <= _MANY or not are_atoms(items):
+            yield from ((Via.ITEM, index, item) for index, item in enumerate(items))
     elif isinstance(value, set | frozenset):
         yield from _others(list(value))
+    elif is_array(value) and value.dtype.hasobject:
+        yield from ((Via.ITEM, index, item) for index, item in enumerate(value.flat))
+    elif isinstance(value, types.MappingProxyType) or home_of(type(value)) == "_csv":
+        yield from _others(gc.get_referents(value))  # its dict, or its file
     elif isinstance(value, functools.partial):
         yield from ((Via.ATTRIBUTE, n, getattr(value, n)) for n in ("func", "args", "keywords"))
-    elif isinstance(value, torch.Tensor) and value.is_leaf:
-        yield Via.ATTRIBUTE, "grad", value.grad
+    elif isinstance(value, torch.Tensor):
+        yield Via.ATTRIBUTE, "grad", value.grad if value.is_leaf else None
+        yield from _others(hooks.of_tensor(value))
     elif isinstance(value, torch.utils.data.DataLoader):
         yield from _others(_loader_parts(value))
-    if type(value).__module__ != "builtins" or isinstance(value, torch.nn.Module):
+    if home_of(type(value)) != "builtins" or isinstance(value, torch.nn.Module):
         yield Via.OWN_DICT, None, attributes(value)
         yield Via.OTHER, "type", type(value)
         for name in (member.__name__ for member in slots(value)):
@@ -192,7 +227,7 @@ def key_of(value: Any) -> Any:
 
 
 def walk(
-    roots: Iterable[Link], skip: Callable[[Any], bool] | None = None
+    roots: Iterable[Link], skip: Callable[[Any], bool] | None = None, most_links: int | None = None
 ) -> Iterator[tuple[Any, Link]]:
     """Each object once, the nearest first, with the object and the link that led to it."""
     seen: dict[Any, Any] = {}
@@ -201,15 +236,34 @@ def walk(
         holder, found = todo.popleft()
         for link in found:
             value = link[2]
-            if type(value) in _ATOMS or isinstance(value, types.ModuleType):
+            if type(value) in _ATOMS or type(value) in weakref.ProxyTypes:
                 continue
             if (key := key_of(value)) in seen or (skip and skip(value)):
                 continue
             seen[key] = value
             yield holder, link
-            todo.append((value, links(value)))
+            todo.append((value, itertools.islice(links(value), most_links)))
 
 
 def reachable(roots: Iterable[Any], skip: Callable[[Any], bool] | None = None) -> list[Any]:
     """Every object that the roots lead to, once each, but for those past a ``skip``."""
     return [link[2] for _, link in walk(_others(roots), skip)]
+
+
+def assign(holder: Any, via: Via, key: Any, value: Any) -> bool:
+    """Make a link lead to another object. Says whether it could."""
+    if isinstance(holder, Variables):
+        holder.scope[key] = value
+    elif isinstance(holder, types.CellType):
+        holder.cell_contents = value
+    elif via is Via.ITEM and isinstance(holder, dict):
+        dict.__setitem__(holder, key, value)
+    elif via is Via.ITEM and isinstance(holder, list | collections.deque):
+        holder[key] = value
+    elif via is Via.ATTRIBUTE and isinstance(holder, type):
+        setattr(holder, key, value)
+    elif via is Via.ATTRIBUTE and slots(holder):
+        object.__setattr__(holder, key, value)
+    else:
+        return False
+    return True

@@ -6,9 +6,12 @@ tensors are the job of ``contents.py``.
 
 from __future__ import annotations
 
+import array
 import collections
+import functools
 import operator
 import pickle
+import queue
 import random
 import sys
 import types
@@ -18,12 +21,14 @@ from typing import Any
 import torch
 
 from compile_magic.compiler import tensors
+from compile_magic.integrations import fsdp
 from compile_magic.integrations.ddp import REDUCER_FLAGS
-from compile_magic.runtime.user_code import is_users_class
+from compile_magic.runtime.user_code import home_of, is_users_class
 from compile_magic.state import reach
 
 _MISSING = object()
-_MAX_ARRAY_BYTES = 2**28
+MOST_ARRAY_BYTES = 2**28
+OTHER_KEYS = object()
 
 
 def _same_objects(left: Sequence[Any], right: Sequence[Any]) -> bool:
@@ -62,13 +67,18 @@ def _dict_kind(value: dict[Any, Any]) -> Any:
 
 
 def _read_dict(value: dict[Any, Any]) -> list[Any]:
-    return [part for item in _dict_kind(value).items(value) for part in item]
+    kind = _dict_kind(value)
+    return [*kind.keys(value), *kind.values(value)]
+
+
+def _pairs(parts: list[Any]) -> Iterator[tuple[Any, Any]]:
+    return zip(parts[: len(parts) // 2], parts[len(parts) // 2 :], strict=True)
 
 
 def _write_dict(value: dict[Any, Any], parts: list[Any]) -> None:
     kind = _dict_kind(value)  # subclasses such as ModelOutput refuse to be changed
     kind.clear(value)
-    for key, item in zip(parts[::2], parts[1::2], strict=True):
+    for key, item in _pairs(parts):
         kind.__setitem__(value, key, item)
 
 
@@ -117,7 +127,7 @@ def _attribute(subject: Any, name: str) -> Record:
 
 
 def _write_class(kind: type, parts: list[Any]) -> None:
-    before = dict(zip(parts[::2], parts[1::2], strict=True))
+    before = dict(_pairs(parts))
     for name in vars(kind).keys() - before.keys():
         delattr(kind, name)
     for name, value in before.items():
@@ -185,22 +195,78 @@ def generator_record(generator: Any) -> Record | None:
             )
         if isinstance(generator, numpy.Generator):
             return Record(
-                generator.bit_generator,
-                lambda bits: bits.state,
-                lambda bits, state: setattr(bits, "state", state),
+                generator,
+                lambda g: g.bit_generator.state,
+                lambda g, state: setattr(g.bit_generator, "state", state),
                 _same_pickle,
             )
     return None
 
 
-def _array_record(array: Any) -> Iterator[Record]:
-    if array.flags.writeable and not array.dtype.hasobject and array.nbytes <= _MAX_ARRAY_BYTES:
+def _array_record(value: Any) -> Iterator[Record]:
+    numbers = sys.modules[
+        "numpy"
+    ].asarray  # a subclass, such as a masked array, has rules of its own
+    if value.dtype.hasobject:
+        yield Record(value, lambda a: list(numbers(a).flat), _write_objects)
+    elif value.flags.writeable and value.nbytes <= MOST_ARRAY_BYTES:
         yield Record(
-            array,
-            lambda a: a.copy(),
-            lambda a, saved: a.__setitem__(..., saved),
-            lambda now, saved: now.tobytes() == saved.tobytes(),
+            value,
+            lambda a: (a.shape, numbers(a).tobytes()),
+            lambda a, saved: numbers(a).__setitem__(..., _from_bytes(a.dtype, *saved)),
+            operator.eq,
         )
+
+
+def _from_bytes(dtype: Any, shape: tuple[int, ...], data: bytes) -> Any:
+    return sys.modules["numpy"].frombuffer(data, dtype).reshape(shape)
+
+
+def _write_objects(value: Any, items: list[Any]) -> None:
+    for index, item in enumerate(items):
+        value.flat[index] = item
+
+
+def _write_bytes(value: Any, data: bytes) -> None:
+    value[:] = array.array(value.typecode, data) if isinstance(value, array.array) else data
+
+
+def _write_queue(value: queue.Queue[Any], items: list[Any]) -> None:
+    with value.mutex:
+        value.unfinished_tasks += len(items) - len(value.queue)
+        _write_items(value.queue, items)
+
+
+def _subclass_record(tensor: torch.Tensor) -> Record:
+    """For a tensor that wraps others, such as a DTensor."""
+
+    def write(tensor: torch.Tensor, state: list[Any]) -> None:
+        tensor.requires_grad, tensor.grad = state
+
+    return Record(tensor, lambda t: [t.requires_grad, t.grad], write)
+
+
+def entry_records(holder: dict[Any, Any] | reach.Variables) -> Iterator[tuple[Any, Record]]:
+    """One for each key, and for a dict one more, under ``OTHER_KEYS``, for those yet to come."""
+    table = holder.scope if isinstance(holder, reach.Variables) else holder
+    keys = holder.names if isinstance(holder, reach.Variables) else frozenset(list(holder))
+
+    def record(chosen: Callable[[], Iterable[Any]]) -> Record:
+        def write(_: Any, parts: list[Any]) -> None:
+            kept = dict(_pairs(parts))
+            for key in set(chosen()) - kept.keys():
+                table.pop(key, None)
+            table.update(kept)
+
+        def read(_: Any) -> list[Any]:
+            found = {k: item for k in chosen() if (item := table.get(k, _MISSING)) is not _MISSING}
+            return _read_dict(found)
+
+        return Record(holder, read, write)
+
+    yield from ((key, record(functools.partial(list, [key]))) for key in keys)
+    if table is holder:
+        yield OTHER_KEYS, record(lambda: [key for key in list(table) if key not in keys])
 
 
 def records_of(value: Any) -> Iterator[Record]:
@@ -208,13 +274,19 @@ def records_of(value: Any) -> Iterator[Record]:
     if isinstance(value, torch.Tensor):
         if tensors.is_plain(value):
             yield Record(value, _read_tensor, _write_tensor, _same_tensor)
+        elif value.is_leaf:
+            yield _subclass_record(value)
     elif isinstance(value, dict):
-        if REDUCER_FLAGS[0] in value:
+        if dict.__contains__(value, REDUCER_FLAGS[0]):
             yield Record(value, _read_wrapper, _write_wrapper)
-        elif "__builtins__" not in value:
+        elif not dict.__contains__(value, "__builtins__"):
             yield Record(value, _read_dict, _write_dict)
-    elif isinstance(value, list | set | collections.deque | bytearray):
+    elif isinstance(value, list | set | collections.deque):
         yield Record(value, list, _write_items)
+    elif isinstance(value, bytearray | array.array):
+        yield Record(value, bytes, _write_bytes, operator.eq)
+    elif isinstance(value, queue.Queue):
+        yield Record(value, lambda own: list(own.queue), _write_queue)
     elif isinstance(value, reach.Variables):
         yield Record(value, _read_variables, _write_variables)
     elif isinstance(value, types.CellType):
@@ -224,9 +296,11 @@ def records_of(value: Any) -> Iterator[Record]:
             yield Record(value, lambda kind: _read_dict(dict(vars(kind))), _write_class)
     elif isinstance(value, torch.nn.Module):
         yield _attribute(value, "__class__")  # a lazy module changes class when it is initialised
-    elif (numpy := sys.modules.get("numpy")) and type(value) is numpy.ndarray:
+        if fsdp.is_wrapped(value):
+            yield Record(value, fsdp.is_gathered, fsdp.set_gathered, operator.eq)
+    elif reach.is_array(value):
         yield from _array_record(value)
     elif record := generator_record(value):
         yield record
-    elif type(value).__module__ != "builtins":
+    if home_of(type(value)) != "builtins":
         yield from (_attribute(value, member.__name__) for member in reach.slots(value))

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
+from compile_magic.state import threads
 from compile_magic.state.contents import Contents
 from compile_magic.state.reach import reachable
-from compile_magic.state.records import Record, generator_record, records_of
+from compile_magic.state.records import Record, generator_record
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Snapshot:
     @classmethod
     def of(cls, objects: Iterable[Any]) -> Snapshot:
         """Record these objects. No tensor's numbers are copied until ``contents.save``."""
-        records = [record for value in objects for record in records_of(value)]
+        sharing = threads.sharing()
+        records = [record for value in objects for record in sharing.records_of(value)]
         # A parameter takes its gradient back only once that has its own dtype and shape again.
         records.sort(key=lambda r: isinstance(r.subject, torch.Tensor) and r.subject.requires_grad)
         return cls(records, Contents())
@@ -64,7 +66,9 @@ def snapshot_inputs(roots: Iterable[Any], skip: Callable[[Any], bool]) -> Snapsh
 
 
 def tensors_among(objects: Iterable[Any]) -> list[torch.Tensor]:
-    return [value for value in objects if isinstance(value, torch.Tensor)]
+    """But for those that another thread may be writing."""
+    sharing = threads.sharing()
+    return [v for v in objects if isinstance(v, torch.Tensor) and not sharing.leaves_alone(v)]
 
 
 def global_generators() -> list[Record]:

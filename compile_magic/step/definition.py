@@ -12,7 +12,9 @@ import torch
 
 from compile_magic.compiler.captured import Capture
 from compile_magic.integrations import accelerate
+from compile_magic.integrations.trainers import Trainer
 from compile_magic.state.modes import Modes
+from compile_magic.state.stand_ins import Taken
 
 RunStep = Callable[[], Any]
 
@@ -27,6 +29,8 @@ class Call:
     """For a bare expression, the source of the function that was made from it."""
     usage: str | None = None
     """And that function's arguments, as they are typed."""
+    is_target: bool = False
+    """Whether it is compiled as it stands, although it is a method that runs modules."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,18 @@ class Step:
     notes: list[str] = field(default_factory=list)
     own_compiles: Capture | None = None
     """What the cell's plain run compiled."""
+    taken: Mapping[int, Taken] = field(default_factory=dict)
+    """By an iterator's id, what the plain run took from it."""
+    trainer: Trainer | None = None
+    """The library's loop that this is one step of."""
+
+    @property
+    def roots(self) -> list[tuple[str, Any]]:
+        """Its inputs and state, each under the best name that it has."""
+        names = {id(value): name for name, value in reversed(list(self.names.items()))}
+        names |= {id(call.callee): call.name for call in self.calls}
+        held = [*self.inputs, *self.state]
+        return [(names.get(id(value), f"<{type(value).__name__}>"), value) for value in held]
 
 
 @dataclass(frozen=True)

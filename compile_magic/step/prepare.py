@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import time
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -11,25 +12,30 @@ from typing import Any, Literal
 
 import torch
 
+from compile_magic.compiler import hooks
 from compile_magic.compiler.dynamo.frames import compiled_parts, original
-from compile_magic.compiler.eager_trace import Activity, EagerRun
+from compile_magic.compiler.dynamo.switches import eagerly
+from compile_magic.compiler.eager_trace import EagerRun
 from compile_magic.compiler.features import Unavailable
-from compile_magic.errors import CompileMagicError, StepError, first_line
-from compile_magic.integrations import transformers
+from compile_magic.errors import StepError
+from compile_magic.integrations import fsdp, transformers
 from compile_magic.runtime import interrupts
 from compile_magic.runtime.devices import CPU
 from compile_magic.runtime.patching import replaced_item
 from compile_magic.runtime.ranks import Ranks
 from compile_magic.state import iterators
+from compile_magic.state.differences import Difference
 from compile_magic.state.guard import StateGuard
-from compile_magic.state.reach import reachable
+from compile_magic.state.reach import is_array, reachable
 from compile_magic.step import targets as targeting
 from compile_magic.step.added_backward import with_backward
 from compile_magic.step.definition import Step
 from compile_magic.step.names import names_of
 from compile_magic.step.own_compiled_code import OwnCompiledCode, own_compiled_code
 from compile_magic.step.refusals import refusing
+from compile_magic.step.safety import audited
 from compile_magic.step.targets import Target
+from compile_magic.step.watch import watch_repeat, watch_with_room
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,12 +60,26 @@ class PreparedStep:
     unavailable: list[Unavailable]
     outer_guard: StateGuard | None = None
     added_backward: bool = False
+    watched_s: float = 0.0
+    """What the watched run took, or 0 if watching was much of that."""
+    shares_state: bool = False
+    """With another of the user's threads."""
 
     @property
     def models(self) -> list[torch.nn.Module]:
         """The modules behind the targets."""
         owners = (getattr(target.callee, "__self__", target.callee) for target in self.targets)
         return [owner for owner in owners if isinstance(owner, torch.nn.Module)]
+
+    @property
+    def sharded(self) -> list[torch.nn.Module]:
+        return fsdp.innermost(target.callee for target in self.targets if target.is_sharded)
+
+    @property
+    def compiled_targets(self) -> list[Target]:
+        """The targets, with FSDP's innermost modules in place of what holds them."""
+        parts = [Target(self.names[id(part)], part) for part in self.sharded]
+        return [target for target in self.targets if not target.is_sharded] + parts
 
     @property
     def layers_in_training(self) -> list[str]:
@@ -92,43 +112,6 @@ def _looked_up_late(callee: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: own.get(name, callee)(*args, **kwargs)
 
 
-def _watch(
-    step: Step, guard: StateGuard, unavailable: list[Unavailable]
-) -> tuple[EagerRun, list[Activity], Any]:
-    """What one eager run did, in all and in each call, and the step's result."""
-    eager_run, activities = EagerRun(guard.save_before_write), [Activity() for _ in step.calls]
-    callees = [original(call.callee) for call in step.calls]
-    watched = step.bind(list(map(eager_run.watching, callees, activities)))
-    with step.modes.applied(), torch.compiler.set_stance("force_eager"):
-        try:
-            result = interrupts.allowed(lambda: eager_run.run(watched))
-        except (CompileMagicError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            # Either the step fails by itself, as it now will again, or it cannot be watched.
-            guard.restore()
-            guard.save_everything()
-            result = interrupts.allowed(step.bind(callees))
-            unavailable.append(Unavailable("A look inside the eager step", first_line(error)))
-            eager_run.devices.update({tensor.device: 1 for tensor in guard.tensors})
-            for activity in (eager_run.whole, *activities):
-                activity.ops += 1
-    return eager_run, activities, result
-
-
-def _watch_with_room(
-    step: Step, guards: list[StateGuard], unavailable: list[Unavailable]
-) -> tuple[EagerRun, list[Activity], Any]:
-    """If our copies are what leaves the step no room, move them to the host and try again."""
-    try:
-        return _watch(step, guards[-1], unavailable)
-    except torch.OutOfMemoryError:
-        if not sum(guard.move_to_host() for guard in guards):
-            raise
-    guards[-1].restore()
-    return _watch(step, guards[-1], unavailable)
-
-
 def _scales(objects: list[Any]) -> list[float]:
     return [value.get_scale() for value in objects if isinstance(value, torch.amp.GradScaler)]
 
@@ -137,30 +120,40 @@ def _with_prefill(target: Target, step: Step, guard: StateGuard) -> Target:
     if target.call is not None or not transformers.can_generate(target.callee):
         return target
     run = step.bind([original(call.callee) for call in step.calls])
-    with step.modes.applied(), torch.compiler.set_stance("force_eager"):
+    with step.modes.applied(), eagerly():
         static = transformers.makes_static_cache(target.callee, lambda: interrupts.allowed(run))
     guard.restore()
     return replace(target, eager_prefill=static)
 
 
 @contextlib.contextmanager
-def prepare(step: Step, *, train: bool, ranks: Ranks) -> Iterator[PreparedStep]:
-    """Whatever is done with it, the user's state is put back when the block ends."""
+def prepare(
+    step: Step, differences: list[Difference], *, train: bool, ranks: Ranks
+) -> Iterator[PreparedStep]:
+    """When the block ends the user's state is put back, or else added to ``differences``."""
     unavailable: list[Unavailable] = []
     bind = step.bind
-    step = replace(step, bind=lambda callees: bind(list(map(_looked_up_late, callees))))
+    step = replace(
+        step,
+        bind=lambda callees: bind(list(map(_looked_up_late, callees))),
+        state=[*step.state, *hooks.of_all_modules_and_optimizers()],
+    )
     with contextlib.ExitStack() as stack:
         objects = reachable([*step.inputs, *step.state])
+        stack.enter_context(fsdp.sharded(objects))
+        safety = stack.enter_context(audited(step, differences))
         stack.enter_context(refusing(step, objects))
         parts = [*compiled_parts(objects), *transformers.automatic_compiles(objects)]
         for part in parts:
             stack.enter_context(replaced_item(part.table, part.name, part.plain))
-        stack.enter_context(iterators.protected(objects))
-        outer, added = None, False
+        stack.enter_context(iterators.protected(step.roots, step.taken))
+        shares_state = safety.settle_threads(ranks)
+        outer, added, roots = None, False, len(step.state)
         if train or not step.has_run:
             # One call first, so that lazy modules and optimizer state are not made in each repeat.
-            outer = stack.enter_context(StateGuard(step.inputs, step.state))
-            first, _, result = _watch_with_room(step, [outer], unavailable)
+            outer = stack.enter_context(safety.guarded(step))
+            first, _, result = watch_with_room(step, [outer], unavailable)
+            safety.audit.after_a_step()
             outer.learn()
             outer.reset_inputs()
             if train and not first.whole.has_backward:
@@ -168,19 +161,20 @@ def prepare(step: Step, *, train: bool, ranks: Ranks) -> Iterator[PreparedStep]:
                 outer.drop_gradients()
             del result
 
-        guard = stack.enter_context(StateGuard(step.inputs, step.state))
-        scales = _scales(guard.objects)
-        try:
-            eager_run, activities = _watch_with_room(
-                step, [*filter(None, [outer]), guard], unavailable
-            )[:2]
-        except (CompileMagicError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            raise StepError(
-                f"The step ran once, but fails when it is repeated ({first_line(error)}). "
-                f"Pass in what it uses up or changes as an argument. The step: {step.code}"
-            ) from error
+        while True:
+            guard = stack.enter_context(safety.guarded(step))
+            scales, start = _scales(guard.objects), time.perf_counter()
+            eager_run, activities = watch_repeat(step, [*filter(None, [outer]), guard], unavailable)
+            known = set(map(id, guard.objects))
+            unseen = [module for module in eager_run.whole.outermost if id(module) not in known]
+            if not unseen or len(step.state) > roots:  # it may build a module on each call
+                break
+            safety.audit.after_a_step()
+            guard.restore()
+            step = replace(step, state=[*step.state, *unseen])
+        watched_s = time.perf_counter() - start
+        safety.audit.after_a_step()
+        eager_run.has_collective |= any(map(fsdp.is_wrapped, objects))
         scaler_skips = any(map(operator.lt, _scales(guard.objects), scales))
         is_random = guard.drew_random_numbers()
         guard.learn()
@@ -188,7 +182,9 @@ def prepare(step: Step, *, train: bool, ranks: Ranks) -> Iterator[PreparedStep]:
 
         names = names_of(step, guard.objects)
         targets = targeting.choose(step, activities, names)
-        if not targets or not eager_run.whole.ops:
+        if not targets and any(map(is_array, objects)):  # Dynamo compiles NumPy code too
+            targets = targeting.whole_calls(step)
+        if not targets:
             raise StepError(
                 f"{step.code} does no tensor work, so there is nothing to compile. Try:\n\n"
                 "    %%compile_bench\n    x = torch.randn(1000)\n    torch.sin(x) + torch.cos(x)"
@@ -196,7 +192,6 @@ def prepare(step: Step, *, train: bool, ranks: Ranks) -> Iterator[PreparedStep]:
         if eager_run.whole.generator is not None:
             targets = [_with_prefill(target, step, guard) for target in targets]
         accelerators = {d: n for d, n in eager_run.devices.items() if d.type not in ("cpu", "meta")}
-        guard.expect_any_write()
         yield PreparedStep(
             step=step,
             guard=guard,
@@ -213,4 +208,6 @@ def prepare(step: Step, *, train: bool, ranks: Ranks) -> Iterator[PreparedStep]:
             unavailable=unavailable,
             outer_guard=outer,
             added_backward=added,
+            watched_s=watched_s if eager_run.own_s < watched_s / 10 else 0.0,
+            shares_state=shares_state,
         )

@@ -22,10 +22,11 @@ def _cell(*lines: str) -> str:
 
 
 def _refuse_trainer(trainer: Any, name: str, /, *_: Any, **__: Any) -> NoReturn:
-    lines = trainers.one_step(trainer, name)
+    lines = trainers.one_call(trainer, name)
     raise StepError(
-        "A whole Trainer loop cannot be repeated: it reads data, and writes logs and checkpoints. "
-        f"Time one step of it:\n\n{_cell(*lines)}"
+        "A Trainer's loop cannot be repeated: it reads data, and writes logs and checkpoints. "
+        "Under %%compile_bench, train() and fit() run once, and one step that they make is timed. "
+        f"For inference, time one call:\n\n{_cell(*lines)}"
     )
 
 

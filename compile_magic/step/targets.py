@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from compile_magic.compiler.dynamo.frames import original
+from compile_magic.compiler.dynamo.frames import AROUND_HOOKS, original, past_compile
 from compile_magic.compiler.eager_trace import Activity
-from compile_magic.integrations import accelerate, ddp
+from compile_magic.integrations import accelerate, ddp, fsdp
 from compile_magic.integrations.losses import is_auxiliary
 from compile_magic.integrations.transformers import decoding_with
 from compile_magic.step.definition import Call, Step
@@ -39,8 +39,21 @@ class Target:
 
     @property
     def eager(self) -> Callable[..., Any]:
-        function: Callable[..., Any] = self.callee if self.call is not None else self.callee.forward
-        return function
+        if self.call is None:
+            return (
+                past_compile(self.callee) if fsdp.is_wrapped(self.callee) else self.callee.forward
+            )
+        return self.callee  # type: ignore[no-any-return]
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether FSDP wraps it or a part of it, so that only those parts can be compiled."""
+        return isinstance(self.callee, torch.nn.Module) and bool(fsdp.innermost([self.callee]))
+
+    @property
+    def attribute(self) -> str:
+        """Where a module takes its stand-in. FSDP's weights exist only between its hooks."""
+        return AROUND_HOOKS if fsdp.is_wrapped(self.callee) else "forward"
 
     @property
     def function(self) -> Callable[..., Any]:
@@ -91,6 +104,8 @@ def _targets_of(
     callee = original(call.callee)
     if ddp.is_wrapper(callee):
         return [_in_place(callee, names)]
+    if call.is_target and not activity.has_backward:
+        return [_direct(index, call)]
     if isinstance(callee, torch.nn.Module) or getattr(callee, "__name__", "") == "forward":
         return [_direct(index, call)]
     modules = [module for module in activity.outermost if not is_auxiliary(module)]
@@ -109,9 +124,15 @@ def choose(step: Step, activities: Sequence[Activity], names: Mapping[int, str])
             if original(call.callee) is wanted:
                 return _targets_of(index, call, activities[index], names)
         return [Target(step.only.name, wanted)]
+    if not any(activity.ops for activity in activities):
+        return []
     found = [
         target
         for index, call in enumerate(step.calls)
         for target in _targets_of(index, call, activities[index], names)
     ]
     return list({id(target.callee): target for target in found}.values())
+
+
+def whole_calls(step: Step) -> list[Target]:
+    return [_direct(index, call) for index, call in enumerate(step.calls)]

@@ -275,7 +275,29 @@ def test_the_call_keeps_its_context(shell):
     assert "Gradients are on" not in ran.notes
 
 
-def test_a_step_that_reads_an_iterator_is_refused_with_its_data_intact(shell):
-    shell.run(SETUP + "it = iter(batches)\ndef step():\n    return model(next(it))")
-    assert "next(it)" in shell.refusal("step()")
+@pytest.mark.parametrize(
+    ("setup", "cell"),
+    [
+        ("it = iter(batches)\ndef step(): return model(next(it))", "step()"),
+        (
+            "it = (b for b in batches); held = {'it': it}\n"
+            "def step(): model(next(held['it'])).sum().backward()",
+            "step()",
+        ),
+        ("it = iter(batches)\nstep = (lambda own: lambda: model(next(own)))(it)", "step()"),
+        ("it = iter(batches)\ndef step(source): return model(next(source))", "step(it)"),
+    ],
+)
+def test_a_step_that_reads_an_iterator_gets_the_same_item_again(shell, setup, cell):
+    shell.run(SETUP + setup)
+    ran = shell.bench(cell, EAGER)
+    assert ran.variant.accuracy.passed, ran.variant
+    assert "gives the items that it gave" in ran.notes
+    assert "put back" not in ran.notes
     assert next(shell["it"]) is shell["y"]
+
+
+def test_without_a_plain_run_such_a_step_is_refused_with_its_data_intact(shell):
+    shell.run(SETUP + "import compile_magic\nit = iter(batches)\nstep = lambda: model(next(it))")
+    assert "next(it)" in str(shell.attempt("compile_magic.bench(step)").error)
+    assert next(shell["it"]) is shell["x"]

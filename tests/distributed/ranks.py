@@ -86,6 +86,60 @@ def nccl(folder):
     return against_a_twin({"repeat": 4}, **options)
 
 
+def sharded(device, dtype=None):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    torch.manual_seed(0)
+    model, mesh = Net(8).to(device), init_device_mesh(device, (dist.get_world_size(),))
+    model.norm = nn.LayerNorm(8, device=device)
+    for part in (*model.layers, model):
+        fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype))
+    optimizer = torch.optim.AdamW(model.parameters())
+    x = torch.randn(4, 8, generator=torch.Generator().manual_seed(dist.get_rank())).to(device)
+
+    def train_step(x):
+        (model(x) - x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return model, train_step, x
+
+
+def fsdp(folder, device="cpu", dtype=None, **settings):
+    (model, train_step, x), (twin, twin_step, _) = sharded(device, dtype), sharded(device, dtype)
+    with torch.no_grad():
+        inference = compile_magic.bench(model, (x,), **QUICK | settings)
+    report = compile_magic.bench(train_step, (x,), **QUICK | settings)
+    for _ in range(3):
+        train_step(x)
+        twin_step(x)
+    pairs = zip(model.parameters(), twin.parameters(), strict=True)
+    return {
+        "report": report.to_dict(),
+        "inference": inference.variants[0].accuracy.passed,
+        "trains_like_a_twin": all(a.to_local().equal(b.to_local()) for a, b in pairs),
+    }
+
+
+def fsdp_in_bfloat16(folder):
+    return fsdp(
+        folder, dtype=torch.bfloat16, backend=on_rank_one(lambda graph: skewed(graph, 1.002))
+    )
+
+
+def fsdp_wrong(folder):
+    return fsdp(folder, backend=on_rank_one(lambda graph: skewed(graph, 1.01)))
+
+
+def nccl_fsdp(folder):
+    return fsdp(folder, "cuda", torch.bfloat16, backend="inductor", profile=True)
+
+
+def skewed(graph, factor):
+    return lambda *args: [value * factor for value in graph(*args)]
+
+
 def module_with_train(folder):
     model, _, x = training(find_unused_parameters=True)
     report = compile_magic.bench(model, (x,), train=True, **QUICK)
@@ -113,7 +167,7 @@ def slow_rank(folder):
 
 
 def wrong_rank(folder):
-    return with_backend(on_rank_one(lambda graph: lambda *a: [v * 1.01 for v in graph(*a)]))
+    return with_backend(on_rank_one(lambda graph: skewed(graph, 1.01)))
 
 
 def compile_error(folder):
@@ -175,7 +229,7 @@ def accelerated(folder):
 def main(folder, *scenarios):
     folder = Path(folder)
     if "accelerated" not in scenarios:
-        dist.init_process_group("nccl" if "nccl" in scenarios else "gloo")
+        dist.init_process_group("nccl" if scenarios[0].startswith("nccl") else "gloo")
     for scenario in scenarios:
         try:
             result = globals()[scenario](folder)

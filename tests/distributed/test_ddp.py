@@ -56,7 +56,7 @@ def launched(tmp_path_factory):
     """One launch for many scenarios, which also shows that each leaves the group usable."""
     folder = tmp_path_factory.mktemp("ranks")
     scenarios = "plain compile_error wrong_rank slow_rank module_with_train static_graph"
-    scenarios += " buckets absent"
+    scenarios += " buckets fsdp fsdp_in_bfloat16 fsdp_wrong absent"
     torchrun(2, SCRIPT, folder, *scenarios.split())
     return folder
 
@@ -76,6 +76,27 @@ def test_training_goes_on_as_if_nothing_had_happened(launched, scenario, rank):
     found = result(launched, scenario, rank)
     assert found["untouched"]
     assert found["trains_like_a_twin"]
+
+
+def assert_sharded(folder, scenario, rank, passed=True):
+    found, variant = result(folder, scenario, rank), variant_of(folder, scenario, rank)
+    assert (found["inference"], variant.accuracy.passed) == (passed, passed), variant.accuracy
+    assert found["trains_like_a_twin"]
+    assert found["report"].step.compiled == [f"model.layers.{index}" for index in range(3)]
+    assert "model.norm.weight.grad" in [output.name for output in variant.accuracy.outputs]
+    assert "put back" not in str(found["report"])
+
+
+@pytest.mark.parametrize("scenario", ["fsdp", "fsdp_in_bfloat16", "fsdp_wrong"])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_fsdp(launched, scenario, rank):
+    assert_sharded(launched, scenario, rank, scenario != "fsdp_wrong")
+
+
+@pytest.mark.gpu
+def test_fsdp_on_a_gpu(tmp_path):
+    torchrun(1, SCRIPT, tmp_path, "nccl_fsdp")
+    assert_sharded(tmp_path, "nccl_fsdp", 0)
 
 
 def test_the_slowest_rank_is_the_headline(launched):

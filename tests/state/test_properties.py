@@ -181,9 +181,9 @@ def test_an_interrupt_halfway_through_an_optimizer_step(shell, device):
 def test_running_out_of_memory_in_an_eager_repeat(shell, device):
     setup = MLP + (
         "import io\nlog = io.StringIO()\n"
-        "def greedy(*_):\n    if log.write('x') and log.tell() == 2:\n"
+        "def greedy(*_):\n    if log.write('x') and log.tell() == 3:\n"
         "        torch.empty(2**50, device=device)\n"
         "opt.register_step_post_hook(greedy);"
     )
     ran = bench_like_a_plain_run(shell, setup, STEP, EAGER)
-    assert ran.error is None or "memory" in ran.text
+    assert "memory" in str(ran.error)

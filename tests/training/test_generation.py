@@ -61,8 +61,8 @@ def test_a_token_that_rounding_flips_is_no_mismatch(shell):
     shell.run("""
         model.lm_head.weight = nn.Parameter(model.lm_head.weight[:1].repeat(64, 1))  # all tie
         def rounds(graph, inputs):
-            noise = torch.arange(64) * 1e-8
-            return lambda *args: [v + noise if v.shape[-1] == 64 else v for v in graph(*args)]
+            noise = lambda v: v.abs() * torch.arange(64) * 1e-7 if v.shape[-1] == 64 else 0
+            return lambda *args: [v + noise(v) for v in graph(*args)]
     """)
     ran = shell.bench("model.generate(ids, **four)", "--backend rounds --repeat 2 --no-profile")
     assert_generates(ran, 8)

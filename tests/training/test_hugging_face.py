@@ -18,16 +18,6 @@ model = get_peft_model(model, LoraConfig(task_type="{}", r=2, init_lora_weights=
 """
 
 
-@pytest.fixture
-def _fresh_accelerate():
-    """Accelerate keeps its settings for the whole process."""
-    from accelerate.state import AcceleratorState, GradientState
-
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
-
-
 def assert_trains(ran):
     variant = ran.variant
     assert ran.report.step.kind == "training"
@@ -107,20 +97,14 @@ def test_batches_of_varying_length_show_their_recompiles(shell):
     assert not shell.bench(cell, EAGER + " --dynamic").variant.recompiles
 
 
-@pytest.mark.usefixtures("_fresh_accelerate")
-def test_a_trainer_is_refused_with_a_cell_that_works(shell, device, tmp_path):
-    shell.run(BERT)
-    shell.run(f"""
-        from transformers import Trainer, TrainingArguments
-        data = [{{"input_ids": torch.randint(64, (8,)), "labels": i % 2}} for i in range(4)]
-        arguments = TrainingArguments(
-            {str(tmp_path)!r}, max_steps=1, use_cpu=device == "cpu", report_to=[], disable_tqdm=True
-        )
-        tuner = Trainer(model, arguments, train_dataset=data)
+def test_a_model_that_device_map_puts_on_one_device(shell, device, tmp_path):
+    shell.run(BERT + f"name = {str(tmp_path)!r}\nmodel.save_pretrained(name)")
+    shell.run("""
+        model = BertForSequenceClassification.from_pretrained(name, device_map="auto")
+        batch = {key: value.to(model.device) for key, value in batch.items()}
     """)
-    message = shell.refusal("tuner.train()")
-    assert shell["tuner"].state.global_step == 1
-    assert_trains(shell.bench(message.partition("%%compile_bench\n")[2], EAGER))
+    ran = shell.bench("with torch.no_grad(): model(**batch)")
+    assert (ran.variant.status, ran.variant.accuracy.passed) == ("ok", True)
 
 
 def test_an_offloaded_model_is_refused_with_a_cell_that_works(shell, tmp_path):

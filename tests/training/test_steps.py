@@ -137,7 +137,7 @@ def test_a_step_is_checked_and_trains_the_model_once(shell, device, name):
     ran = bench_like_a_plain_run(shell, MLP + setup, cell, then=FULL_STEP * (name != "a closure"))
     assert (ran.report.step.kind, ran.report.step.compiled) == ("training", ["model"])
     assert (ran.variant.status, ran.variant.accuracy.passed) == ("ok", True)
-    assert checked(ran)["loss"]
+    assert checked(ran)["output"]
     assert checked(ran)["model.0.weight.grad"]
     for split in (ran.report.eager.training, ran.variant.training):
         assert split.forward_s > 0

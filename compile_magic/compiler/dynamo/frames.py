@@ -14,6 +14,14 @@ import torch
 
 from compile_magic.runtime import interrupts
 
+AROUND_HOOKS = "_compiled_call_impl"
+"""The attribute that a module calls, if it is set, in place of its hooks and ``forward``."""
+
+
+def past_compile(module: torch.nn.Module) -> Callable[..., Any]:
+    """A module's hooks and ``forward``."""
+    return module._call_impl
+
 
 def never_compile(function: Callable[..., Any]) -> None:
     """Mark a callback that may fire inside compiled code, such as a signal handler."""

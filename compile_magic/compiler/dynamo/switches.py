@@ -1,11 +1,19 @@
-"""Find the setting that turns ``torch.compile`` off."""
+"""Turn ``torch.compile`` off, and find the setting that has."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
 
 from compile_magic.compiler.captured import Disabled, Switch
+from compile_magic.compiler.dynamo.frames import never_compile
 from compile_magic.compiler.features import Unavailable, optional
+from compile_magic.runtime.patching import replaced
 
 _STANCE = "_stance"
 
@@ -26,3 +34,29 @@ def disabling_switch(unavailable: list[Unavailable]) -> Disabled | None:
         if stance.backend is not None:
             return Disabled(Switch.FORCED_BACKEND)
     return None
+
+
+def _serves_an_eager_op() -> bool:
+    """Whether the compiled function that is being entered is one that ``torch.cond`` made."""
+    caller = sys._getframe(3).f_globals.get("__name__", "")
+    return bool(caller.startswith("torch._higher_order_ops")) and "flex" not in caller
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Compile nothing. Eager ``torch.cond`` still traces its branches, or it has no gradient."""
+    from torch._dynamo import eval_frame
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if chosen := getattr(eval_frame, "_callback_from_stance", None):
+
+            def but_for_eager_ops(callback: Any) -> Any:
+                is_off = getattr(eval_frame, _STANCE).stance == "force_eager"
+                return (
+                    callback if callback and is_off and _serves_an_eager_op() else chosen(callback)
+                )
+
+            never_compile(but_for_eager_ops)
+            stack.enter_context(replaced(eval_frame, "_callback_from_stance", but_for_eager_ops))
+        yield

@@ -1,0 +1,60 @@
+"""All that has to be in place before a step may be repeated, and the proof that it was enough."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from compile_magic.compiler.dynamo.frames import original
+from compile_magic.compiler.dynamo.switches import eagerly
+from compile_magic.compiler.uncharted import UnchartedRun
+from compile_magic.runtime.ranks import Ranks
+from compile_magic.state import threads, writers
+from compile_magic.state.audit import Audit
+from compile_magic.state.differences import Cause, Difference
+from compile_magic.state.guard import StateGuard
+from compile_magic.state.reach import reachable
+from compile_magic.step.definition import Step
+
+
+@dataclass
+class Safety:
+    step: Step
+    audit: Audit
+    sharing: threads.Sharing
+    storages: set[int] = field(default_factory=set)
+
+    @contextlib.contextmanager
+    def guarded(self, step: Step) -> Iterator[StateGuard]:
+        guard = StateGuard(step.inputs, step.state)
+        try:
+            with guard:
+                yield guard
+        finally:
+            self.storages |= guard.storages
+            for tensor in guard.beyond_repair():
+                self.audit.name(tensor, Cause.NO_COPY)
+
+    def settle_threads(self, ranks: Ranks) -> bool:
+        """Says whether the step shares any state with another thread."""
+        objects = reachable([*self.step.inputs, *self.step.state])
+        if not ranks.any(writers.shares_any(self.sharing, objects)):
+            return False
+        with self.guarded(self.step) as guard, self.step.modes.applied(), eagerly():
+            run = self.step.bind([original(call.callee) for call in self.step.calls])
+            watcher = UnchartedRun(guard.save_before_write)
+            for holder, key in writers.settle(self.sharing, objects, lambda: watcher.run(run)):
+                self.audit.name(holder, Cause.SHARED, key)
+        return True
+
+
+@contextlib.contextmanager
+def audited(step: Step, differences: list[Difference]) -> Iterator[Safety]:
+    """When the block ends, ``differences`` gains whatever is not as it was."""
+    with threads.settled() as sharing:
+        safety = Safety(step, Audit(step.names, step.roots), sharing)
+        try:
+            yield safety
+        finally:
+            differences += safety.audit.differences(safety.storages)
