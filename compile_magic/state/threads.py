@@ -73,6 +73,7 @@ def sharing() -> Sharing:
     if _SETTLED:
         return _SETTLED[-1]
     frames, found = sys._current_frames(), Sharing()
+    del frames[threading.get_ident()]  # a cycle, which would keep the callers' tensors alive
     others = (
         thread for thread in threading.enumerate() if thread is not threading.current_thread()
     )
