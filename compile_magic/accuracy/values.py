@@ -156,10 +156,12 @@ class Yardstick:
             self._coarsest_eps,
             close / 10,
         )
+        # A few numbers, such as a loss, may each round the same way in every honest run.
+        last_place = self._coarsest_eps * size * (count < _MANY)
         return Bounds(
             size=size,
-            rms=max((_RMS_FACTOR + few) * noise, close / 10 * size),
-            peak=max((_PEAK_FACTOR + few) * peak, close * size),
+            rms=max((_RMS_FACTOR + few) * noise, close / 10 * size, last_place),
+            peak=max((_PEAK_FACTOR + few) * peak, close * size, last_place * math.sqrt(count)),
             slope=slope,
             is_all_rounding=noise > size / 3,
         )

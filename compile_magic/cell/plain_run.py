@@ -104,6 +104,10 @@ class PlainRun:
             return unused.step_with(models[0], settings.inputs, inputs, **details)
 
         choice = chooser.choose(only, defines_model=bool(models))
+        if choice is None and "_magic('timeit'" in self.cell.source:
+            raise StepError(
+                "%timeit hides its code, and %%compile_bench does the timing. Leave it out."
+            )
         if choice is None:
             return unused.only_reading(models, defined, **details)
         moments = [site.state for site in reversed(choice.sites)] + [self._recorder.schedules]

@@ -21,6 +21,7 @@ from compile_magic.cell.instrument import (
     GROWING,
     SIMPLE,
     called_name,
+    names_changed,
     names_written,
     number,
     own_parts,
@@ -334,6 +335,17 @@ class Replay(ast.NodeTransformer):
         starts = [
             ast.parse(f"{name} = __cycle__({items}).__next__").body[0]
             for name, items in self._series.items()
+        ]
+        grown = {
+            n
+            for s in self.statements
+            if isinstance(s.node, ast.Expr)
+            for n in names_changed(s.node)
+        }
+        starts += [  # in steps in a row, such a list must not hold the last one's graph
+            ast.parse(f"{name} = []").body[0]
+            for name in sorted(grown)
+            if type(values.get(name)) is list and not values[name]
         ]
         for start in starts:
             ast.increment_lineno(start, body[0].lineno - 1)

@@ -87,7 +87,9 @@ class PreparedStep:
         modules = [m for m in self.guard.objects if isinstance(m, torch.nn.Module) and m.training]
         means = (getattr(module, "running_mean", None) for module in modules)
         counted = any(mean is not None and self.guard.changes(mean) for mean in means)
-        drops = self.is_random and any("Dropout" in type(module).__name__ for module in modules)
+        drops = self.is_random and any(
+            "Dropout" in type(m).__name__ and getattr(m, "p", 1) for m in modules
+        )
         return ["batch-norm"] * counted + ["dropout"] * drops
 
     def copies_bytes(self) -> int:

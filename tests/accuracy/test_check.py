@@ -244,3 +244,12 @@ def test_a_value_that_is_all_rounding_cannot_be_told_unless_far_off(error, passe
     pair = Pair("bias.grad", Kind.GRADIENT, compiled, eager)
     first, _ = against_eager(pair, Tolerance())
     assert Yardstick(pair, first, exact).judged().result.passed is passed
+
+
+@pytest.mark.parametrize(("error", "passed"), [(2**-9, True), (0.02, False)])
+def test_a_loss_may_be_off_by_the_last_place_of_its_16_bit_terms(error, passed):
+    eager = torch.tensor(0.6914)
+    pair = Pair("output.loss", Kind.OUTPUT, eager + error, eager)
+    stick = Yardstick(pair, against_eager(pair, Tolerance())[0], None)
+    stick.add(eager, torch.finfo(torch.bfloat16).eps)
+    assert stick.judged().result.passed is passed

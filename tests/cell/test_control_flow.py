@@ -131,3 +131,15 @@ def test_silenced_loggers_hide_nothing(shell, monkeypatch):
     finally:
         logging.disable(logging.NOTSET)
     assert (variant.status, variant.graphs) == ("ok", 1)
+
+
+def test_a_list_of_losses_starts_empty_in_each_of_the_steps_in_a_row(shell):
+    shell.run(SETUP)
+    cell = "for b in (x, x):\n    losses.append(model(b).square().sum())\nsum(losses).backward()"
+    assert "of 4 steps in a row." in shell.bench(cell, EAGER).variant.accuracy.reason
+    assert len(shell["losses"]) == 2
+
+
+def test_timeit_is_refused_by_name(shell):
+    shell.run(SETUP)
+    assert "%timeit hides its code" in shell.refusal("%timeit -n1 -r1 model(x)")
