@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from compile_magic.api import bench
+    from compile_magic.backends.keeping_eager import keeping_eager
     from compile_magic.errors import (
         CompileMagicError,
         RankError,
@@ -32,6 +33,7 @@ __all__ = [
     "SettingsError",
     "StepError",
     "bench",
+    "keeping_eager",
     "load",
 ]
 
@@ -43,6 +45,7 @@ _HOMES = {
     "SettingsError": "errors",
     "StepError": "errors",
     "bench": "api",
+    "keeping_eager": "backends.keeping_eager",
     "load": "report.files",
 }
 

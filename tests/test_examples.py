@@ -12,7 +12,7 @@ from compile_magic.report.model import MIME_TYPE
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parent.parent / "examples"
-ON_THEIR_OWN = ("sine", "resnet", "bert", "resnext")
+ON_THEIR_OWN = ("sine", "resnet", "bert", "resnext", "locate")
 
 
 def executed(notebook):
@@ -60,6 +60,19 @@ def test_bert_adds_under_300_kb_a_report():
     assert max(sizes) < 300_000
 
 
+def test_locate_ends_with_a_right_model():
+    outputs = executed(nbformat.read(EXAMPLES / "locate.ipynb", as_version=4))
+    located, after = (
+        from_dict(o.data[MIME_TYPE]) for o in outputs if MIME_TYPE in o.get("data", {})
+    )
+    if (fault := located.variants[0].fault) is None:
+        pytest.skip("this torch compiles it right")
+    assert [origin.code for origin in fault.origins] == [
+        "self.frames[1:] = self.frames[:-1].clone()"
+    ]
+    assert (bool(fault.reproducer), after.as_typed.accuracy.passed) == (True, True)
+
+
 def test_resnext():
     assert generated(reports_of("resnext")[0][0])
 
@@ -86,7 +99,9 @@ def test_a_long_compile_shows_its_phase_and_then_clears_the_line():
             return super().process_message(message, cell, index)
 
     Watching(notebook, timeout=300, kernel_name="python3").execute()
-    assert any(index == 2 and text.startswith("Compiling with slow… ") for index, text in seen)
+    assert any(
+        index == 2 and text.startswith("Compiling with slow: the backend… ") for index, text in seen
+    )
     printed, progress, report = notebook.cells[2].outputs
     assert (printed.text, progress.data) == ("once\n", {"text/plain": ""})
     assert MIME_TYPE in report.data

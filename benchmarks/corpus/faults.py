@@ -18,11 +18,11 @@ Run = Callable[[Arguments], list[torch.Tensor]]
 """Runs the graph. Gives the scores, and then the new cache."""
 Change = Callable[[torch.Tensor], torch.Tensor]
 _NAMES = {
-    "x": "l_x_",
-    "past": "_past_",
-    "calls": "_calls_",
-    "weight": "_up_parameters_weight_",
-    "bias": "_down_parameters_bias_",
+    "x": "l_x",
+    "past": "_past",
+    "calls": "_calls",
+    "weight": "_up_parameters_weight",
+    "bias": "_down_parameters_bias",
 }
 
 
@@ -32,17 +32,25 @@ class Fault:
     name: str
     backend: Backend
     steps: Sequence[str] = STEPS
+    place: str | None = None
+    """A part of the line or the module's name where it is. A spoilt result has none."""
 
 
-def around(spoil: Callable[[Run, Arguments, dict[str, Any]], list[torch.Tensor]]) -> Backend:
-    """``spoil`` also gets a dict that lasts as long as the compiled code."""
+def around(
+    spoil: Callable[[Run, Arguments, dict[str, Any]], list[torch.Tensor]], needs: str | None = None
+) -> Backend:
+    """``spoil`` also gets a dict that lasts. A graph without the input ``needs`` is left alone."""
 
     def backend(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         full = [node.name.lower() for node in graph.graph.find_nodes(op="placeholder")]
-        names = [next((k for k, end in _NAMES.items() if n.endswith(end)), n) for n in full]
+        names = [
+            next((k for k, end in _NAMES.items() if n.rstrip("_").endswith(end)), n) for n in full
+        ]
+        if needs is not None and needs not in names:
+            return graph
         (output,) = graph.graph.find_nodes(op="output")
-        last = [node for node in graph.graph.nodes if node in output.args[0]][-1]
-        order = 1 if output.args[0][0] is last else -1
+        results = [node for node in graph.graph.nodes if node in output.args[0]]
+        order = -1 if results and output.args[0][0] is not results[-1] else 1
         kept: dict[str, Any] = {}
 
         def run(arguments: Arguments) -> list[torch.Tensor]:
@@ -58,13 +66,14 @@ def of_result(change: Change, index: int = 0) -> Backend:
 
 
 def of_argument(name: str, change: Change) -> Backend:
-    return around(lambda run, arguments, _: run({**arguments, name: change(arguments[name])}))
+    return around(lambda run, arguments, _: run({**arguments, name: change(arguments[name])}), name)
 
 
-def of_op(op: Callable[..., Any], instead: Callable[..., Any]) -> Backend:
+def of_op(op: Callable[..., Any], instead: Callable[..., Any], only_with: Any = None) -> Backend:
     def backend(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         for node in graph.graph.find_nodes(op="call_function", target=op):
-            node.target = instead
+            if only_with is None or only_with in node.args:
+                node.target = instead
         graph.recompile()
         return graph
 
@@ -85,7 +94,7 @@ def then_writes(name: str, write: Callable[[torch.Tensor], object]) -> Backend:
         write(arguments[name].data)
         return results
 
-    return around(spoil)
+    return around(spoil, name)
 
 
 def stale(name: str) -> Backend:
@@ -96,7 +105,7 @@ def stale(name: str) -> Backend:
         first = kept.setdefault(name, now.detach().clone())
         return run({**arguments, name: first + (now - now.detach())})
 
-    return around(spoil)
+    return around(spoil, name)
 
 
 def _at(tensor: torch.Tensor, place: Any, value: float) -> torch.Tensor:
@@ -137,36 +146,79 @@ FAULTS = [
     Fault("values", "the last row zeroed", of_result(lambda y: _at(y, (-1, -1), 0))),
     Fault("values", "one element off", of_result(lambda y: _at(y, (0, 0, 0), 3))),
     Fault("values", "one NaN", of_result(lambda y: _at(y, (1, 0, 1), torch.nan))),
-    Fault("values", "ReLU for GELU", of_op(F.gelu, F.relu)),
-    Fault("values", "a bias left out", of_argument("bias", lambda bias: bias * 0)),
-    Fault("gradients", "one 25% too large", of_gradient("weight", lambda g: g * 1.25), TRAINING),
-    Fault("gradients", "one negated", of_gradient("bias", torch.neg), TRAINING),
-    Fault("gradients", "rows shifted", of_gradient("weight", lambda g: g.roll(1, 0)), TRAINING),
-    Fault("gradients", "a row zeroed", of_gradient("weight", lambda g: _at(g, 3, 0)), TRAINING),
-    Fault("gradients", "one missing", of_argument("bias", torch.detach), TRAINING),
+    Fault("values", "ReLU for GELU", of_op(F.gelu, F.relu), place="F.gelu"),
+    Fault("values", "a bias left out", of_argument("bias", lambda bias: bias * 0), place=".down"),
+    Fault(
+        "gradients",
+        "one 25% too large",
+        of_gradient("weight", lambda g: g * 1.25),
+        TRAINING,
+        place=".up",
+    ),
+    Fault("gradients", "one negated", of_gradient("bias", torch.neg), TRAINING, place=".down"),
+    Fault(
+        "gradients",
+        "rows shifted",
+        of_gradient("weight", lambda g: g.roll(1, 0)),
+        TRAINING,
+        place=".up",
+    ),
+    Fault(
+        "gradients",
+        "a row zeroed",
+        of_gradient("weight", lambda g: _at(g, 3, 0)),
+        TRAINING,
+        place=".up",
+    ),
+    Fault("gradients", "one missing", of_argument("bias", torch.detach), TRAINING, place=".down"),
     Fault("state", "an input clobbered", then_writes("x", torch.Tensor.zero_)),
-    Fault("state", "a weight changed", then_writes("weight", lambda w: w.mul_(0.9))),
-    Fault("state", "an update left out", of_argument("calls", torch.clone)),
-    Fault("state", "an update made twice", of_argument("calls", lambda calls: calls.add_(1))),
+    Fault("state", "a weight changed", then_writes("weight", lambda w: w.mul_(0.9)), place=".up"),
+    Fault("state", "an update left out", of_argument("calls", torch.clone), place="self.calls"),
+    Fault(
+        "state",
+        "an update made twice",
+        of_argument("calls", lambda calls: calls.add_(1)),
+        place="self.calls",
+    ),
     Fault("state", "the cache zeroed", of_result(torch.zeros_like, 1)),
     Fault("structure", "another dtype", of_result(torch.Tensor.double)),
     Fault("structure", "another shape", of_result(lambda y: y[None])),
     Fault("structure", "one buffer for each output", around(_into_one_buffer), FORWARD),
     Fault("structure", "the output in the input", around(_into_the_input), FORWARD),
     Fault("structure", "the cache expanded", of_result(lambda c: c[:, :1].expand_as(c), 1)),
-    Fault("later calls", "stale weights", stale("weight"), TRAINING),
-    Fault("later calls", "a stale cache", stale("past")),
+    Fault("later calls", "stale weights", stale("weight"), TRAINING, place=".up"),
+    Fault("later calls", "a stale cache", stale("past"), place="past"),
     Fault("later calls", "wrong from the third call", around(_from_third_call)),
-    Fault("randomness", "no dropout", of_op(F.dropout, lambda h, p: h)),
-    Fault("randomness", "another rate", of_op(F.dropout, lambda h, p: F.dropout(h, 2 * p))),
-    Fault("randomness", "not rescaled", of_op(F.dropout, lambda h, p: F.dropout(h, p) * (1 - p))),
+    Fault("randomness", "no dropout", of_op(F.dropout, lambda h, p: h), place="F.dropout"),
     Fault(
-        "randomness", "one mask for good", of_op(F.dropout, lambda h, p: _masked(h, p, h.shape, 0))
+        "randomness",
+        "another rate",
+        of_op(F.dropout, lambda h, p: F.dropout(h, 2 * p)),
+        place="F.dropout",
+    ),
+    Fault(
+        "randomness",
+        "not rescaled",
+        of_op(F.dropout, lambda h, p: F.dropout(h, p) * (1 - p)),
+        place="F.dropout",
+    ),
+    Fault(
+        "randomness",
+        "one mask for good",
+        of_op(F.dropout, lambda h, p: _masked(h, p, h.shape, 0)),
+        place="F.dropout",
     ),
     Fault(
         "randomness",
         "one mask for all rows",
         of_op(F.dropout, lambda h, p: _masked(h, p, h.shape[-1:], None)),
+        place="F.dropout",
     ),
-    Fault("randomness", "another mask in backward", of_op(F.dropout, _two_masks), TRAINING),
+    Fault(
+        "randomness",
+        "another mask in backward",
+        of_op(F.dropout, _two_masks),
+        TRAINING,
+        place="F.dropout",
+    ),
 ]

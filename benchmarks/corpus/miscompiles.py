@@ -16,6 +16,8 @@ class Miscompile:
     number: int
     function: Callable[..., Any]
     shapes: tuple[tuple[int, ...], ...]
+    place: str
+    """A part of the line that is compiled wrongly."""
 
     def inputs(self, device: str) -> tuple[torch.Tensor, ...]:
         torch.manual_seed(0)
@@ -79,11 +81,11 @@ def doubled_rows(table: torch.Tensor) -> torch.Tensor:
 
 
 MISCOMPILES = [
-    Miscompile(185337, fake_quantized, ((32, 32),)),
-    Miscompile(197829, delay_line, ((256, 32), (32,))),
-    Miscompile(185382, debiased_step, ((32,), (32,), ())),
-    Miscompile(195422, doubled_after_idle_dropout, ((32, 32),)),
-    Miscompile(198101, bits_after_a_write, ((32, 32),)),
-    Miscompile(195451, with_first_rows, ((32, 8), (4, 8))),
-    Miscompile(138908, doubled_rows, ((8, 32),)),
+    Miscompile(185337, fake_quantized, ((32, 32),), "bfloat16"),
+    Miscompile(197829, delay_line, ((256, 32), (32,)), "line[1:] ="),
+    Miscompile(185382, debiased_step, ((32,), (32,), ()), "done"),
+    Miscompile(195422, doubled_after_idle_dropout, ((32, 32),), "F.dropout"),
+    Miscompile(198101, bits_after_a_write, ((32, 32),), "x.view"),
+    Miscompile(195451, with_first_rows, ((32, 8), (4, 8)), "patched"),
+    Miscompile(138908, doubled_rows, ((8, 32),), "+="),
 ]

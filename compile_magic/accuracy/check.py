@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,6 +24,7 @@ from compile_magic.compiler.captured import Graph
 from compile_magic.compiler.uncharted import UnchartedRun
 from compile_magic.errors import RankError, first_line
 from compile_magic.measure.checked import Check, Draws, Gap, Judgement
+from compile_magic.runtime import devices
 from compile_magic.runtime.patching import replaced
 from compile_magic.runtime.progress import Doing, Progress, Update
 from compile_magic.runtime.ranks import Ranks
@@ -81,6 +83,7 @@ class Checker:
                     else:
                         ended = {"stopped_by": first_line(cause)}
                     track.steps -= "stopped_by" in ended
+                    ended["ran_out_of_memory"] = isinstance(cause, torch.OutOfMemoryError)
                     break
                 repeats_itself = not prepared.changes_state and track.calls >= LEAST_STEPS
                 is_settled = track.steps >= LEAST_STEPS and runner.compiles == compiles
@@ -96,9 +99,30 @@ class Checker:
         )
 
     def of_variant(
-        self, runner: CompiledRunner, timed_graphs: Sequence[Graph], most_steps: int = MOST_STEPS
+        self,
+        runner: CompiledRunner,
+        timed_graphs: Sequence[Graph],
+        most_steps: int = MOST_STEPS,
+        *,
+        may_compile: bool = True,
     ) -> Check:
         """``timed_graphs`` are those that ran when it was timed."""
+        check = self._of_variant(runner, timed_graphs, most_steps, may_compile)
+        if not self._prepared.ranks.any(check.ran_out_of_memory):
+            return check
+        for guard in filter(None, (self._prepared.guard, self._prepared.outer_guard)):
+            guard.move_to_host()
+        gc.collect()  # the failed attempt's frames hold its copies
+        with devices.short_of_memory():
+            return self._of_variant(runner, timed_graphs, most_steps, may_compile)
+
+    def _of_variant(
+        self,
+        runner: CompiledRunner,
+        timed_graphs: Sequence[Graph],
+        most_steps: int,
+        may_compile: bool,
+    ) -> Check:
         known = set(map(id, timed_graphs))
 
         def timed(work: Callable[[], object]) -> bool:
@@ -112,7 +136,9 @@ class Checker:
         if check.passed is not False and check.gap is None and not track.timed_calls:
             check = replace(check, gap=Gap.TIMED_CODE_NOT_REACHED)
         ranks = self._prepared.ranks
-        if not ranks.any(judge.draws is Draws.SKIPPED) or not self._settings.random_check:
+        if not ranks.any(judge.draws is Draws.SKIPPED) or not (
+            self._settings.random_check and may_compile
+        ):
             return check
         if ranks.any(check.passed is False or check.gap is not None):
             return check

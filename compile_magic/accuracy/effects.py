@@ -15,7 +15,7 @@ import torch
 
 from compile_magic.compiler import tensors
 from compile_magic.measure.checked import Kind
-from compile_magic.runtime.devices import CPU, free_bytes
+from compile_magic.runtime.devices import CPU, free_bytes, is_short_of_memory
 from compile_magic.state.nested import children
 from compile_magic.state.paths import Paths
 
@@ -78,6 +78,8 @@ def copy_of(value: Any) -> Any:
     if value.is_meta:
         return Shown(f"a meta tensor of shape {list(value.shape)}")
     value = dense(value)
+    if is_short_of_memory():
+        return value.to(CPU, copy=True)
     is_large = value.numel() > 2**24 and value.device != CPU
     if not is_large or value.numel() * value.element_size() < (free_bytes(value.device) or 0) / 4:
         with contextlib.suppress(torch.OutOfMemoryError):

@@ -63,3 +63,16 @@ class Config:
         if self.fullgraph:
             arguments["fullgraph"] = True
         return arguments
+
+    def typed_arguments(self) -> tuple[str, ...]:
+        """The same, as code."""
+        return tuple(
+            f"{key}={self.backend_name if callable(value) else _as_typed(value)}"
+            for key, value in self.arguments().items()
+        )
+
+
+def _as_typed(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_typed(k)}: {_as_typed(v)}" for k, v in value.items()) + "}"
+    return f'"{value}"' if isinstance(value, str) and repr(value) == f"'{value}'" else repr(value)

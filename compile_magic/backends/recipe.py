@@ -17,6 +17,8 @@ class CompileCall:
     """Those after the first, as they are typed."""
     needs_frame: bool = False
     eager_prefill: bool = False
+    is_method: bool = False
+    """Whether that ``forward`` is a bound method, which a copy of the module binds anew."""
     definition: str | None = None
     usage: str | None = None
     traced_after: str | None = None
@@ -31,3 +33,5 @@ class Recipe:
     channels_last: tuple[str, ...] = ()
     """The models whose weights are converted."""
     freezes: bool = False
+    wrappers: tuple[str, ...] = ()
+    """The variables that hold a ``torch.compile``d module, which must first be taken out."""

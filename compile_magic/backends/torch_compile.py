@@ -16,6 +16,7 @@ from compile_magic.backends.recipe import CompileCall, Recipe
 from compile_magic.compiler import capture
 from compile_magic.compiler.captured import Capture, Graph
 from compile_magic.compiler.dynamo import isolation
+from compile_magic.compiler.dynamo.frames import original
 from compile_magic.compiler.inductor.options import option_patch
 from compile_magic.compiler.inductor.probe import Probe, cuda_graph_skips
 from compile_magic.compiler.inductor.recovery import surviving_interrupts
@@ -98,15 +99,13 @@ class TorchCompile(Eager):
 
     def recipe(self) -> Recipe:
         config, names = self.config, self.prepared.names
-        arguments = tuple(
-            f"{key}={config.backend_name if callable(value) else _as_typed(value)}"
-            for key, value in config.arguments().items()
-        )
+        arguments = config.typed_arguments()
         stacks = (
             CompileCall(
                 target=names[id(stack)],
                 arguments=arguments,
                 needs_frame=needs_own_frame(next(stack.children()).forward),
+                is_method=all(map(_has_own_method, stack.children())),
             )
             for stack in (blocks.stacks_of(self.prepared) if config.blocks else ())
         )
@@ -117,6 +116,7 @@ class TorchCompile(Eager):
                 arguments=arguments,
                 needs_frame=target.needs_frame,
                 eager_prefill=target.eager_prefill,
+                is_method=target.call is None and _has_own_method(target.callee),
                 definition=target.definition,
                 usage=target.usage,
             )
@@ -128,7 +128,14 @@ class TorchCompile(Eager):
             stacks=tuple(stacks),
             channels_last=tuple(names[id(model)] for model in converted),
             freezes=config.freezes,
+            wrappers=tuple(self._wrapped_variables()),
         )
+
+    def _wrapped_variables(self) -> list[str]:
+        variables = self.prepared.step.names
+        roots = dict.fromkeys(target.name.partition(".")[0] for target in self.targets)
+        modules = (name for name in roots if isinstance(variables.get(name), torch.nn.Module))
+        return [name for name in modules if original(variables[name]) is not variables[name]]
 
     def afresh(self, options: Mapping[str, Any]) -> TorchCompile:
         return TorchCompile(self.prepared, self.config, patched_options=options)
@@ -143,7 +150,5 @@ class TorchCompile(Eager):
         self.functions, self._blocks, self._layout = [None] * len(self.targets), [], None
 
 
-def _as_typed(value: object) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_as_typed(k)}: {_as_typed(v)}" for k, v in value.items()) + "}"
-    return f'"{value}"' if isinstance(value, str) and repr(value) == f"'{value}'" else repr(value)
+def _has_own_method(module: torch.nn.Module) -> bool:
+    return getattr(module.forward, "__self__", None) is module

@@ -35,8 +35,10 @@ from compile_magic.measure.compiles import (
     CompileTooLong,
     confirmed,
     failure_of,
+    later_breaks,
     recompile_in_use,
     same_code,
+    tracing_only,
 )
 from compile_magic.measure.environment import environment
 from compile_magic.measure.measurements import (
@@ -175,7 +177,7 @@ class Experiment:
         )
         return Live(runner_for(self.prepared, config), measured)
 
-    def compile(self, config: Config) -> LiveVariant:
+    def compile(self, config: Config, update: Update | None = None) -> LiveVariant:
         """Compile, warm up, and confirm that compiled code runs."""
         variant = self.variant(config)
         switches = self._ranks.gather(disabling_switch(self.prepared.unavailable))
@@ -184,13 +186,8 @@ class Experiment:
             return variant
         self._warm_eager()
         thread = threading.get_ident()
-        self.progress(
-            Update(
-                Doing.COMPILING,
-                config.label,
-                phase=lambda: phase_at(sys._current_frames().get(thread)),
-            )
-        )
+        update = update or Update(Doing.COMPILING, config.label)
+        self.progress(replace(update, phase=lambda: phase_at(sys._current_frames().get(thread))))
         self._compiled.callback(variant.runner.close)
         with self._failures_end(variant):
             # A slow step's own calls are no part of the compile.
@@ -249,7 +246,13 @@ class Experiment:
             typed if typed and typed.measured.is_baseline and typed.measured.warm_up else self.eager
         )
 
-    def check(self, variants: Sequence[LiveVariant], most_steps: int = MOST_STEPS) -> None:
+    def check(
+        self,
+        variants: Sequence[LiveVariant],
+        most_steps: int = MOST_STEPS,
+        *,
+        may_compile: bool = True,
+    ) -> None:
         """Later steps may recompile, so this comes after all that measures the timed code."""
         self.progress(Update(Doing.CHECKING))
         if self._is_slow and not self.prepared.changes_state:  # a second step would be the same
@@ -260,7 +263,10 @@ class Experiment:
             if variant.measured.is_correct:
                 with variant.runner.capture.unchanged():
                     check = self._checker.of_variant(
-                        variant.runner, variant.measured.graphs_run, most_steps
+                        variant.runner,
+                        variant.measured.graphs_run,
+                        most_steps,
+                        may_compile=may_compile,
                     )
                 variant.note(
                     check=check,
@@ -287,6 +293,11 @@ class Experiment:
             first = next(((at.filename, at.number) for at in self.prepared.step.lines), None)
             variant.runner.capture.breaks[:] = [Break(failure.message, first)]
         self.drop(variant)
+        config = variant.runner.config
+        if failure.stop is Stop.GRAPH_BREAK and config.fullgraph and self._ranks.size == 1:
+            variant.runner.capture.breaks += later_breaks(
+                runner_for(self.prepared, tracing_only(config))
+            )
 
     def drop(self, variant: LiveVariant) -> None:
         """Free its compiled code, and undo whatever a failed call left half done."""

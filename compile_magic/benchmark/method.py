@@ -10,6 +10,8 @@ from typing import Any
 from compile_magic.backends.config import Config
 from compile_magic.benchmark.experiment import Experiment, LiveVariant, experiment_on
 from compile_magic.benchmark.keep import keep
+from compile_magic.benchmark.locate import locate
+from compile_magic.errors import SettingsError
 from compile_magic.explain.benchmark import explain
 from compile_magic.explain.run import Run
 from compile_magic.measure.measurements import Measurements
@@ -45,12 +47,16 @@ def benchmark(
 ) -> Result:
     """Measure one variant for each configuration against eager. The user's state is put back."""
     with experiment_on(step, settings, progress) as experiment:
+        if settings.locate and experiment.prepared.ranks.size > 1:
+            raise SettingsError("--locate works in one process. Run the step without torchrun.")
         variants = [experiment.compile(config) for config in configs]
         if shares_machine:  # warming up beside other jobs would size the samples wrongly
             experiment.time(variants, repeat=2)
         experiment.time(variants, repeat=settings.repeat, budget_s=settings.time)
         experiment.profile(variants)
         experiment.check(variants)
+        if settings.locate:
+            locate(experiment, variants)
         return concluded(experiment, ranked(variants))
 
 

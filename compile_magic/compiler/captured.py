@@ -27,6 +27,18 @@ class SourceOp:
     position: Position | None
     module_id: int | None
     module_path: str | None
+    subgraph: str | None = None
+    """For an op inside ``torch.cond`` or a nested region, the name of that graph."""
+
+
+@dataclass(frozen=True)
+class Statement:
+    """Neighbouring ops of one line and one module."""
+
+    position: Position | None
+    module_id: int | None
+    turn: int = 1
+    """How often its graph has been there."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +100,8 @@ class Graph:
     settings: dict[str, Any] = field(default_factory=dict)
     wrappers: list[Wrapper] = field(default_factory=list)
     finished: bool = False
+    buckets: int = 0
+    """The graphs that DDP cut it into."""
 
 
 @dataclass(frozen=True)

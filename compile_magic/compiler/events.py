@@ -63,6 +63,10 @@ def _graph(event: _Event, capture: Capture) -> None:
         graph.ops = dynamo_graph.source_ops()
 
 
+def _bucket(event: _Event, capture: Capture) -> None:
+    _graph_of(event, capture).buckets += 1
+
+
 def _post_grad(event: _Event, capture: Capture) -> None:
     _Pending.post_grad = event.payload
 
@@ -157,6 +161,7 @@ def _add_phases(metrics: dict[str, Any], phases_s: dict[str, float]) -> None:
 _HANDLERS: dict[str, Callable[[_Event, Capture], None]] = {
     "dynamo_start": _started,
     "dynamo_output_graph": _graph,
+    "optimize_ddp_split_child": _bucket,
     "inductor_post_grad_graph": _post_grad,
     "inductor_output_code": _output_code,
     "fx_graph_cache_hit": _cache_hit,

@@ -29,3 +29,10 @@ def position_in(traceback: str) -> Position | None:
     """The innermost line outside torch."""
     frames = [(file, int(line)) for file, line in _FRAME.findall(traceback)]
     return next((frame for frame in reversed(frames) if not is_plumbing(frame[0])), None)
+
+
+def user_position_in(message: str) -> Position | None:
+    """The line that one of Dynamo's errors blames."""
+    return position_in(
+        re.split(r"from user code:|User stack:", message)[-1].partition("Framework")[0]
+    )

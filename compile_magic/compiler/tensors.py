@@ -135,3 +135,9 @@ def hint(size: Any) -> int:
         return size
     value = size.node.hint
     return 1 if value is None else int(value)
+
+
+def cpu_has_bfloat16() -> bool:
+    """In hardware. Emulated, it is slower than float32."""
+    tests = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
+    return any(getattr(torch.cpu, name, bool)() for name in tests)

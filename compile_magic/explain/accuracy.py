@@ -147,19 +147,21 @@ def accuracy_of(check: Check | None, *, random_check: bool = True) -> Accuracy |
     )
 
 
-def advice_on(check: Check, backend: str) -> str:
+def advice_on(check: Check, backend: str, *, is_located: bool) -> str:
     """What to try after a wrong answer. Tolerances mend only a difference in the numbers."""
     stages = (
-        "Compare `--backend eager,aot_eager,inductor` to see which step of the compiler changes it."
+        ""
+        if is_located or backend == "jit"
+        else "Add `--locate` to find the line, and a way round."
     )
     if not all(value.result in _BY_NUMBERS for value in faults(check)):
         return stages
-    if check.drops_casts and backend == "inductor":
-        stages = (
-            "Inductor leaves out casts between fused ops: "
+    if check.drops_casts and backend == "inductor" and not is_located:
+        stages += (
+            " Inductor leaves out casts between fused ops: "
             "`--option emulate_precision_casts=True` keeps them."
         )
-    return f"{stages} If this error will do, set `--rtol` and `--atol`."
+    return f"{stages} If this error will do, set `--rtol` and `--atol`.".strip()
 
 
 def zero_gradients(check: Check) -> str | None:

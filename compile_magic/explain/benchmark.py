@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from compile_magic.explain import notes, tuning
 from compile_magic.explain.accuracy import accuracy_of, advice_on
+from compile_magic.explain.failures import can_be_located
 from compile_magic.explain.findings import Facts, findings
 from compile_magic.explain.kernels import category_of
 from compile_magic.explain.places import Places, without_home
@@ -13,7 +14,7 @@ from compile_magic.explain.texts import Texts
 from compile_magic.explain.variant import Described, described, time_split, timing_fields
 from compile_magic.measure.measurements import EagerMeasurements, Measurements
 from compile_magic.report.headline import joined
-from compile_magic.report.model import AsTyped, Report, StepInfo, Timing
+from compile_magic.report.model import AsTyped, Report, StepInfo, Timing, Variant
 from compile_magic.report.stamp import stamp
 
 _PRODUCTS = ("matmul", "convolution", "attention")
@@ -51,7 +52,9 @@ def _eager(eager: EagerMeasurements) -> Timing:
     return Timing(split=split, **timing_fields(eager))
 
 
-def _facts(run: Measurements, eager: Timing, first: Described, places: Places) -> Facts:
+def _facts(
+    run: Measurements, eager: Timing, first: Described, others: list[Variant], places: Places
+) -> Facts:
     step, ops, check = run.step, run.eager.ops or (), run.variants[0].check
     attention = {
         op.position: op.name
@@ -69,10 +72,18 @@ def _facts(run: Measurements, eager: Timing, first: Described, places: Places) -
         training=step.kind == "training",
         tuned=run.tuning is not None,
         against_eager=run.baseline is run.eager,
-        on_a_wrong_answer=advice_on(check, first.variant.backend) if check else "",
+        on_a_wrong_answer=advice_on(
+            check, first.variant.backend, is_located=bool(first.variant.fault)
+        )
+        if check
+        else "",
         products_s=sum(op.span.time_s for op in ops if category_of(op.name) in _PRODUCTS),
         fused_attention={(origin.file, origin.line): name for origin, name in origins},
         float32=float32,
+        abilities=step.abilities,
+        can_fuse_optimizer=step.can_fuse_optimizer,
+        can_locate=can_be_located(run.variants[0]) and run.environment.world_size == 1,
+        others=others,
         tf32_off=float32 and step.matmul_precision == "highest" and on_cuda,
     )
 
@@ -82,7 +93,8 @@ def _headline(run: Measurements, first: Described) -> str:
     if run.tuning is not None and run.tuning.winner is None:
         return tuning.stay_eager(first.variant, lead, run)
     is_a_choice = len(run.variants) > 1 or run.tuning is not None
-    return joined(lead, first.variant.label if is_a_choice else None, *details)
+    wrong = [f"wrong answer from {v.label}" for v in run.variants[1:] if v.status == "mismatch"]
+    return joined(lead, first.variant.label if is_a_choice else None, *wrong[:3], *details)
 
 
 def explain(run: Measurements) -> Run:
@@ -103,7 +115,7 @@ def explain(run: Measurements) -> Run:
         name=run.name,
         environment=run.environment,
         summary=_headline(run, first),
-        findings=findings(_facts(run, eager, first, texts.places)),
+        findings=findings(_facts(run, eager, first, variants[1:], texts.places)),
         notes=[
             *notes.of_as_typed(run),
             *notes_on(run.differences),

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import linecache
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compile_magic.compiler.captured import Break, Position
-from compile_magic.compiler.positions import is_plumbing, position_in
+from compile_magic.compiler.positions import is_plumbing, position_in, user_position_in
+from compile_magic.runtime.user_code import is_users
 
 _BREAKS = (
     (
@@ -51,6 +53,32 @@ _BREAKS = (
     ),
 )
 
+_IN_LIBRARIES = (
+    (
+        r"RNN, GRU, (or )?LSTM",
+        "Leave it eager: it is one library call already. Time the layers around it with --module.",
+    ),
+    (
+        r"torchvision[/\\](models[/\\]detection|ops)",
+        "Detection picks boxes by their values, which no graph can hold. Compile the backbone "
+        "alone, as with --module model.backbone.",
+    ),
+    (
+        r"ao[/\\]nn[/\\]quantized|[Qq]uantized\W+linear|PackedParams",
+        "The layers that quantize_dynamic makes cannot be compiled. Compile the model from before "
+        "it, or quantize with torchao.",
+    ),
+    (
+        r"transformers[/\\]generation[/\\]",
+        "The loop of generate cannot be compiled. Call generate in the cell itself, so that only "
+        "the model's forward is.",
+    ),
+)
+_IN_ANY_LIBRARY = (
+    "The line is a library's, so there is nothing of yours to rewrite. Leave it, or time a part "
+    "without it, with --module."
+)
+
 _GUARDS = (
     (
         r"size mismatch|\.size\(\)|stride mismatch",
@@ -79,6 +107,11 @@ _FIXES = (
         "An output of a CUDA graph is used after the next call. Clone it, use a static cache, "
         "or choose a mode without CUDA graphs.",
     ),
+    (
+        r"Constraints violated|ConstraintViolation",
+        "That line fixes a size which is marked dynamic. Rewrite it for any size, or use "
+        "torch._dynamo.maybe_mark_dynamic.",
+    ),
     (r"No module named|ImportError", "Install the package that this backend needs."),
 )
 
@@ -91,7 +124,17 @@ class Explained:
 
 
 def explain_break(event: Break) -> Explained:
-    """Read one of Dynamo's graph break messages."""
+    """Read one of Dynamo's graph break messages. Only the user's line can be rewritten."""
+    found = _read_break(event)
+    for pattern, hint in _IN_LIBRARIES:
+        if re.search(pattern, event.text):
+            return replace(found, hint=hint)
+    if found.position is None or is_users(found.position[0]) or "ecompile" in found.reason:
+        return found
+    return replace(found, hint=_IN_ANY_LIBRARY)
+
+
+def _read_break(event: Break) -> Explained:
     said, _, stack = re.split(r"(User code traceback:|from user code:|\Z)", event.text, maxsplit=1)
     position = position_in(re.split(r"\n\n|Traceback \(most", stack.strip())[0])
     if position is None and (found := re.search(r"user code at (.+):(\d+)", said)):
@@ -129,4 +172,12 @@ def explain_failure(text: str) -> str:
     lines = [line.strip()[:300] for line in text.splitlines() if line.strip()]
     built = [line for line in lines[3:] if "error:" in line]  # a C++ build's own complaint
     fix = [fix for pattern, fix in _FIXES if re.search(pattern, text)]
-    return "\n".join([*lines[: 1 if built else 3], *built[:2], *fix[:1]])
+    said = [line for line in lines[: 1 if built else 3] if line != "User stack:"]
+    position = user_position_in(text) if re.search("User stack:|from user code:", text) else None
+    code = linecache.getline(*position).strip()[:300] if position else ""
+    blamed = [f'File "{position[0]}", line {position[1]}: {code}'] if position else []
+    return "\n".join([*said, *built[:2], *blamed, *fix[:1]])
+
+
+def has_known_fix(text: str) -> bool:
+    return any(re.search(pattern, text) for pattern, _ in _FIXES)

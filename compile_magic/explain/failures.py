@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from compile_magic.compiler.captured import Break, Switch
-from compile_magic.explain.compiler_messages import explain_break, explain_failure
+from compile_magic.explain.compiler_messages import explain_break, explain_failure, has_known_fix
 from compile_magic.measure.measurements import Failure, Stop, VariantMeasurements
 
 _NO_GRAPH = "Dynamo found no tensor ops that it can compile in this code, so it all ran eagerly."
@@ -29,6 +29,14 @@ def _of_failure(failure: Failure) -> str:
         return explain_break(Break(failure.message)).reason
     where = "" if failure.rank is None else f"Rank {failure.rank} failed to compile. "
     return where + explain_failure(failure.message)
+
+
+def can_be_located(variant: VariantMeasurements) -> bool:
+    """Not for a failure whose cause is known, such as a missing compiler."""
+    failure = variant.failure
+    if failure is None or failure.stop is not Stop.ERROR or variant.backend == "jit":
+        return False
+    return not has_known_fix(failure.message)
 
 
 def error_of(variant: VariantMeasurements, *, interrupted: bool = False) -> str | None:

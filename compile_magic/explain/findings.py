@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from compile_magic.explain.notes import is_disturbed
+from compile_magic.measure.measurements import Abilities
 from compile_magic.report.model import Finding, Kernel, LineTime, Timing, Variant
 from compile_magic.report.units import count, place, seconds, size
 
@@ -29,6 +30,10 @@ class Facts:
     """Eager's time in matrix products, convolutions and attention."""
     float32: bool = False
     tf32_off: bool = False
+    abilities: Abilities = field(default_factory=Abilities)
+    can_fuse_optimizer: bool = True
+    can_locate: bool = False
+    others: Sequence[Variant] = ()
     lines_are_known: bool = True
     fused_attention: Mapping[tuple[str, int], str] = field(default_factory=dict)
     """The fused attention ops that eager ran, by file and line."""
@@ -51,6 +56,27 @@ def _wrong_answer(facts: Facts) -> Finding | None:
     if accuracy is None or accuracy.passed is not False:
         return None
     return Finding(text=accuracy.reason, suggestion=facts.on_a_wrong_answer)
+
+
+def _wrong_other(facts: Facts) -> Finding | None:
+    wrong = next((other for other in facts.others if other.status == "mismatch"), None)
+    if wrong is None or wrong.accuracy is None or facts.variant.status == "mismatch":
+        return None
+    return Finding(
+        text=f"`{wrong.label}` gives a wrong answer. {wrong.accuracy.reason}",
+        suggestion=wrong.fault.summary
+        if wrong.fault
+        else facts.unless_tuned("Add `--locate` to find the line."),
+    )
+
+
+def _failure(facts: Facts) -> Finding | None:
+    variant = facts.variant
+    if variant.status != "failed" or variant.fault or variant.graph_breaks or not facts.can_locate:
+        return None
+    return Finding(
+        text="The compile failed.", suggestion="Add `--locate` to find the line, and a way round."
+    )
 
 
 def _graph_break(facts: Facts) -> Finding | None:
@@ -123,8 +149,9 @@ def _unfused_attention(facts: Facts, line: LineTime) -> Finding | None:
         f"Eager runs `{fused}` in {seconds(line.eager_s)}. Compiled code writes out every score, "
         f"with matrix products ({slowest.shapes}) and a softmax, in about "
         f"{seconds(line.compiled_s)}.",
-        suggestion="The usual cause is a broadcast mask, which transformers makes only when it is "
-        "compiled. Pass an `attention_mask`, even one of all ones.",
+        suggestion="The usual cause is a mask that the fused kernel refuses, which transformers "
+        "makes only when it is compiled. Try the call with and without `attention_mask`: which "
+        "keeps the kernel depends on the versions.",
     )
 
 
@@ -152,7 +179,7 @@ def _slower_line(facts: Facts) -> Finding | None:
         cure = "Try `--tune`: with freezing, the weights are laid out once, not on every call."
         return Finding(text=text, suggestion=facts.unless_tuned(cure))
     cure = "that part eager with `torch.compiler.disable`."
-    if "max-autotune" in (variant.mode or ""):
+    if "max-autotune" in (variant.mode or "") or not facts.abilities.autotunes_products:
         return Finding(text=text, suggestion=f"Leave {cure}")
     advice = facts.unless_tuned(f"Try `--mode max-autotune`, or else leave {cure}")
     return Finding(text=text, suggestion=advice)
@@ -164,7 +191,7 @@ def _overhead(facts: Facts) -> Finding | None:
     if split is None or split.kernel_s is None or (split.other_s or 0) < 0.4 * facts.compiled_s:
         return None
     share = split.kernel_s / facts.compiled_s
-    if (split.launches or 0) <= 4 and variant.verdict != "faster":
+    if (split.launches or 0) <= 4 and (variant.speedup or 0) < 1.02:
         return Finding(
             text=f"The step is too small to gain: its kernels take {seconds(split.kernel_s)}, and "
             f"guards, wrappers and launches take {seconds(split.other_s or 0)} a call.",
@@ -190,13 +217,19 @@ def _optimizer(facts: Facts) -> Finding | None:
         return None
     return Finding(
         text=f"The optimizer is not compiled, and takes {share:.0%} of the step.",
-        suggestion="Make it with `fused=True`, or use a larger batch.",
+        suggestion="Make it with `fused=True`, or use a larger batch."
+        if facts.can_fuse_optimizer
+        else "Time `optimizer.step()` alone to see what compiling it gives, or use a larger batch.",
     )
 
 
 def _tf32(facts: Facts) -> Finding | None:
     products_s = sum(k.time_s or 0 for k in facts.variant.kernels if k.category == "matmul")
-    if not facts.tf32_off or products_s < 0.3 * facts.compiled_s or not products_s:
+    if (
+        not (facts.tf32_off and facts.abilities.tf32)
+        or products_s < 0.3 * facts.compiled_s
+        or not products_s
+    ):
         return None
     return Finding(
         text=f"TF32 is off, and float32 matrix products take "
@@ -212,12 +245,16 @@ def _products(facts: Facts) -> Finding | None:
     if share < 0.5 or (facts.variant.speedup or 0) > 1.05 / min(share, 1):
         return None
     share = min(share, 0.99)
-    options = ["`--mode max-autotune`" if facts.on_gpu or facts.training else "`--tune`"]
-    options += ["bfloat16"] * facts.float32
+    options = ["`--mode max-autotune`"] * facts.abilities.autotunes_products
+    options = options if facts.on_gpu or facts.training else ["`--tune`"]
+    options += ["`--precision bf16`"] * (facts.float32 and facts.abilities.bfloat16)
+    advice = f"To change those too, try {' or '.join(options)}."
     return Finding(
         text=f"Matrix products, convolutions and attention take {share:.0%} of eager's time. They "
         f"stay library calls, so fusing the rest can give about {1 / share:.2f}× at best.",
-        suggestion=facts.unless_tuned(f"To change those too, try {' or '.join(options)}."),
+        suggestion=facts.unless_tuned(
+            advice if options else "This device has no faster way to run them."
+        ),
     )
 
 
@@ -242,16 +279,43 @@ def _gain(facts: Facts) -> Finding | None:
     )
 
 
-_OF_ANY = (_wrong_answer, _graph_break, _recompiles)
+def _loss(facts: Facts) -> Finding | None:
+    """For a slower step that no other rule explains."""
+    variant, eager = facts.variant, facts.eager
+    parts: dict[str, tuple[float | None, float | None]] = {}
+    if eager.split and variant.split and variant.split.kernel_s is not None:
+        parts["outside the kernels, in guards, wrappers and Python"] = (
+            eager.split.other_s,
+            variant.split.other_s,
+        )
+        parts["in the kernels"] = eager.split.kernel_s, variant.split.kernel_s
+    elif eager.training and variant.training:
+        parts["in the forward pass"] = eager.training.forward_s, variant.training.forward_s
+        parts["in the backward pass"] = eager.training.backward_s, variant.training.backward_s
+    if (variant.speedup or 1) > 0.9 or not parts:
+        return None
+    where, (before_s, after_s) = max(parts.items(), key=lambda p: (p[1][1] or 0) - (p[1][0] or 0))
+    before_s, after_s = before_s or 0.0, after_s or 0.0
+    if after_s <= before_s:
+        return None
+    return Finding(
+        text=f"Most of the loss is {where}: {seconds(before_s)} became {seconds(after_s)}.",
+        suggestion="Keep it eager, or compile a larger piece of the program.",
+    )
+
+
+_OF_ANY = (_wrong_answer, _wrong_other, _failure, _graph_break, _recompiles)
 _OF_A_SPEED_UP = (_cuda_graphs, _slower_line, _overhead, _optimizer, _tf32, _products, _gain)
 
 
 def findings(facts: Facts) -> list[Finding]:
     """The rules are in order of weight."""
     rules: list[Callable[[Facts], Finding | None]] = [*_OF_ANY]
+    disturbed = is_disturbed(facts.eager) or is_disturbed(facts.variant)
+    is_explained = facts.against_eager and not disturbed
     if facts.variant.speedup is not None:
-        disturbed = is_disturbed(facts.eager) or is_disturbed(facts.variant)
         rules += [_cuda_graphs] if disturbed else _OF_A_SPEED_UP
     if not facts.against_eager:
         rules = [rule for rule in rules if rule not in (_slower_line, _products, _gain)]
-    return [finding for rule in rules if (finding := rule(facts))][:_MOST]
+    found = [finding for rule in rules if (finding := rule(facts))][:_MOST]
+    return found or list(filter(None, [_loss(facts) if is_explained else None]))

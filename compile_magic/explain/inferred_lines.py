@@ -3,15 +3,37 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from compile_magic.compiler.captured import Provenance, SourceOp
 from compile_magic.compiler.inductor.wrapper import Launch
 
 
+def _graph_of(launch: Launch, names: Sequence[str]) -> str | None:
+    """Inductor renames them, as ``cond_true_0`` to ``true_graph_0``."""
+    if launch.subgraph is None:
+        return None
+    kind, number = re.findall("true|false", launch.subgraph), re.findall(r"\d+", launch.subgraph)
+    alike = [name for name in names if re.findall("true|false", name) == kind]
+    return next(
+        (name for name in alike if re.findall(r"\d+", name) == number), next(iter(alike), None)
+    )
+
+
 def inferred(launches: Sequence[Launch], ops: Sequence[SourceOp]) -> dict[int, Provenance]:
     """A best guess from the wrapper's comments and the kernels' names, where none was stored."""
-    by_name = {op.name: index for index, op in enumerate(ops)}
+    names, found = (
+        list(dict.fromkeys(op.subgraph for op in ops if op.subgraph)),
+        dict[int, Provenance](),
+    )
+    for graph in (None, *names):
+        own = [launch for launch in launches if _graph_of(launch, names) == graph]
+        found |= _in_one_graph(own, {i: op for i, op in enumerate(ops) if op.subgraph == graph})
+    return found
+
+
+def _in_one_graph(launches: Sequence[Launch], ops: Mapping[int, SourceOp]) -> dict[int, Provenance]:
+    by_name = {op.name: index for index, op in ops.items()}
     named = [[by_name[n] for n in launch.source_nodes if n in by_name] for launch in launches]
     found = {}
     for number, launch in enumerate(launches):
@@ -19,8 +41,8 @@ def inferred(launches: Sequence[Launch], ops: Sequence[SourceOp]) -> dict[int, P
         words = re.sub(r"^(cpp|triton_\w{3})_fused_?|_\d+$", "", launch.name)
         if not launch.source_nodes:  # C++ kernels carry no comment: look between their neighbours
             low = max((i for earlier in named[:number] for i in earlier), default=0)
-            high = next((max(later) for later in named[number + 1 :] if later), len(ops))
-            fitting = [i for i, op in enumerate(ops) if _stem(op.op) in words]
+            high = next((max(later) for later in named[number + 1 :] if later), max(ops, default=0))
+            fitting = [i for i, op in ops.items() if _stem(op.op) in words]
             sources = [i for i in fitting if low <= i <= high] or fitting[:1]
         aten_ops = list(launch.aten_ops) or list(dict.fromkeys(_stem(ops[i].op) for i in sources))
         found[launch.line] = Provenance(sources, aten_ops)

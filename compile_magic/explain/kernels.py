@@ -20,7 +20,7 @@ _MOST_SHAPES = 8
 _CATEGORIES: tuple[tuple[Category, str], ...] = (
     ("attention", r"attention|sdpa"),
     ("convolution", r"conv(olution|\dd|_)"),
-    ("matmul", r"(^|[_.\s])(\w{0,4}mm|matmul|linear|gemm|mv|dot)($|[_.\s])"),
+    ("matmul", r"(^|[_.\s])(\w{0,5}mm|matmul|linear|gemm|mv|dot)($|[_.\s])"),
     ("reduction", r"norm(?!_legit_no_training)|softmax|sum|mean|a?max|a?min|var|pool|nll_loss"),
     ("copy", r"^(aten\.)?(copy_?|_to_copy|clone|cat)( |$)"),
 )

@@ -184,6 +184,12 @@ def of_page_faults(eager: Samples | None, compiled: Samples | None) -> Iterator[
 
 def of_graphs(graphs: Sequence[Graph], backend: str) -> Iterator[Note]:
     wrappers = [wrapper for graph in graphs for wrapper in graph.wrappers]
+    if buckets := sum(graph.buckets for graph in graphs):
+        yield Note(
+            text=f"DDP cuts the model into {buckets} graphs, one for each bucket of gradients, so "
+            "that sending them overlaps the backward pass. Nothing is fused across a cut. A larger "
+            "`bucket_cap_mb` gives fewer."
+        )
     if graphs and not wrappers:
         yield Note(text=f"The backend {backend} generates no kernels, so its graph is shown.")
     if any(wrapper.provenance is None for wrapper in wrappers):

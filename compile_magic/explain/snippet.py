@@ -26,10 +26,11 @@ def forward(*args, **kwargs):  # the call that makes the static cache must stay 
 {forward} = forward"""
 """``integrations.transformers.decoding_with``, as code to paste."""
 _FRAMED = "lambda forward: lambda *args, **kwargs: forward(*args, **kwargs)"
+_NO_COPIES = "Make any deepcopy first: one made after this would run the original's weights"
 _SKIPPED = "Dynamo skips a built-in forward unless other code calls it"
 
 
-def _as_python(name: str) -> str:
+def as_python(name: str) -> str:
     """A module inside a list is named as named_modules() names it, which is not Python."""
     return re.sub(r"\.(\d+)\b", r"[\1]", name)
 
@@ -43,29 +44,40 @@ def _lines(call: CompileCall) -> Iterator[str]:
         yield from (f"{call.definition}\n", f"step = {_compiled('step', call)}")
         yield f"step({call.usage})"
         return
-    name = function = _as_python(f"{call.target}.forward" if call.in_place else call.target)
+    name = function = as_python(f"{call.target}.forward" if call.in_place else call.target)
+    rebinds = call.is_method and not call.eager_prefill  # or a deepcopy would run these weights
+    function += ".__func__" * rebinds
     if call.needs_frame:
         variable = re.sub(r"\W+", "_", name).strip("_")
-        yield f"{variable} = {name}  # {_SKIPPED}"
+        yield f"{variable} = {function}  # {_SKIPPED}"
         function = f"lambda *args, **kwargs: {variable}(*args, **kwargs)"
+    if call.in_place and not rebinds:
+        yield f"# {_NO_COPIES}"
     if call.eager_prefill:
         yield _DECODING_WITH.format(forward=name, compiled=_compiled(function, call))
         return
     result = name if _ASSIGNABLE.fullmatch(name) else "compiled"
-    yield f"{result} = {_compiled(function, call)}"
+    binding = f".__get__({as_python(call.target)})" * rebinds
+    yield f"{result} = {_compiled(function, call)}{binding}"
 
 
 def _compiling(recipe: Recipe) -> Iterator[str]:
+    for name in recipe.wrappers:
+        yield f'{name} = getattr({name}, "_orig_mod", {name})  # take the earlier torch.compile off'
     if recipe.freezes:
         yield "torch._inductor.config.freezing = True  # later updates to the weights are ignored"
     for model in recipe.channels_last:
-        yield f"{_as_python(model)}.to(memory_format=torch.channels_last)"
+        yield f"{as_python(model)}.to(memory_format=torch.channels_last)"
     if any(stack.needs_frame for stack in recipe.stacks):
         yield f"framed = {_FRAMED}  # {_SKIPPED}"
     for stack in recipe.stacks:
-        forward = "framed(block.forward)" if stack.needs_frame else "block.forward"
-        yield f"for block in {_as_python(stack.target)}:"
-        yield f"    block.forward = {_compiled(forward, stack)}"
+        forward = "block.forward" + ".__func__" * stack.is_method
+        forward = f"framed({forward})" if stack.needs_frame else forward
+        yield from [f"# {_NO_COPIES}"] * (not stack.is_method)
+        yield f"for block in {as_python(stack.target)}:"
+        yield (
+            f"    block.forward = {_compiled(forward, stack)}" + ".__get__(block)" * stack.is_method
+        )
     for call in recipe.calls:
         yield from _lines(call)
 

@@ -11,6 +11,7 @@ from compile_magic.explain import notes, obstacles, stages
 from compile_magic.explain import work as working
 from compile_magic.explain.accuracy import accuracy_of
 from compile_magic.explain.failures import error_of
+from compile_magic.explain.fault import fault_of, gain_of
 from compile_magic.explain.kernels import Artifact, listing
 from compile_magic.explain.rollup import rolled_up
 from compile_magic.explain.snippet import snippet
@@ -137,12 +138,15 @@ def _graphs_that_ran(measured: VariantMeasurements) -> list[Graph]:
 
 
 def headline_of(variant: Variant, measured: VariantMeasurements, run: Measurements) -> list[str]:
-    return summary_parts(
+    lead, *details = summary_parts(
         variant,
         run.baseline.guess_s,
         gradients=bool(measured.check and measured.check.of_kind(Kind.GRADIENT)),
         as_typed=run.baseline is not run.eager,
     )
+    if way := measured.located and measured.located.way_round:
+        return [lead, f"right with the way round below: {gain_of(way, run)}"]
+    return [lead, *details]
 
 
 def described(
@@ -166,7 +170,8 @@ def described(
         error=error and places.cleaned(error),
         error_detail=places.cleaned(measured.failure.traceback) if measured.failure else None,
         accuracy=accuracy_of(measured.check, random_check=run.random_check),
-        graphs=len(graphs),
+        fault=fault_of(measured.located, run, places),
+        graphs=sum(graph.buckets or 1 for graph in graphs),
         graph_breaks=obstacles.graph_breaks(capture, places),
         recompiles=obstacles.recompiles(
             [*capture.recompiles, *filter(None, [measured.in_use])], places

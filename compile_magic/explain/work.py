@@ -38,7 +38,9 @@ def of_launches(launched: Iterable[Launched]) -> list[Work]:
         graph, wrapper, key = item.graph, item.wrapper, (id(item.graph), id(item.wrapper))
         if key not in known:
             launches = parse(wrapper.code).launches
-            known[key] = wrapper.provenance or inferred(launches, graph.ops)
+            known[key] = inferred(
+                [x for x in launches if x.line not in (wrapper.provenance or {})], graph.ops
+            ) | (wrapper.provenance or {})
         origin = known[key].get(item.launch.line, Provenance())
         work.append(
             Work(

@@ -103,6 +103,7 @@ class Check:
     """The one behind the gap."""
     stopped_by: str | None = None
     """Eager's error, if that ended the steps in a row early."""
+    ran_out_of_memory: bool = False
     fails_on_another_rank: bool = False
     drops_casts: bool = False
     """Whether the call rounds by a cast of its own, which Inductor may leave out."""

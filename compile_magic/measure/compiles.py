@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
 
+from compile_magic.backends.config import Config
 from compile_magic.backends.eager import Eager
 from compile_magic.backends.protocol import CompiledRunner
-from compile_magic.compiler.captured import Capture, Graph, Recompiled
+from compile_magic.compiler.captured import Break, Capture, Graph, Recompiled
 from compile_magic.compiler.dynamo.errors import full_text, is_graph_break, refused_recompile
+from compile_magic.compiler.dynamo.switches import tracing_as_for_fullgraph
 from compile_magic.compiler.phase import phase_of
 from compile_magic.compiler.uncharted import UnchartedRun
 from compile_magic.measure.clock import clock_for
@@ -88,3 +91,20 @@ def same_code(own: Capture | None, graphs: Sequence[Graph]) -> Capture | None:
     if own is None or not is_same:
         return None
     return Capture(phases_s=dict(own.phases_s), cache_hits=own.cache_hits)
+
+
+def tracing_only(config: Config) -> Config:
+    return Config(backend="eager", backend_name="eager", dynamic=config.dynamic)
+
+
+def later_breaks(runner: CompiledRunner) -> list[Break]:
+    """All that ``fullgraph`` would refuse, one run after another. It stops at the first."""
+    try:
+        with contextlib.suppress(Exception), tracing_as_for_fullgraph():
+            runner.build()
+            with runner.active() as run:
+                clock_for(runner.prepared).sample(run)
+        return runner.capture.breaks
+    finally:
+        runner.close()
+        runner.prepared.guard.restore()

@@ -16,6 +16,7 @@ from compile_magic.compiler.features import Unavailable
 from compile_magic.compiler.observed import Binary, DeviceKernel, Launched, Trace, TracedOp
 from compile_magic.integrations.trainers import Trainer
 from compile_magic.measure.checked import Check
+from compile_magic.measure.located import Located
 from compile_magic.measure.statistics import Comparison, break_even_calls, compare
 from compile_magic.measure.timing import Samples, WarmUp
 from compile_magic.report.model import (
@@ -124,6 +125,7 @@ class VariantMeasurements(Costs):
     """A recompile that the repeats avoid only because they reset the model's state."""
     own_compile: Capture | None = None
     """The cell's own compile, if that made the same code first."""
+    located: Located | None = None
     out_of_time: bool = False
     """Whether a search ended before this, its first compile, did."""
 
@@ -161,6 +163,15 @@ class VariantMeasurements(Costs):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Abilities:
+    """What the device has, and so what may be advised."""
+
+    tf32: bool = True
+    bfloat16: bool = True
+    autotunes_products: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
 class StepFacts:
     """What the step is, and what its eager run showed."""
 
@@ -184,6 +195,8 @@ class StepFacts:
     """The model that transformers would compile in ``generate``, had it not been stopped."""
     replayed: Sequence[str] = ()
     """The iterators that gave the plain run's items again."""
+    abilities: Abilities = field(default_factory=Abilities)
+    can_fuse_optimizer: bool = True
     sharded: bool = False
     trainer: Trainer | None = None
     warnings: Sequence[str] = ()

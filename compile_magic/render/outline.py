@@ -36,6 +36,7 @@ def outline(report: Report, budget: Budget) -> list[Block]:
     blocks += _part("the warnings", _warnings, report, budget)
     for variant in report.variants[:1]:
         blocks += _part("the error", _error, variant, budget)
+        blocks += _part("the fault", run_sections.fault, variant, budget)
     blocks += _part("the diff", kernel_sections.diff, report, budget)
     if report.kind == "kernels":
         for variant in report.variants[:1]:
@@ -176,6 +177,7 @@ def _other_variant(report: Report, variant: Variant, budget: Budget) -> list[Blo
     """A runner-up says what sets it apart. Its kernels are a short table, with no code."""
     brief = Budget(rows=max(2, budget.rows // 6), kernels=budget.kernels // 6, code_chars=0)
     blocks = _notes(variant.notes, "warning", brief) + _error(variant, budget) + _snippet(variant)
+    blocks += run_sections.fault(variant, budget)
     if variant.status == "mismatch":
         blocks += run_sections.accuracy(variant, brief)
     # Only the first few have room for more: the rest are in the ranking, and in the viewer.

@@ -51,6 +51,19 @@ def accuracy(variant: Variant, budget: Budget) -> list[Block]:
     return fold("Accuracy", hint, blocks, is_open=result.passed is False)
 
 
+def fault(variant: Variant, budget: Budget) -> list[Block]:
+    """What ``--locate`` found."""
+    if (found := variant.fault) is None:
+        return []
+    blocks: list[Block] = [Paragraph(found.summary, label="Located:")]
+    if found.workaround:
+        blocks += excerpt(found.workaround, "python", "The way round", room=4000)
+    if found.reproducer and budget.has_code():
+        hint = "the report's `fault.reproducer` has it whole"
+        blocks += fold("Reproducer", hint, budget.code(found.reproducer, "python", most=4000))
+    return blocks
+
+
 def _at_line(event: GraphBreak | Recompile, text: str) -> list[Block]:
     place = f"{units.place(event.file, event.line)}:" if event.file else ""
     code = excerpt(event.code.strip(), "python", room=400) if event.code else []

@@ -18,6 +18,7 @@ Verdict = Literal["faster", "slower", "no_difference", "inconclusive"]
 Language = Literal["triton", "cpp", "extern"]
 Phase = Literal["forward", "backward"]
 Category = Literal["pointwise", "reduction", "matmul", "convolution", "attention", "copy", "other"]
+FaultStage = Literal["dynamo", "aot_autograd", "inductor", "backend"]
 Scalar = str | bool | int | float | None
 
 
@@ -319,6 +320,25 @@ class CudaGraphs:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Fault:
+    """What ``--locate`` found of a wrong answer or a failed compile."""
+
+    stage: FaultStage | None
+    """The first that has the fault; null if the search ended before that was known."""
+    origins: list[Origin] = field(default_factory=list)
+    """At most three lines."""
+    summary: str = ""
+    workaround: str | None = None
+    """Code to paste, which was checked."""
+    speedup: float | None = None
+    """Of the workaround."""
+    reproducer: str | None = None
+    """A script that needs torch alone, and was seen to fail."""
+    compiles: int = 0
+    """The configurations that the search compiled."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Variant(Timing):
     """One configuration of the compiler."""
 
@@ -355,6 +375,7 @@ class Variant(Timing):
     by_line: list[LineTime] = field(default_factory=list)
     by_module: list[ModuleTime] = field(default_factory=list)
     cuda_graphs: CudaGraphs | None = None
+    fault: Fault | None = None
     notes: list[Note] = field(default_factory=list)
 
 

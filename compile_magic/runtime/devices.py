@@ -6,7 +6,7 @@ import contextlib
 import functools
 import platform
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -33,6 +33,23 @@ def device_name(device: torch.device) -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+_SHORT: list[None] = []
+
+
+@contextlib.contextmanager
+def short_of_memory() -> Iterator[None]:
+    """For a block, copies go to the host whatever a device reports: a process may have a limit."""
+    _SHORT.append(None)
+    try:
+        yield
+    finally:
+        _SHORT.pop()
+
+
+def is_short_of_memory() -> bool:
+    return bool(_SHORT)
 
 
 def free_bytes(device: torch.device) -> int | None:

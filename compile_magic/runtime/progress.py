@@ -19,6 +19,7 @@ class Doing(Enum):
     CHECKING_NEARBY = "Checking at weights close by"
     CHECKING_DRAWS = "Checking its random numbers"
     COMPILING_FOR_CHECK = "Compiling again without its own random numbers, for the check"
+    LOCATING = "Locating the fault: {}"
     TIMING = "Timing"
     PROFILING = "Profiling"
     CHOOSING = "Choosing what to try"

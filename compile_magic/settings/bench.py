@@ -87,9 +87,14 @@ class Settings:
         one_run=True,
     )
     tune: bool = setting(False, "Search for the fastest correct configuration.", one_run=True)
+    locate: bool = setting(
+        False,
+        "On a wrong answer or a failed compile, find the line and a way round.",
+        negatable=True,
+    )
     budget: float = setting(
         180.0,
-        "The most time that --tune may take. 180 by default.",
+        "The most time that --tune or --locate may take. 180 by default.",
         parse_number(zero=False),
         metavar="SECONDS",
     )
@@ -170,3 +175,7 @@ class Settings:
             raise SettingsError("A sweep has no one module to keep. Use --keep without --sweep.")
         if self.tune and self.backend != ("inductor",):
             raise SettingsError("--tune searches Inductor's settings. Leave out --backend.")
+        if self.locate and (self.tune or self.sweep or "jit" in self.backend):
+            raise SettingsError(
+                "--locate looks into torch.compile at one size. Leave out --tune, --sweep and jit."
+            )

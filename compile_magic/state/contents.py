@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from compile_magic.compiler import tensors
-from compile_magic.runtime.devices import CPU, free_bytes
+from compile_magic.runtime.devices import CPU, free_bytes, is_short_of_memory
 
 _Key = tuple[int, int, int]
 _DEVICE_SHARE = 0.25  # of the free memory: the step and its compiled twin need the rest
@@ -35,7 +35,9 @@ class Contents:
         for device in {window.device for window in new.values()}:
             size = sum(window.numel() for window in new.values() if window.device == device)
             fits = size + self.device_bytes(device) <= (free_bytes(device) or 0) * _DEVICE_SHARE
-            homes[device] = device if fits and not (on_host or self._on_host) else CPU
+            homes[device] = (
+                device if fits and not (on_host or self._on_host or is_short_of_memory()) else CPU
+            )
         with tensors.plain():
             for key, window in new.items():
                 try:

@@ -125,6 +125,8 @@ def test_train_on_the_wrapper_itself(launched):
 def test_buckets_split_the_graph_and_the_saved_file_opens(launched, shell):
     variant = variant_of(launched, "buckets")
     assert (variant.status, variant.accuracy.passed) == ("ok", True)
+    assert variant.graphs > 1
+    assert any("bucket_cap_mb" in note.text for note in variant.notes)
     for phase in ("forward", "backward"):
         products = [k for k in variant.kernels if k.category == "matmul" and k.phase == phase]
         assert sum(kernel.calls for kernel in products) == {"forward": 3, "backward": 5}[phase]

@@ -22,7 +22,7 @@ BRANCH = Break("Data-dependent branching", ("net.py", 3))
 CASES = {
     "a wrong answer": (
         measurements(status="mismatch", check=Check(values=[WRONG])),
-        ["output: 3 of 8 values differ.", "--backend eager,aot_eager,inductor"],
+        ["output: 3 of 8 values differ.", "--locate"],
     ),
     "a graph break": (
         measurements(status="partial", capture=Capture(breaks=[BRANCH])),

@@ -285,7 +285,7 @@ def with_kernels(count: int, lines: int = 120, **changes: Any) -> m.Report:
 def with_suffix(suffix: str) -> m.Report:
     """Return a report with the suffix on every free string, names and keys among them."""
     fixed = {"kind", "status", "verdict", "language", "phase", "category", "level", "outcome"}
-    fixed |= {"baseline"}
+    fixed |= {"baseline", "stage"}
 
     def extended(value: Any, key: str = "") -> Any:
         if isinstance(value, str):

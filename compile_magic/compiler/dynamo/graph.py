@@ -93,12 +93,17 @@ def source_ops() -> list[SourceOp]:
     scopes = {"L": output.local_scope, "G": output.global_scope}
     owner = output.local_scope.get("self")
     ops, caller = [], caller_position()
-    for node in variables["gm"].graph.nodes:
+    graphs = [
+        (name, gm)
+        for name, gm in variables["gm"].named_modules()
+        if isinstance(gm, torch.fx.GraphModule)
+    ]
+    for subgraph, node in ((name, node) for name, gm in graphs for node in gm.graph.nodes):
         if not node.op.startswith("call_"):
             continue
         module_id, path = (id(owner) if isinstance(owner, torch.nn.Module) else None), None
         if module := innermost_module(node):
             module_id, path = _module_id(*module, scopes), module_path(module[1])
         position = position_in(node.meta.get("stack_trace") or "") or caller
-        ops.append(SourceOp(node.name, op_name(node), position, module_id, path))
+        ops.append(SourceOp(node.name, op_name(node), position, module_id, path, subgraph or None))
     return ops

@@ -60,3 +60,11 @@ def eagerly() -> Iterator[None]:
             never_compile(but_for_eager_ops)
             stack.enter_context(replaced(eval_frame, "_callback_from_stance", but_for_eager_ops))
         yield
+
+
+def tracing_as_for_fullgraph() -> contextlib.AbstractContextManager[Any]:
+    """Under ``fullgraph``, ``.item()`` and shapes that depend on data are no graph breaks."""
+    patch: contextlib.AbstractContextManager[Any] = torch._dynamo.config.patch(
+        capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True
+    )
+    return patch

@@ -31,13 +31,19 @@ def mode_options(mode: str | None, dynamic: bool | None) -> dict[str, Any]:
     return dict(list_mode_options(mode, dynamic))
 
 
+def known_options() -> dict[str, Any]:
+    from torch._inductor import config
+
+    return dict(config.get_config_copy())
+
+
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Inductor options, with known names and values of the right type."""
     if not options:
         return {}
     from torch._inductor import config
 
-    known = config.get_config_copy()
+    known = known_options()
     checked = {}
     for key, value in options.items():
         if key not in known:

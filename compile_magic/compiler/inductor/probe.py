@@ -10,6 +10,7 @@ import ast
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -18,7 +19,7 @@ import torch
 from compile_magic.compiler import tensors
 from compile_magic.compiler.captured import Capture, Graph, Wrapper
 from compile_magic.compiler.dynamo.frames import never_compile
-from compile_magic.compiler.inductor.wrapper import launch_call, parse
+from compile_magic.compiler.inductor.wrapper import Launch, launch_call, parse
 from compile_magic.compiler.observed import Argument, Launched
 from compile_magic.compiler.profiler import Marks
 
@@ -41,6 +42,13 @@ def described(value: Any) -> Any:
         return tuple(described(item) for item in value)
     plain = isinstance(value, int | float | str | torch.dtype | torch.device | None)
     return value if plain else None
+
+
+def _as_run(launch: Launch, owner: Any) -> Launch:
+    """Of several kernels for one launch, the one that was picked."""
+    if not launch.choices:
+        return launch
+    return replace(launch, name=launch.choices[owner.picked_kernel or 0])
 
 
 class _MarkLaunches(ast.NodeTransformer):
@@ -146,7 +154,8 @@ class Probe:
                 return function(*args, **kwargs)
             finally:
                 span = self._marks.end()
-                self.launched.append(Launched(graph, wrapper, launches[line], *arguments, span))
+                ran = _as_run(launches[line], scope.get(launches[line].callee.removesuffix(".run")))
+                self.launched.append(Launched(graph, wrapper, ran, *arguments, span))
 
         runner = getattr(compiled, "compiled_fn_runner", None)
         loaded = runner.call.__globals__ if runner else loaded_globals(wrapper.key)

@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,17 +24,20 @@ from compile_magic.compiler.inductor.wrapper import Launch, parse
 from compile_magic.compiler.positions import position_in
 from compile_magic.runtime.files import write_whole
 
+_MOST_SWALLOWED = 6
+
 
 def of(wrapper: Wrapper, ops: Sequence[SourceOp]) -> dict[int, Provenance] | None:
     """Call this while torch logs the wrapper."""
     from torch._inductor.virtualized import V
 
     signature = hashlib.sha256(" ".join(op.op for op in ops).encode()).hexdigest()[:16]
-    stored = Path(wrapper.path).with_suffix(f".{signature}.provenance_1.json")
+    stored = Path(wrapper.path).with_suffix(f".{signature}.provenance_2.json")
     scheduler = getattr(V.graph, "scheduler", None)
     if scheduler is None:
         return _read(stored)
-    found = _from_scheduler(V.graph, parse(wrapper.code).launches, ops)
+    launches = parse(wrapper.code).launches
+    found = _from_scheduler(V.graph, [x for x in launches if x.subgraph is None], ops)
     with contextlib.suppress(OSError):  # without it, a later cache hit infers the lines
         data = {line: dataclasses.asdict(item) for line, item in found.items()}
         write_whole(stored, json.dumps(data).encode())
@@ -101,7 +105,7 @@ class _Sources:
 
     def __init__(self, ops: Sequence[SourceOp]) -> None:
         self._ops = ops
-        self._by_name = {op.name: index for index, op in enumerate(ops)}
+        self._by_name = {op.name: index for index, op in enumerate(ops) if op.subgraph is None}
         self._by_place: dict[Any, list[int]] = collections.defaultdict(list)
         for index, op in enumerate(ops):
             self._by_place[op.position].append(index)
@@ -129,7 +133,7 @@ def _from_scheduler(
     order = {node: index for index, node in enumerate(graph.module.graph.nodes)}
     finder = _Sources(ops)
     sources = {node: finder.index(node) for node in order if node.op == "call_function"}
-    eager = traffic.EagerGraph(sources)
+    eager = traffic.EagerGraph(sources, ops)
     scheduled = _match(graph, launches)
     computed = [_fx_nodes(nodes, order) for nodes in scheduled]
 
@@ -146,7 +150,8 @@ def _from_scheduler(
         shares: dict[int, float] = collections.defaultdict(float)
         if launch.language == "extern":
             shown = own or shown[-1:]
-            shares.update({group.source: 1.0 for group in shown if group.source is not None})
+            known = (group.source for group in shown if group.source is not None)
+            shares.update({_doing_the_bulk(launch, source, ops): 1.0 for source in known})
         else:  # a C++ kernel may hold several loops, each for other lines
             for loop in (part for node in scheduled[number] for part in node.get_nodes()):
                 groups = [g for g in working(_fx_nodes([loop], order)) if g.source is not None]
@@ -164,6 +169,13 @@ def _from_scheduler(
             bytes_written=bytes_written,
         )
     return found
+
+
+def _doing_the_bulk(launch: Launch, source: int, ops: Sequence[SourceOp]) -> int:
+    """A convolution or product that has swallowed its activation bears the activation's name."""
+    found = re.search("conv|linear", launch.name)
+    near = range(source, max(source - _MOST_SWALLOWED, -1), -1)
+    return next((index for index in near if found and found[0] in ops[index].op), source)
 
 
 def _homes(

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from compile_magic.compiler import tensors
-from compile_magic.compiler.captured import EagerOp
+from compile_magic.compiler.captured import EagerOp, SourceOp
 
+_REWRITTEN = ("add", "sub", "mul", "div", "cat", "cumsum", "masked_fill")
 _GATHERS = ("embedding", "index", "index_select", "gather")
 
 
@@ -34,22 +35,50 @@ def is_view(node: Any) -> bool:
     return aliases or bool(getattr(node.target, "is_view", False))
 
 
+def _aten_name(node: Any) -> str:
+    aten = node.meta.get("original_aten") or node.target
+    return str(getattr(aten, "__name__", "op")).partition(".")[0]
+
+
 class EagerGraph:
     """Inductor's graph, with its nodes gathered back into the eager ops that they came from."""
 
-    def __init__(self, sources: dict[Any, int | None]) -> None:
+    def __init__(self, sources: dict[Any, int | None], ops: Sequence[SourceOp]) -> None:
         self._groups: dict[Any, Group] = {}
-        self._members: dict[Group, list[Any]] = collections.defaultdict(list)
+        sequences = {
+            (_aten_name(n), s): n.meta["seq_nr"] for n, s in sources.items() if "seq_nr" in n.meta
+        }
         for node, source in sources.items():
-            aten = node.meta.get("original_aten") or node.target
-            name = getattr(aten, "__name__", "op").partition(".")[0]
-            group = Group(
-                name, source, node.meta.get("seq_nr") if source is not None else node.name
-            )
+            name = _aten_name(node)
+            sequence = node.meta.get("seq_nr", sequences.get((name, source)))
+            group = Group(name, source, sequence if source is not None else node.name)
             if node.target is operator.getitem and node.args[0] in self._groups:
                 group = self._groups[node.args[0]]
             self._groups[node] = group
+        self._adopt_rewritten(sources, ops)
+        self._members: dict[Group, list[Any]] = collections.defaultdict(list)
+        for node, group in self._groups.items():
             self._members[group].append(node)
+
+    def _adopt_rewritten(self, sources: dict[Any, int | None], ops: Sequence[SourceOp]) -> None:
+        """The nodes that a pattern put in are no ops of eager's, and say nothing of their origin.
+
+        They stand for the op before their user if that has no node left, or else for their user.
+        """
+        present, adopted = set(sources.values()), set()
+        for node in reversed(sources):
+            user = next((user for user in node.users if user in self._groups), None)
+            if sources[node] is not None or "seq_nr" in node.meta or user is None:
+                continue
+            group = self._groups[user]
+            if group.source is None:
+                continue
+            before = group.source - 1
+            if user not in adopted and before >= 0 and before not in present:
+                if (name := ops[before].op.removeprefix("true")) in _REWRITTEN:
+                    group = Group(name, before, None)
+            self._groups[node] = group
+            adopted.add(node)
 
     def op_of(self, node: Any) -> Group:
         return self._groups[node]

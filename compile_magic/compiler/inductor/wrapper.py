@@ -42,6 +42,10 @@ class Launch:
     aten_ops: tuple[str, ...]
     callee: str = ""
     """The function that it calls, as the wrapper spells it."""
+    subgraph: str | None = None
+    """For one inside ``torch.cond`` or a nested region, the wrapper's function for that."""
+    choices: tuple[str, ...] = ()
+    """With ``triton.multi_kernel``, the kernels of which the quickest is run."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,18 @@ def _definition(statement: ast.stmt, lines: list[str]) -> Definition | None:
             language: Language = "cpp" if builder.startswith(("cpp", "cuda")) else "triton"
             setup = "\n".join(lines[statement.lineno - 1 : statement.end_lineno])
             return Definition(name, language, source.strip("\n") + "\n", setup)
+    return None
+
+
+def _choices(statement: ast.stmt) -> tuple[str, tuple[str, ...]] | None:
+    match statement:
+        case ast.Assign(
+            targets=[ast.Name(id=name)],
+            value=ast.Call(
+                func=ast.Attribute(attr="multi_kernel"), args=[_, ast.List(elts=kernels), *_]
+            ),
+        ):
+            return name, tuple(map(ast.unparse, kernels))
     return None
 
 
@@ -92,6 +108,7 @@ class _Reader:
         tree = ast.parse(code)
         found = (_definition(statement, self.lines) for statement in tree.body)
         self.definitions = {d.name: d for d in found if d is not None}
+        self.choices = dict(filter(None, map(_choices, tree.body)))
         classes = [statement for statement in tree.body if isinstance(statement, ast.ClassDef)]
         self.functions = {
             function.name: function
@@ -100,20 +117,32 @@ class _Reader:
             if isinstance(function, ast.FunctionDef)
         }
 
-    def launches(self, body: list[ast.stmt]) -> Iterator[Launch]:
+    def launches(self, body: list[ast.stmt], subgraph: str | None = None) -> Iterator[Launch]:
         for statement in body:
             for block in ("body", "orelse"):
-                yield from self.launches(getattr(statement, block, []))
+                yield from self.launches(getattr(statement, block, []), subgraph)
             if (call := launch_call(statement)) is None:
                 continue
             callee = re.sub(r"self\.partitions\[(\d+)\]", r"partition_\1", ast.unparse(call.func))
             if callee in self.functions:
-                yield from self.launches(self.functions[callee].body)
-            elif named := self._name(callee):
+                inner = subgraph if callee.startswith("partition_") else callee
+                yield from self.launches(self.functions[callee].body, inner)
+                continue
+            choices = self.choices.get(callee.removesuffix(".run"), ())
+            if named := self._name(choices[0] if choices else callee):
                 variables = (n.id for n in ast.walk(statement) if isinstance(n, ast.Name))
                 code = self.lines[statement.lineno - 1].strip()
                 comment = _comment_above(self.lines, statement.lineno)
-                yield Launch(statement.lineno, *named, code, tuple(variables), *comment, callee)
+                yield Launch(
+                    statement.lineno,
+                    *named,
+                    code,
+                    tuple(variables),
+                    *comment,
+                    callee,
+                    subgraph,
+                    choices,
+                )
 
     def _name(self, callee: str) -> tuple[str, Language] | None:
         if definition := self.definitions.get(callee.removesuffix(".run")):

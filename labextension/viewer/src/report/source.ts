@@ -39,6 +39,17 @@ export function locate(
   };
 }
 
+/** A line with its neighbours, as far as the report holds them, less the indent that they share. */
+export function linesAround(report: Report, { file, line, code }: Origin): SourceLine[] {
+  const blank = { file, kernels: 0, time: null, afterGap: false };
+  const near = (fileOf(report, file)?.excerpts ?? [])
+    .flatMap(({ first_line, text }) =>
+      text.split('\n').map((each, i) => ({ ...blank, line: first_line + i, text: each })),
+    )
+    .filter((each) => Math.abs(each.line - line) <= 1);
+  return near.length > 0 ? inOrder(near) : [{ ...blank, line, text: code }];
+}
+
 /** Every file that a variant's kernels came from, the user's cells first. */
 export function sourceRows(report: Report, variant: Variant): SourceRow[] {
   const files = new Map<string, Map<number, SourceLine>>();

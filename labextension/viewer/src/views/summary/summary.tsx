@@ -8,6 +8,7 @@ import { Notice, useFirst } from '../../widgets/parts';
 import { Sentence } from '../../widgets/sentence';
 import { AccuracyDetails } from './accuracy';
 import { Facts } from './facts';
+import { Located } from './fault';
 import { Ranks } from './ranks';
 import { SweepChart } from './sweep';
 import { TimingChart } from './timing';
@@ -33,6 +34,7 @@ export function Summary({ report, variant, onVariant }: Props) {
           </Notice>
         ))}
       {variant === report.variants[0] && <Findings findings={report.findings} />}
+      {variant?.fault && <Located report={report} fault={variant.fault} />}
       {report.sweep && <SweepChart sweep={report.sweep} report={report} />}
       <TimingChart report={report} chosen={variant} onChoose={onVariant} />
       {variant && <Facts eager={report.eager} variant={variant} />}

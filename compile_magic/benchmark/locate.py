@@ -1,0 +1,258 @@
+"""``--locate``: the stage and the place of a fault, a way round it, and a reproducer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from compile_magic.accuracy.check import MOST_STEPS
+from compile_magic.accuracy.narrowing import narrowed
+from compile_magic.accuracy.reproducer import Piece, reproducer
+from compile_magic.backends.config import Config
+from compile_magic.backends.keeping_eager import Place, keeping_eager, text_of
+from compile_magic.benchmark.experiment import Experiment, LiveVariant
+from compile_magic.compiler.captured import Statement
+from compile_magic.compiler.dynamo.cutting import Cutter
+from compile_magic.compiler.inductor.options import known_options
+from compile_magic.compiler.positions import user_position_in
+from compile_magic.explain.snippet import as_python
+from compile_magic.measure.checked import Draws, Gap
+from compile_magic.measure.located import Ending, Located, Way, WayRound
+from compile_magic.measure.measurements import Stop, VariantMeasurements
+from compile_magic.runtime.deadline import OutOfTime, deadline
+from compile_magic.runtime.progress import Doing, Update
+from compile_magic.state.modes import Modes
+
+_OPTIONS = {
+    "pattern_matcher": False,
+    "emulate_precision_casts": True,
+    "inplace_buffers": False,
+    "allow_buffer_reuse": False,
+    "layout_optimization": False,
+    "split_reductions": False,
+    "epilogue_fusion": False,
+    "max_fusion_size": 1,
+}
+"""Each switches off one of Inductor's optimizations. The cheapest to lose comes first."""
+
+
+def _crashes(measured: VariantMeasurements) -> bool:
+    fails_later = measured.check is not None and measured.check.gap is Gap.LATER_CALL_FAILED
+    return fails_later or (
+        measured.failure is not None and measured.failure.stop is not Stop.TOO_LONG
+    )
+
+
+def has_fault(variant: LiveVariant) -> bool:
+    return variant.measured.status == "mismatch" or _crashes(variant.measured)
+
+
+class _Search:
+    """``found`` holds what is known so far, whenever the search is stopped."""
+
+    def __init__(self, experiment: Experiment, variant: LiveVariant) -> None:
+        self._experiment, self._config = experiment, variant.runner.config
+        self._first, check = variant.measured, variant.measured.check
+        wrong = [value for value in (check.values if check else ()) if value.result.passed is False]
+        self._steps = max([value.step for value in wrong] or [check.steps if check else 1])
+        self._needs_second_compile = bool(
+            check and check.draws in (Draws.SECOND_COMPILE, Draws.DROPOUT_OFF)
+        )
+        self._statements: dict[Statement, None] = {}
+        self._pieces: list[Piece] = []
+        self.found = Located()
+        self.mended: tuple[Way, LiveVariant] | None = None
+
+    def _compile(self, config: Config, doing: str) -> LiveVariant:
+        self.found = replace(self.found, compiles=self.found.compiles + 1)
+        update = Update(Doing.LOCATING, f"{doing}, compile {self.found.compiles}")
+        return self._experiment.compile(config, update)
+
+    def _fails(self, config: Config, doing: str) -> bool:
+        """In the way that the variant does."""
+        trial = self._compile(config, doing)
+        try:
+            if self._first.check is not None:
+                self._experiment.check([trial], self._steps, may_compile=self._needs_second_compile)
+            is_wrong = trial.measured.status == "mismatch"
+            return is_wrong if self._first.status == "mismatch" else _crashes(trial.measured)
+        finally:
+            self._experiment.drop(trial)
+
+    def _through(self, backend: Any) -> Config:
+        return replace(self._config, backend=backend, mode=None, options={})
+
+    def _region_fails(self, region: Sequence[Statement], doing: str, **options: Any) -> bool:
+        arguments = replace(self._config, options={**self._config.options, **options}).arguments()
+        arguments.pop("fullgraph", None)
+        pieces: list[Piece] = []
+
+        def compile_piece(graph: torch.fx.GraphModule) -> Callable[..., Any]:
+            compiled, calls = torch.compile(graph, **arguments), list[None]()
+
+            def run(*args: Any) -> Any:
+                if not calls:
+                    calls.append(None)
+                    pieces.append(Piece(graph, list(map(_kept, args)), Modes.current()))
+                return compiled(*args)
+
+            return run
+
+        fails = self._fails(self._through(Cutter(set(region).__contains__, compile_piece)), doing)
+        if fails and not options:
+            self._pieces = pieces
+        return fails
+
+    def _find_stage(self) -> None:
+        def note(statement: Statement) -> bool:
+            self._statements[statement] = None
+            return False
+
+        if self._fails(self._through(Cutter(note, torch.compile)), "trying Dynamo alone"):
+            stage = "dynamo"
+        elif self._config.backend == "aot_eager":
+            stage = "aot_autograd"
+        elif self._config.backend != "inductor":
+            stage = "backend"
+        else:
+            stage = (
+                "aot_autograd"
+                if self._fails(self._through("aot_eager"), "trying AOTAutograd")
+                else "inductor"
+            )
+        self.found = replace(self.found, stage=stage)  # type: ignore[arg-type]
+
+    def _find_region(self) -> None:
+        statements = list(self._statements)
+
+        def fails(run: range) -> bool:
+            return self._region_fails(statements[run.start : run.stop], "narrowing it down")
+
+        for run in narrowed(len(statements), fails):
+            self.found = replace(self.found, region=statements[run.start : run.stop])
+        self.found = replace(self.found, is_narrowed=True)
+
+    def _mends(self, way: Way, config: Config) -> bool:
+        trial = self._compile(config, "trying a way round")
+        self._experiment.check([trial], MOST_STEPS)
+        if trial.measured.matches:
+            self.mended = way, trial
+            return True
+        if (
+            way is Way.EAGER_LINES
+            and has_fault(trial)
+            and self.found.region[0] == next(iter(self._statements))
+        ):
+            self.found = replace(self.found, is_everywhere=True)
+        self._experiment.drop(trial)
+        return False
+
+    def _mending_option(self) -> dict[str, Any] | None:
+        """Tried on the region alone, which compiles quickly: all at once, and then by halves."""
+        names = [name for name in _OPTIONS if name in known_options()]
+
+        def mends(count: int) -> bool:
+            options = {name: _OPTIONS[name] for name in names[:count]}
+            return not self._region_fails(self.found.region, "trying options", **options)
+
+        if not mends(len(names)):
+            return None
+        too_few, enough = 0, len(names)
+        while enough - too_few > 1:
+            middle = (too_few + enough) // 2 if too_few else 1  # the first is the usual one
+            too_few, enough = (too_few, middle) if mends(middle) else (middle, enough)
+        return {names[enough - 1]: _OPTIONS[names[enough - 1]]}
+
+    def _places(self) -> dict[str, Place]:
+        """By how each is typed."""
+        prepared, places = self._experiment.prepared, dict[str, Place]()
+        modules = {id(m): m for m in prepared.guard.objects if isinstance(m, torch.nn.Module)}
+        for statement in self.found.region:
+            module, line = modules.get(statement.module_id or 0), text_of(statement)
+            name = as_python(prepared.names.get(id(module), ""))
+            if module is None or not name or any(module is model for model in prepared.models):
+                places[repr(line)] = line
+            elif type(module).__module__.startswith("torch.") and not any(module.children()):
+                places[name] = module
+            else:
+                places[f"({name}, {line!r})"] = module, line
+        return places
+
+    def _find_way_round(self) -> None:
+        config = self._config
+        if self.found.stage == "inductor" and (option := self._mending_option()):
+            if self._mends(Way.OPTION, replace(config, options={**config.options, **option})):
+                return
+        places, inner = self._places(), replace(config, fullgraph=False)
+        name = f"compile_magic.keeping_eager({', '.join([*places, *inner.typed_arguments()])})"
+        backend = keeping_eager(*places.values(), **inner.arguments())
+        self._mends(Way.EAGER_LINES, replace(self._through(backend), backend_name=name))
+
+    def _write_reproducer(self) -> None:
+        self._experiment.progress(Update(Doing.LOCATING, "trying the reproducer"))
+        if self.found.is_everywhere or not self._pieces or self._experiment.prepared.is_random:
+            return
+        failure = self._first.failure
+        said = (
+            re.findall(r"^\w*(?:Error|Exception)\b.{0,60}", failure.message, re.M)
+            if failure
+            else []
+        )
+        error = (said[-1].rstrip(": ") if said else "Error") if _crashes(self._first) else None
+        script = reproducer(self._pieces[-1], self._config.arguments(), self._steps, error)
+        self.found = replace(self.found, reproducer=script)
+
+    def run(self) -> None:
+        self._find_stage()
+        if self.found.stage != "dynamo":
+            self._find_region()
+            if self.found.region:
+                self._find_way_round()
+                self._write_reproducer()
+        elif failure := self._first.failure:
+            position = user_position_in(failure.message)
+            region = [Statement(position, None)] if position else []
+            self.found = replace(self.found, region=region, is_narrowed=True)
+            if failure.stop is Stop.GRAPH_BREAK and self._config.fullgraph:
+                self._mends(Way.GRAPH_BREAKS, replace(self._config, fullgraph=False))
+
+
+def _kept(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.detach().clone().requires_grad_(value.requires_grad)
+
+
+def locate(experiment: Experiment, variants: Sequence[LiveVariant]) -> None:
+    """Add what can be found within the budget to each variant that has a fault."""
+    searches = {variant: _Search(experiment, variant) for variant in variants if has_fault(variant)}
+    ending, unfinished, settings = Ending.DONE, list(searches.values()), experiment.settings
+    try:
+        with deadline(settings.budget):
+            while unfinished:
+                unfinished[0].run()
+                unfinished.pop(0)
+    except (OutOfTime, KeyboardInterrupt) as stop:
+        ending = Ending.OUT_OF_TIME if isinstance(stop, OutOfTime) else Ending.INTERRUPTED
+        experiment.prepared.guard.restore()
+    mended = [search.mended[1] for search in searches.values() if search.mended]
+    if mended:
+        experiment.time([*variants, *mended], repeat=settings.repeat, budget_s=settings.time)
+    for variant, search in searches.items():
+        found = replace(search.found, ending=ending if search in unfinished else Ending.DONE)
+        if search.mended is not None:
+            way, trial = search.mended
+            timed = trial.measured.against(experiment.baseline.measured)
+            if timed.samples and timed.comparison:
+                way_round = WayRound(
+                    way=way,
+                    recipe=trial.runner.recipe(),
+                    median_s=timed.samples.median_s,
+                    comparison=timed.comparison,
+                )
+                found = replace(found, way_round=way_round)
+        variant.note(located=found)
