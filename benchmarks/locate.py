@@ -84,9 +84,8 @@ def main() -> None:
             print(name, *score, fault.summary, file=sys.stderr)
     for row, scores in rows.items():
         *found, compiles = zip(*scores, strict=True)
-        print(
-            f"| {row} | {len(scores)} | {' | '.join(str(sum(f)) for f in found)} | {max(compiles)} |"
-        )
+        counts = " | ".join(str(sum(column)) for column in found)
+        print(f"| {row} | {len(scores)} | {counts} | {max(compiles)} |")
 
 
 if __name__ == "__main__":

@@ -65,7 +65,8 @@ def test_locate_ends_with_a_right_model():
     located, after = (
         from_dict(o.data[MIME_TYPE]) for o in outputs if MIME_TYPE in o.get("data", {})
     )
-    if (fault := located.variants[0].fault) is None:
+    fault = located.variants[0].fault
+    if fault is None and not located.environment.torch.startswith("2.14"):
         pytest.skip("this torch compiles it right")
     assert [origin.code for origin in fault.origins] == [
         "self.frames[1:] = self.frames[:-1].clone()"

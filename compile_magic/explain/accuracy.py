@@ -154,7 +154,7 @@ def advice_on(check: Check, backend: str, *, is_located: bool) -> str:
         if is_located or backend == "jit"
         else "Add `--locate` to find the line, and a way round."
     )
-    if not all(value.result in _BY_NUMBERS for value in faults(check)):
+    if not all(v.result in _BY_NUMBERS and (v.relative_error or 0) < 0.1 for v in faults(check)):
         return stages
     if check.drops_casts and backend == "inductor" and not is_located:
         stages += (

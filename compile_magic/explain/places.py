@@ -15,11 +15,13 @@ from typing import Any
 from compile_magic.compiler.captured import Position
 from compile_magic.report.model import Excerpt, Origin, SourceFile
 from compile_magic.runtime.notebook import Notebook, NotebookCell
+from compile_magic.runtime.user_code import library_root
 
 _CONTEXT_LINES = 4
 _WHOLE_CELL_LINES = 150
 _MOST_COLUMNS = 400
 _QUOTED_FILE = re.compile(r'File "([^"]+)", line (\d+)')
+_CELL_FILE = re.compile(r"ipykernel_\d+[/\\]\d+\.py$")
 _PACKAGE_FOLDER = re.compile(r"(?:[A-Za-z]:)?[/\\][^\s\"']*?(?:site|dist)-packages[/\\]")
 
 
@@ -30,8 +32,8 @@ def without_home(text: str) -> str:
 
 
 def _relative(filename: str) -> str:
-    if (short := _PACKAGE_FOLDER.sub("", filename)) != filename:
-        return short.replace(os.sep, "/")
+    if root := library_root(filename):
+        return os.path.relpath(filename, root).replace(os.sep, "/")
     roots = [sysconfig.get_path("stdlib"), *(os.path.abspath(entry) for entry in sys.path)]
     inside = [root for root in roots if filename.startswith(root.rstrip(os.sep) + os.sep)]
     if not inside:
@@ -105,8 +107,8 @@ class Places:
     @staticmethod
     def _renamed(found: re.Match[str]) -> str:
         cell = Notebook.find(found[1]) if Notebook.find else None
-        if cell is None:
-            return found[0]
+        if cell is None:  # torch's cache keeps the text of the compile that filled it
+            return "an earlier notebook's cell" if _CELL_FILE.search(found[1]) else found[0]
         return f"In [{cell.execution_count}], line {int(found[2]) + cell.offset}"
 
     def files(self) -> dict[str, SourceFile]:

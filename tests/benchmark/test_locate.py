@@ -149,9 +149,9 @@ def test_fullgraph_lists_all_breaks_at_once_and_locates_the_first(shell):
 
 
 @pytest.mark.slow
-def test_an_option_that_mends_a_real_fault_is_preferred(shell, device):
+def test_an_option_that_mends_a_real_fault_is_preferred(shell):
     shell.run("def f(x):\n    y = x.exp()\n    return y.bfloat16().float() - y.detach() * 0.5")
-    variant = shell.bench("f(torch.arange(512.0, device=device) / 99)", f"{FLAGS} inductor").variant
+    variant = shell.bench("f(torch.arange(512.0) / 99)", f"{FLAGS} inductor").variant
     if variant.status == "ok":
         pytest.skip("this torch keeps the cast")
     assert (variant.fault.stage, "bfloat16" in variant.fault.origins[-1].code) == ("inductor", True)

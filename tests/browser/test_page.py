@@ -313,3 +313,18 @@ def test_it_fits_and_passes_axe(show: Show, page: Page, scheme: str, width: int)
         results = page.evaluate("axe.run({runOnly: ['wcag2a', 'wcag2aa'], preload: false})")
         faults = [(v["id"], node["html"]) for v in results["violations"] for node in v["nodes"]]
         assert faults == []
+
+
+def test_a_located_fault_is_lit_in_its_source_with_the_way_round(show: Show) -> None:
+    viewer = show(replace(two_lines(), variants=[samples.MISMATCH]))
+    place = viewer.get_by_role("group", name="The place of the fault")
+    expect(place.locator(".lit")).to_contain_text(samples.LINE.code)
+    expect(place).to_contain_text("# no kernel here")
+    expect(viewer.get_by_role("group", name="Code of the way round")).to_contain_text("options=")
+
+
+def test_the_cell_as_typed_can_be_the_baseline(show: Show) -> None:
+    typed = model.AsTyped(median_s=0.004, samples_s=[0.004], accuracy=model.Accuracy(passed=False))
+    rows = show(samples.report(as_typed=typed, baseline="as_typed")).get_by_role("row")
+    expect(rows.filter(has_text="baseline")).to_contain_text(["as typed"])
+    expect(rows.filter(has_text="as typed")).to_contain_text("wrong answer")

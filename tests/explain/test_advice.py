@@ -108,7 +108,8 @@ def test_a_gpu_is_advised_only_what_it_has():
 
 
 def test_a_large_gain_that_is_unsure_is_not_called_too_small():
-    report = report_of(0.3, samples=Samples(1, [0.2, 0.3, 0.9]), **profiled(0.01, 0.01))
+    report = report_of(0.3, samples=Samples(1, [0.01, 0.3, 0.3, 9.0] * 5), **profiled(0.01, 0.01))
+    assert (report.variants[0].verdict, report.variants[0].speedup > 3) == ("inconclusive", True)
     assert not any("too small" in finding.text for finding in report.findings)
 
 

@@ -208,7 +208,17 @@ FAILED = m.Variant(
     error="The backend 'tvm' needs a package.\nInstall it with `pip install apache-tvm`.",
     error_detail="Traceback (most recent call last):\nModuleNotFoundError: No module named 'tvm'",
 )
+FAULT = m.Fault(
+    stage="inductor",
+    origins=[LINE],
+    summary="The fault is in Inductor.",
+    workaround='model = torch.compile(model, options={"pattern_matcher": False})',
+    speedup=1.31,
+    reproducer="import torch\n",
+    compiles=9,
+)
 MISMATCH = variant(
+    fault=FAULT,
     **timing(0.004),
     label="sloppy",
     status="mismatch",

@@ -33,7 +33,9 @@ export function Summary({ report, variant, onVariant }: Props) {
             <Sentence text={note.text} />
           </Notice>
         ))}
-      {variant === report.variants[0] && <Findings findings={report.findings} />}
+      {variant === report.variants[0] && (
+        <Findings findings={report.findings} said={variant?.accuracy?.reason} />
+      )}
       {variant?.fault && <Located report={report} fault={variant.fault} />}
       {report.sweep && <SweepChart sweep={report.sweep} report={report} />}
       <TimingChart report={report} chosen={variant} onChoose={onVariant} />
@@ -84,7 +86,11 @@ function Failure({ variant }: { variant: Variant }) {
   );
 }
 
-function Findings({ findings }: { findings: Finding[] }) {
+/** `said` already stands in the notice above, so a finding with that text gives only its advice. */
+function Findings({ findings: all, said }: { findings: Finding[]; said: string | undefined }) {
+  const findings = all
+    .map((finding) => (finding.text === said ? { ...finding, text: '' } : finding))
+    .filter(({ text, suggestion }) => text || suggestion);
   if (findings.length === 0) return null;
   return (
     <ul class="findings" aria-label="Findings">
