@@ -176,7 +176,7 @@ class _Search:
             name = as_python(prepared.names.get(id(module), ""))
             if module is None or not name or any(module is model for model in prepared.models):
                 places[repr(line)] = line
-            elif type(module).__module__.startswith("torch.") and not any(module.children()):
+            elif type(module).__module__.startswith("torch."):  # its line is only its caller's
                 places[name] = module
             else:
                 places[f"({name}, {line!r})"] = module, line
@@ -187,6 +187,9 @@ class _Search:
         if self.found.stage == "inductor" and (option := self._mending_option()):
             if self._mends(Way.OPTION, replace(config, options={**config.options, **option})):
                 return
+        is_rewritten = any(target.definition for target in self._experiment.prepared.targets)
+        if is_rewritten or len(self.found.region) == len(self._statements):
+            return  # the pasted expression has other lines, or nothing would be left to compile
         places, inner = self._places(), replace(config, fullgraph=False)
         name = f"compile_magic.keeping_eager({', '.join([*places, *inner.typed_arguments()])})"
         backend = keeping_eager(*places.values(), **inner.arguments())

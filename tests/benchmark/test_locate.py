@@ -88,6 +88,12 @@ def test_one_line_of_one_block(shell, device, backend, tmp_path):
     assert not any(word in fault.reproducer for word in ("compile_magic", "linear", "tensor(["))
 
 
+def test_keeping_everything_eager_is_no_way_round(shell):
+    shell.run("device = 'cpu'" + NET)
+    fault = shell.bench("F.leaky_relu(x, 0.3) + 1", f"{FLAGS} flattens").variant.fault
+    assert (len(fault.origins), fault.workaround, fault.speedup) == (1, None, None)
+
+
 def test_a_fault_in_every_graph_has_no_one_place(shell):
     shell.run("""
         def off(graph, inputs):
