@@ -48,9 +48,7 @@ def cases(device: str) -> Iterator[Case]:
     for layer in (0, 5, 11):
         model, ids = build("bert", device, 2, 8, hidden_size=24, intermediate_size=48)
         model.encoder.layer[layer].output.LayerNorm.eps = 2e-12
-        backend = faults.of_op(
-            torch.nn.functional.layer_norm, _with_another_epsilon, only_with=2e-12
-        )
+        backend = faults.of_op(torch.nn.functional.layer_norm, _shifted_norm, only_with=2e-12)
         yield (
             "12 layers",
             f"layer {layer}",
@@ -61,8 +59,8 @@ def cases(device: str) -> Iterator[Case]:
         )
 
 
-def _with_another_epsilon(*args: Any) -> torch.Tensor:
-    return torch.nn.functional.layer_norm(*args[:-1], 0.5)
+def _shifted_norm(*args: Any) -> torch.Tensor:
+    return torch.nn.functional.layer_norm(*args).roll(1, -1)
 
 
 def main() -> None:

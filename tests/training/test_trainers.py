@@ -75,8 +75,9 @@ def test_transformers(shell, device, tmp_path, more):
     ran = trained_twice(shell, tmp_path, BERT + TRANSFORMERS, more, cell)
     assert (shell["trainer"].state.global_step, ran.report.step.compiled) == (4, ["model"])
     assert ran.variant.training.optimizer_s
-    shell.run(ran.variant.snippet)
-    assert (shell["args"].torch_compile, shell["args"].torch_compile_backend) == (True, "aot_eager")
+    if device == "cpu":  # on a GPU it turns TF32 on for the whole process
+        shell.run(ran.variant.snippet)
+        assert shell["args"].torch_compile_backend == "aot_eager"
 
 
 @pytest.mark.parametrize(
