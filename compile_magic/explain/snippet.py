@@ -113,9 +113,7 @@ def snippet(recipe: Recipe, run: Measurements) -> str:
     trainer = run.step.trainer
     lines = _in_a_trainer(trainer, recipe) if trainer else []
     if lines and trainer and trainer.library is Library.TRANSFORMERS and run.step.abilities.tf32:
-        lines.append(
-            "# Unless tf32 is set, transformers then turns TF32 on, which this run did not"
-        )
+        lines.append("# transformers may then also turn TF32 on, which changes the answer")
     lines = lines or list(_compiling(recipe))
     if name := run.step.compiles_itself:
         lines.append(f"{name}.generation_config.disable_compile = True  # or it compiles again")

@@ -38,6 +38,31 @@ def test_the_rewrite_for_a_graph_break(shell, line, words, rewritten):
     assert with_line(shell, rewritten).status == "ok"
 
 
+@pytest.mark.parametrize(
+    ("calls", "words", "followed"),
+    [
+        ("(x, 1), (x[:2], 1)", "pad the inputs", "(x, 1), (nn.functional.pad(x[:2], (0, 1)), 1)"),
+        ("(x, 1), (x.double(), 1)", "one dtype", "(x, 1), (x.double().float(), 1)"),
+        ("(x, 1), (x, 2)", "Make it a tensor", "(x, torch.tensor(1)), (x, torch.tensor(2))"),
+    ],
+)
+def test_the_cure_for_a_recompile(shell, calls, words, followed):
+    shell.run("x = torch.ones(3)\ndef f(x, n): return x.sin() * n")
+    cell = "for v, n in [{}]:\n    f(v, n)"
+    (recompile,) = shell.bench(cell.format(calls), EAGER).variant.recompiles
+    assert words in recompile.hint
+    assert not shell.bench(cell.format(followed), EAGER).variant.recompiles
+
+
+def test_a_dynamically_quantized_model(shell):
+    shell.run("""
+        model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.ones(2, 4)
+        small = torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
+    """)
+    assert "from before it" in shell.bench("small(x)", EAGER).variant.graph_breaks[0].hint
+    assert shell.bench("model(x)", EAGER).variant.status == "ok"
+
+
 def test_fullgraph_traces_a_shape_that_depends_on_data(shell):
     assert "--fullgraph" in with_line(shell, "y = y[y > 0]").graph_breaks[0].hint
     assert with_line(shell, "y = y[y > 0]", EAGER + " --fullgraph").status == "ok"
