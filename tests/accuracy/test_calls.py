@@ -21,6 +21,7 @@ def test_errors_do_not_compound_and_draws_between_calls_do_not_count(shell):
     assert accuracy.passed, accuracy.reason
 
 
+@pytest.mark.slow
 def test_sampled_tokens_are_outside_the_comparison(shell, device):
     shell.run(GPT2 + NUDGING + "model.bfloat16();")
     ran = shell.bench("model.generate(ids, do_sample=True, **four)", "--backend nudging --repeat 2")

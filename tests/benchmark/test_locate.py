@@ -107,6 +107,7 @@ def test_a_fault_in_every_graph_has_no_one_place(shell):
     assert "no one place" in fault.summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stop", "flags", "words"),
     [

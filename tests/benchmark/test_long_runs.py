@@ -10,6 +10,7 @@ import pytest
 from tests.training.models import EAGER
 
 
+@pytest.mark.slow
 def test_a_compile_that_hangs_is_stopped_and_its_phase_named(shell):
     shell.run("import time\ndef hangs(graph, inputs): time.sleep(600)\nx = torch.ones(3)")
     report = shell.bench(

@@ -155,6 +155,7 @@ def test_a_size_that_is_marked_dynamic_and_then_fixed(shell):
     assert shell.bench(cell, EAGER).variant.status == "ok"
 
 
+@pytest.mark.slow
 def test_pasting_on_a_compiled_model_keeps_it_a_module_and_reaches_generate(shell):
     shell.run("device = 'cpu'" + GPT2)
     shell.run("""

@@ -13,7 +13,7 @@ from tests.state.grammar import example
 from tests.state.twin import SEEDS
 from tests.training.models import EAGER
 
-QUICK_EXAMPLES = 12
+QUICK_EXAMPLES = 8
 EXAMPLES = int(os.environ.get("STATE_EXAMPLES", 100))
 
 
