@@ -166,7 +166,9 @@ def test_the_baseline_of_a_compiled_model_is_truly_eager(shell, wrap):
         def counting(graph, inputs):
             graphs.append(graph)
             return lambda *args: (time.sleep(0.05), graph(*args))[1]
-        graphs, x, m = [], torch.ones(4), nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+        class Net(nn.Sequential):  # older torch compiles none of its own classes in place
+            def forward(self, x): return self[1](self[0](x))
+        graphs, x, m = [], torch.ones(4), Net(nn.Linear(4, 4), nn.ReLU())
     """)
     shell.run(f"{wrap}\nm(x);")
     compiles = len(shell["graphs"])
