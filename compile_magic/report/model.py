@@ -15,7 +15,7 @@ MIME_TYPE = "application/vnd.compile-magic.report+json"
 
 Status = Literal["ok", "partial", "not_compiled", "mismatch", "failed"]
 Verdict = Literal["faster", "slower", "no_difference", "inconclusive"]
-Language = Literal["triton", "cpp", "extern"]
+Language = Literal["triton", "cpp", "metal", "extern"]
 Phase = Literal["forward", "backward"]
 Category = Literal["pointwise", "reduction", "matmul", "convolution", "attention", "copy", "other"]
 FaultStage = Literal["dynamo", "aot_autograd", "inductor", "backend"]
@@ -135,6 +135,22 @@ class RankTiming:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Timeline:
+    """When each kernel of one profiled step ran. Its three lists of numbers are parallel."""
+
+    names: list[str]
+    name_indexes: list[int]
+    starts_us: list[float]
+    """From the step's start, in order."""
+    durations_us: list[float]
+    end_us: float
+    kernel_indexes: list[int] = field(default_factory=list)
+    """For each name, its index in ``Variant.kernels``, or -1. Empty for eager."""
+    left_out: int = 0
+    """The launches after the last one here, in a very long step."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Timing:
     """The cost of one step, eager or compiled."""
 
@@ -148,6 +164,7 @@ class Timing:
     tokens_per_s: float | None = None
     ranks: list[RankTiming] = field(default_factory=list)
     """In a distributed run; the figures above are then the slowest rank's, round by round."""
+    timeline: Timeline | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,6 +191,8 @@ class Accuracy:
     outputs: list[OutputCheck] = field(default_factory=list)
     reason: str = ""
     """How it was judged, or why it could not be, as a sentence."""
+    traded_error: float | None = None
+    """Where ``--max-error`` let it change the answer: the error against the cell as typed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -288,6 +307,8 @@ class Kernel:
     """Estimated bytes over measured time."""
     launch: LaunchInfo | None = None
     stages: list[Stage] = field(default_factory=list)
+    is_users: bool = False
+    """Whether the user wrote it, and not the compiler."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -351,6 +372,8 @@ class Variant(Timing):
     """The verdict line; its parts are joined by `` · ``."""
     snippet: str = ""
     """The code to paste for the same result."""
+    holds_for: str = ""
+    """The input shapes that the result holds for, and what another costs."""
     error: str | None = None
     """Why it failed or did not compile, in a few lines."""
     error_detail: str | None = None
@@ -426,8 +449,18 @@ class Trial:
     outcome: Literal["winner", "slower", "rejected", "skipped"]
     reason: str = ""
     speedup: float | None = None
-    """From the search's short timing. The winner is timed afresh, in ``variants``."""
+    """The winner's is from its fresh timing, and the others' are on the same scale."""
     spent_s: float | None = None
+    error: float | None = None
+    """The relative RMS error against the cell as typed."""
+    peak_memory_bytes: int | None = None
+    compile_s: float | None = None
+    move: str | None = None
+    """What it adds to the best configuration before it."""
+    gain: float | None = None
+    """Its speed over that configuration's."""
+    is_rung: bool = False
+    """Whether the search went on from it. In order, the rungs lead up to the winner."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -441,6 +474,30 @@ class Tuning:
     spent_s: float
     interrupted: bool = False
     summary: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    """What ``--export`` wrote, as a fresh process found it."""
+
+    path: str
+    kind: Literal["package", "caches"]
+    written: bool
+    summary: str = ""
+    """Its parts are joined by `` · ``."""
+    snippet: str = ""
+    """The lines that load it."""
+    error: str | None = None
+    """Why it was not written, or could not be checked."""
+    origin: Origin | None = None
+    """The line that cannot be exported."""
+    size_bytes: int | None = None
+    first_answer_s: float | None = None
+    """With empty caches, from the end of ``import torch``."""
+    median_s: float | None = None
+    speedup: float | None = None
+    """Against eager in the same process."""
+    accuracy: Accuracy | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -484,12 +541,16 @@ class Report:
     eager: Timing | None = None
     """Always true eager, with nothing compiled."""
     as_typed: AsTyped | None = None
-    baseline: Literal["eager", "as_typed"] = "eager"
-    """What each ``speedup`` and ``verdict`` is against."""
+    baseline: Literal["eager", "as_typed", "original"] = "eager"
+    """What each ``speedup`` and ``verdict`` is against.
+
+    "original" is the kernel that ``%%try_kernel`` replaces; ``eager`` then holds its timing.
+    """
     variants: list[Variant] = field(default_factory=list)
     """The fastest correct one comes first."""
     sweep: Sweep | None = None
     tuning: Tuning | None = None
+    export: Export | None = None
     diff: Diff | None = None
     sources: dict[str, str] = field(default_factory=dict)
     files: dict[str, SourceFile] = field(default_factory=dict)
