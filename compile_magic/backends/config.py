@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from compile_magic.compiler.inductor.edits import Edit
 from compile_magic.compiler.inductor.options import mode_options
 from compile_magic.settings.values import Backend
 
@@ -23,6 +24,7 @@ class Config:
     channels_last: bool = False
     blocks: bool = False
     """Whether only the model's repeated blocks are compiled."""
+    edits: tuple[Edit, ...] = ()
 
     @property
     def label(self) -> str:
@@ -33,6 +35,7 @@ class Config:
         parts += ["channels-last"] * self.channels_last + ["blocks only"] * self.blocks
         if self.dynamic is not None:
             parts.append("dynamic" if self.dynamic else "static")
+        parts += [f"with {edit.name}" for edit in self.edits]
         return ", ".join(parts)
 
     @property

@@ -17,6 +17,7 @@ from compile_magic.compiler import capture
 from compile_magic.compiler.captured import Capture, Graph
 from compile_magic.compiler.dynamo import isolation
 from compile_magic.compiler.dynamo.frames import original
+from compile_magic.compiler.inductor.edits import Swap
 from compile_magic.compiler.inductor.options import option_patch
 from compile_magic.compiler.inductor.probe import Probe, cuda_graph_skips
 from compile_magic.compiler.inductor.recovery import surviving_interrupts
@@ -38,6 +39,7 @@ class TorchCompile(Eager):
         self.config = config
         self.capture = Capture(scopes={} if isolated else None)
         self._isolated = isolated
+        self._swap = Swap(config.edits, self.capture, lasting=not isolated)
         self._patched_options = {"freezing": True} if config.freezes else {}
         self._patched_options.update(patched_options or {})
         self._layout: ChannelsLast | None = None
@@ -51,7 +53,9 @@ class TorchCompile(Eager):
     def build(self) -> None:
         config = self.config
         self._layout = ChannelsLast(self.prepared) if config.channels_last else None
-        compiled = functools.partial(torch.compile, **config.arguments())
+        self._swap.build()
+        arguments = self._swap.compile_arguments(config.arguments())
+        compiled = functools.partial(torch.compile, **arguments)
         found = (
             blocks.blocks_in(blocks.stacks_of(self.prepared))
             if config.blocks
@@ -80,6 +84,7 @@ class TorchCompile(Eager):
             stack.enter_context(cuda_graph_skips(self.capture.cuda_graph_skips))
             if self._sandbox is not None:
                 stack.enter_context(self._sandbox.active())
+            stack.enter_context(self._swap.active())
             if self._patched_options:
                 stack.enter_context(option_patch(self._patched_options))
             if self._layout is not None:
@@ -92,6 +97,7 @@ class TorchCompile(Eager):
         probe = Probe(self.capture)
         with probe.counting():
             run()
+        self._swap.confirm()
         return list({id(graph): graph for graph in probe.graphs_run}.values())
 
     def pooled_bytes(self) -> int:
@@ -144,6 +150,7 @@ class TorchCompile(Eager):
         return TorchCompile(self.prepared, self.config, isolated=False)
 
     def close(self) -> None:
+        self._swap.close()
         if self._sandbox is not None:
             self._sandbox.close()
         isolation.drop_graphs(self.capture)

@@ -10,6 +10,7 @@ from typing import Any
 from compile_magic.backends.choose import configs_of
 from compile_magic.benchmark.dispatch import run_as_asked
 from compile_magic.benchmark.method import Result
+from compile_magic.benchmark.use import with_edits
 from compile_magic.cell.plain_run import PlainRun
 from compile_magic.cell.rerun import Reruns
 from compile_magic.runtime.progress import Progress
@@ -35,6 +36,7 @@ class CellBench:
         self._lookup = collections.ChainMap(local, namespace).get
         # A backend that the cell itself defines can be looked up only after it has run.
         configs_of(settings, lambda n: print if _defines(plain.cell.tree, n) else self._lookup(n))
+        with_edits([], settings.use)
         self._reruns = Reruns(plain, settings.sweep, namespace, local) if settings.sweep else None
 
     def execute(self, flags: int = 0) -> None:
@@ -43,6 +45,7 @@ class CellBench:
 
     def measure(self, progress: Progress) -> Result:
         settings, configs = self._settings, configs_of(self._settings, self._lookup)
+        configs = with_edits(configs, settings.use)
         if self._reruns is not None:
             self._reruns.find_step(settings)
         source = StepSource(lambda: self._plain.step(settings), self._step_at)

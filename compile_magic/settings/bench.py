@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,15 @@ from compile_magic.settings.values import (
     PRECISIONS,
     STAGES,
     Backend,
+    MemoryLimit,
     Swept,
     parse_backends,
     parse_count,
+    parse_export,
+    parse_fraction,
     parse_identifier,
+    parse_implementations,
+    parse_memory,
     parse_modes,
     parse_number,
     parse_options,
@@ -24,6 +29,7 @@ from compile_magic.settings.values import (
     parse_stages,
     parse_sweep,
     parse_text,
+    parse_texts,
 )
 
 
@@ -87,10 +93,48 @@ class Settings:
         one_run=True,
     )
     tune: bool = setting(False, "Search for the fastest correct configuration.", one_run=True)
+    max_error: float | None = setting(
+        None,
+        "Let --tune change the answer, by at most this relative RMS error: 0.01 or 1%.",
+        parse_fraction,
+        metavar="E",
+        one_run=True,
+    )
+    max_memory: MemoryLimit | None = setting(  # noqa: RUF009
+        None,
+        "Let --tune take only what fits in this peak memory: 20GB, or 80% of eager's.",
+        parse_memory,
+        metavar="SIZE",
+        one_run=True,
+    )
+    export: str | None = setting(
+        None,
+        "Write the result as a package (.pt2) or as compile caches (.bin), and try it afresh.",
+        parse_export,
+        metavar="PATH",
+        one_run=True,
+    )
+    vs: tuple[str | Callable[..., Any], ...] = setting(
+        (),
+        "Another function or module in the target's place, eager and compiled. May be repeated.",
+        parse_implementations,
+        metavar="EXPR",
+        repeatable=True,
+        one_run=True,
+    )
     locate: bool = setting(
         False,
         "On a wrong answer or a failed compile, find the line and a way round.",
         negatable=True,
+    )
+    use: tuple[str, ...] = setting(
+        (),
+        "Add a variant with this kernel of %%try_kernel in the original's place. May be repeated.",
+        parse_texts,
+        metavar="NAME",
+        repeatable=True,
+        notebook_only=True,
+        one_run=True,
     )
     budget: float = setting(
         180.0,
@@ -161,6 +205,7 @@ class Settings:
         notebook_only=True,
         one_run=True,
     )
+    full: bool = setting(False, "In a terminal, print the whole report.", negatable=True)
     quiet: bool = setting(False, "Display nothing.", short="q", one_run=True)
 
     @classmethod
@@ -179,3 +224,22 @@ class Settings:
             raise SettingsError(
                 "--locate looks into torch.compile at one size. Leave out --tune, --sweep and jit."
             )
+        for flag, value in (("--max-error", self.max_error), ("--max-memory", self.max_memory)):
+            if value is not None and not self.tune:
+                raise SettingsError(f"{flag} is a bound for the search. Add --tune.")
+        if self.max_error is not None and self.precision is not None:
+            raise SettingsError("--max-error chooses the precision. Leave out --precision.")
+        if self.use and (self.tune or self.sweep or self.locate or self.export):
+            raise SettingsError(
+                "An edited kernel fits one compiled graph. Use --use without --tune, --sweep, "
+                "--locate and --export."
+            )
+        if self.vs and (self.tune or self.locate or self.export):
+            raise SettingsError(
+                "--vs compares implementations. Use --tune, --locate or --export on the one that "
+                "you choose."
+            )
+        if self.export and self.sweep:
+            raise SettingsError("A sweep has no one result to export. Leave out --sweep.")
+        if self.export and self.backend != ("inductor",):
+            raise SettingsError("--export writes Inductor's code. Leave out --backend.")

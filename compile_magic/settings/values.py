@@ -10,6 +10,7 @@ import itertools
 import keyword
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,11 @@ AUTOCAST_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 PRECISIONS = ("tf32", *AUTOCAST_DTYPES)
 MAX_COUNT = 100_000
 MAX_SWEEP_POINTS = 32
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
 
 
 def _items(value: Any) -> list[Any]:
@@ -150,3 +156,56 @@ def parse_identifier(value: Any) -> str:
     if not str(value).isidentifier() or keyword.iskeyword(str(value)):
         raise ValueError("a variable's name, such as fast_model")
     return str(value)
+
+
+def parse_texts(value: Any) -> tuple[str, ...]:
+    return tuple(parse_text(item) for item in _items(value))
+
+
+def _amount(value: Any) -> tuple[float, str]:
+    """``1.5 GB`` as its number and its unit, in lower case."""
+    found = re.fullmatch(r"\s*([\d_]*\.?\d+(?:e[-+]?\d+)?)\s*([a-z%]*)\s*", str(value).lower())
+    return (float(found[1]), found[2]) if found else (math.nan, "")
+
+
+def parse_fraction(value: Any) -> float:
+    number, unit = _amount(value)
+    fraction = number / 100 if unit == "%" else number
+    if unit not in ("", "%") or not 0 < fraction < 1:
+        raise ValueError("a fraction below 1 or a percentage, such as 0.01 or 1%")
+    return fraction
+
+
+@dataclass(frozen=True)
+class MemoryLimit:
+    """One of the two is given."""
+
+    size_bytes: float | None = None
+    share_of_eager: float | None = None
+
+    def in_bytes(self, eager_bytes: int) -> int:
+        return int(self.size_bytes or (self.share_of_eager or 1) * eager_bytes)
+
+
+def parse_memory(value: Any) -> MemoryLimit:
+    number, unit = _amount(value)
+    if unit == "%" and number > 0:
+        return MemoryLimit(share_of_eager=number / 100)
+    size_bytes = number * _BYTES.get(unit, math.nan)
+    if not 0 < size_bytes < math.inf or (not unit and number < 1e6):  # 20 could be GB or percent
+        raise ValueError("a size with its unit or a share of eager's peak, such as 20GB or 80%")
+    return MemoryLimit(size_bytes=size_bytes)
+
+
+def parse_export(value: Any) -> str:
+    path = parse_text(value)
+    if not path.lower().endswith((".pt2", ".bin")):
+        raise ValueError("a path that ends in .pt2, for a package, or in .bin, for the caches")
+    return path
+
+
+def parse_implementations(value: Any) -> tuple[str | Callable[..., Any], ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(callable(item) or (isinstance(item, str) and item.strip()) for item in items):
+        raise ValueError("a function or a module")
+    return tuple(item for index, item in enumerate(items) if item not in items[:index])
