@@ -42,7 +42,7 @@ _PAGE = """<!doctype html>
 
 def render_page(report: Report) -> str:
     """Return a page that is safe to send: it loads nothing, and names no home folder."""
-    script = _bundle()
+    script = f"{_bundle()}compileMagic.showPage();"
     data = report.to_dict()
     for file in data["files"].values():
         file.pop("path", None)

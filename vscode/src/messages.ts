@@ -11,7 +11,7 @@ const place = v.object({
 
 const document = v.object({
   filename: v.string(),
-  language: v.picklist(['python', 'cpp', 'mlir', 'llvm', 'ptx', 'asm', 'json', 'text']),
+  language: v.picklist(['python', 'cpp', 'metal', 'mlir', 'llvm', 'ptx', 'asm', 'json', 'text']),
   text: v.string(),
   line: v.number(),
 });
@@ -19,6 +19,7 @@ const document = v.object({
 const location = v.object({
   line: v.number(),
   code: v.nullable(v.string()),
+  excerpt: v.nullable(v.object({ first_line: v.number(), text: v.string() })),
   cellId: v.nullable(v.string()),
   executionCount: v.nullable(v.number()),
   path: v.nullable(v.string()),
@@ -29,7 +30,13 @@ const request = v.variant('type', [
   v.object({ type: v.literal('openInPanel'), id: v.string(), kind: v.string(), place }),
   v.object({ type: v.literal('revealRun'), key: v.string() }),
   v.object({ type: v.literal('openKernel'), document }),
-  v.object({ type: v.literal('diffKernels'), before: document, after: document }),
+  v.object({
+    type: v.literal('diffKernels'),
+    before: document,
+    after: document,
+    title: v.string(),
+  }),
+  v.object({ type: v.literal('editKernel'), id: v.string(), kernel: v.string() }),
   v.object({ type: v.literal('openSourceLine'), location }),
   v.object({ type: v.literal('download'), document }),
   v.object({ type: v.literal('copy'), text: v.string() }),
@@ -47,7 +54,14 @@ export function readRequest(message: unknown): Request | undefined {
   return result.success ? result.output : undefined;
 }
 
+/** The ids of the reports that were made in this window, which their kernels should still hold. */
+export interface Live {
+  type: 'live';
+  ids: string[];
+}
+
 /** What the extension tells the side view. A run's `json` is sent only the first time. */
 export type Update =
-  | { type: 'runs'; runs: { key: string; cell: string; json?: string }[] }
+  | { type: 'runs'; runs: { key: string; cell: string; replacedBy?: string; json?: string }[] }
+  | Live
   | { type: 'select'; key: string; place?: Place };

@@ -1,22 +1,32 @@
 import type { Host, Place, SourceLocation } from '@compile-magic/viewer';
+import { editCommand } from '@compile-magic/viewer/notebook';
 import { ILabShell, ILayoutRestorer } from '@jupyterlab/application';
 import type { JupyterFrontEnd, JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ICommandPalette, MainAreaWidget, Notification, WidgetTracker } from '@jupyterlab/apputils';
 import { INotebookTracker } from '@jupyterlab/notebook';
 import { IRenderMimeRegistry } from '@jupyterlab/rendermime';
-import { CommandToolbarButton, launchIcon, SidePanel, Toolbar } from '@jupyterlab/ui-components';
+import { CommandToolbarButton, launchIcon, SidePanel } from '@jupyterlab/ui-components';
 import { Panel, Widget } from '@lumino/widgets';
 
 import { icon } from './icon';
-import { cellOf, goToCell, onKernelsShown } from './notebook';
+import { liveRuns, watchKernel } from './live-runs';
+import { cellOf, goToCell, keepEarlierRuns, onKernelsShown, runBelow, runsOf } from './notebook';
 import { outputFactory } from './output';
 import { RunsWidget } from './runs';
 import { shareKeyboardWithViews } from './shortcuts';
+import { peek } from './viewer';
+import { VisibleNotebook } from './visible-notebook';
 
 const PANEL_ID = 'compile-magic-panel';
 const TITLE = 'Compiled Kernels';
 const OPEN_PANEL = 'compile-magic:open-panel';
 const MOVE_TO_MAIN = 'compile-magic:move-to-main-area';
+const NO_CELL = 'That cell is not in the current notebook.';
+const CHANGED = 'That line has changed since the run. Run the cell again to update its report.';
+
+function say(message: string): void {
+  Notification.info(message, { autoClose: 5000 });
+}
 
 function activate(
   { shell, commands }: JupyterFrontEnd,
@@ -26,25 +36,35 @@ function activate(
   restorer: ILayoutRestorer | null,
   labShell: ILabShell | null,
 ): void {
-  function goTo(cellId: string | undefined, at?: SourceLocation) {
-    const notebook = notebooks.currentWidget;
+  const visible = new VisibleNotebook(notebooks, labShell);
+  async function goTo(cellId: string | undefined, at?: SourceLocation) {
+    const notebook = visible.current;
     if (!notebook || cellId === undefined) {
-      Notification.info('That cell is not in the current notebook.', { autoClose: 4000 });
+      say(NO_CELL);
       return;
     }
     shell.activateById(notebook.id);
-    void goToCell(notebook, cellId, at);
+    if (!(await goToCell(notebook, cellId, at))) say(CHANGED);
   }
   const host: Host = {
     // A library's file is on the kernel's machine, and mostly outside the server's folder.
     canOpenSourceLine: ({ file }) => file.startsWith('In ['),
-    openSourceLine: (location: SourceLocation) =>
-      goTo(
-        notebooks.currentWidget ? cellOf(notebooks.currentWidget, location) : undefined,
-        location,
-      ),
+    openSourceLine: (location) => void goTo(cellOf(visible.current, location), location),
+    canEditKernel: liveRuns.canEditKernel,
+    editKernel({ id, number }, kernel) {
+      const notebook = visible.current;
+      const cellId = runsOf(notebook).find(({ data }) => peek(data, 'id') === id)?.cellId;
+      const command = editCommand(kernel, number);
+      if (!notebook || !cellId || !command) {
+        say(NO_CELL);
+        return;
+      }
+      shell.activateById(notebook.id);
+      void runBelow(notebook, cellId, command);
+    },
   };
-  const createRuns = () => new RunsWidget({ notebooks, host, goToCell: goTo });
+  const createRuns = () =>
+    new RunsWidget({ notebooks, visible, host, goToCell: (id) => void goTo(id) });
 
   const sideRuns = createRuns();
   const panel = sidePanel(sideRuns);
@@ -63,9 +83,11 @@ function activate(
 
   rendermime.addFactory(outputFactory({ ...host, openInPanel: open }));
   shareKeyboardWithViews();
-  notebooks.widgetAdded.connect((_, notebook) =>
-    onKernelsShown(notebook, (data) => notebook === notebooks.currentWidget && open(data, {})),
-  );
+  keepEarlierRuns();
+  notebooks.widgetAdded.connect((_, notebook) => {
+    watchKernel(notebook);
+    onKernelsShown(notebook, (data) => notebook === visible.current && open(data, {}));
+  });
 
   commands.addCommand(OPEN_PANEL, {
     label: `Show ${TITLE} Panel`,
@@ -82,6 +104,9 @@ function activate(
         const tab = new MainAreaWidget({ content: createRuns() });
         tab.id = 'compile-magic-tab';
         Object.assign(tab.content.title, { label: TITLE, icon });
+        tab.content.title.changed.connect((title) => {
+          title.label = title.caption ? `${TITLE}: ${title.caption}` : TITLE;
+        });
         labShell.add(tab, 'main', { mode: 'split-right' });
         await tabs.add(tab);
       }
@@ -110,8 +135,11 @@ function sidePanel(runs: RunsWidget): SidePanel {
   const heading = new Widget();
   heading.addClass('compile-magic-title');
   heading.node.textContent = TITLE;
+  const notebookName = heading.node.appendChild(document.createElement('span'));
+  runs.title.changed.connect(({ caption }) => {
+    notebookName.textContent = notebookName.title = caption;
+  });
   panel.toolbar.addItem('title', heading);
-  panel.toolbar.addItem('spacer', Toolbar.createSpacerItem());
   panel.addWidget(runs);
   return panel;
 }

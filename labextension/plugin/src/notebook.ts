@@ -1,7 +1,8 @@
-/** Reading runs from a notebook's outputs, and going to its cells. None of it needs a kernel. */
+/** Reading runs from a notebook's outputs, and going to its cells. */
 import type { Run, SourceLocation } from '@compile-magic/viewer';
+import { EarlierRuns, findLine } from '@compile-magic/viewer/notebook';
 import type { ICellModel, ICodeCellModel } from '@jupyterlab/cells';
-import type { NotebookPanel } from '@jupyterlab/notebook';
+import { NotebookActions, type NotebookPanel } from '@jupyterlab/notebook';
 import type { IOutputModel } from '@jupyterlab/rendermime';
 
 import { MIME_TYPE, peek } from './viewer';
@@ -24,72 +25,95 @@ function read(output: IOutputModel): Pick<Run, 'key' | 'data'> {
   return entry;
 }
 
+function isCode(cell: ICellModel): cell is ICodeCellModel {
+  return cell.type === 'code';
+}
+
 function codeCells(notebook: NotebookPanel | null): ICodeCellModel[] {
-  const isCode = (cell: ICellModel): cell is ICodeCellModel => cell.type === 'code';
   return [...(notebook?.model?.cells ?? [])].filter(isCode);
 }
 
+const earlierRuns = new EarlierRuns<ICellModel, CellRun>();
+
+function runsOfCell(cell: ICodeCellModel): CellRun[] {
+  const current = Array.from({ length: cell.outputs.length }, (_, i) => read(cell.outputs.get(i)))
+    .filter(({ data }) => data !== undefined)
+    .map((entry) => ({ ...entry, cell: `In [${cell.executionCount ?? ' '}]`, cellId: cell.id }));
+  const replacedBy = current[0]?.key;
+  return [...earlierRuns.update(cell, current).map((run) => ({ ...run, replacedBy })), ...current];
+}
+
 export function runsOf(notebook: NotebookPanel | null): CellRun[] {
-  return codeCells(notebook).flatMap((cell) =>
-    Array.from({ length: cell.outputs.length }, (_, i) => read(cell.outputs.get(i)))
-      .filter(({ data }) => data !== undefined)
-      .map((entry) => ({ ...entry, cell: `In [${cell.executionCount ?? ' '}]`, cellId: cell.id })),
-  );
+  return codeCells(notebook).flatMap(runsOfCell);
+}
+
+/** A closed panel reads no outputs, so a cell's runs are also noted just before it runs again. */
+export function keepEarlierRuns(): void {
+  NotebookActions.executionScheduled.connect((_, { cell: { model } }) => {
+    if (isCode(model)) runsOfCell(model);
+  });
+}
+
+export function reportIn({ content }: { content: unknown }): unknown {
+  return (content as { data?: Record<string, unknown> | null }).data?.[MIME_TYPE];
 }
 
 /** Call back with each `%show_kernels` report that this tab's own user has just asked for. */
 export function onKernelsShown(notebook: NotebookPanel, callback: (data: unknown) => void): void {
-  notebook.sessionContext.iopubMessage.connect((context, { content, parent_header }) => {
-    const isOurs = Reflect.get(parent_header, 'session') === context.session?.kernel?.clientId;
-    const bundle = (content as { data?: Record<string, unknown> | null }).data;
-    const data = bundle?.[MIME_TYPE];
-    if (isOurs && peek(data, 'kind') === 'kernels') callback(data);
+  notebook.sessionContext.iopubMessage.connect((context, message) => {
+    const asker: unknown = Reflect.get(message.parent_header, 'session');
+    const data = reportIn(message);
+    if (asker === context.session?.kernel?.clientId && peek(data, 'kind') === 'kernels') {
+      callback(data);
+    }
   });
 }
 
 /** The cell that a source line is in. Execution counts repeat after a restart; the code must match. */
-export function cellOf(notebook: NotebookPanel, location: SourceLocation): string | undefined {
+export function cellOf(notebook: NotebookPanel | null, at: SourceLocation): string | undefined {
   const cells = codeCells(notebook);
+  const holders = cells.filter((cell) => findLine(cell.sharedModel.getSource(), at) !== undefined);
   const found =
-    cells.find((cell) => cell.id === location.cellId) ??
-    cells.find(
-      (cell) =>
-        `In [${cell.executionCount ?? ''}]` === location.file &&
-        cell.sharedModel.getSource().includes(location.code?.trim() ?? ''),
-    );
+    cells.find((cell) => cell.id === at.cellId) ??
+    holders.find((cell) => `In [${cell.executionCount ?? ''}]` === at.file) ??
+    (holders.length === 1 ? holders[0] : undefined);
   return found?.id;
 }
 
-/** The row that still holds the code, nearest to where it was: the cell may have been edited. */
-function rowOf(source: string, { line, code }: SourceLocation): number {
-  const lines = source.split('\n');
-  const stated = Math.max(0, Math.min(line, lines.length) - 1);
-  const wanted = code?.trim().split('\n')[0];
-  const holders = lines.flatMap((text, row) => (wanted && text.includes(wanted) ? row : []));
-  return holders.sort((a, b) => Math.abs(a - stated) - Math.abs(b - stated))[0] ?? stated;
+/** Run code in a new cell, below the one that holds a report. */
+export async function runBelow(notebook: NotebookPanel, id: string, code: string): Promise<void> {
+  const { content, sessionContext } = notebook;
+  await goToCell(notebook, id);
+  NotebookActions.insertBelow(content);
+  const cell = content.activeCell;
+  if (!cell) return;
+  cell.model.sharedModel.setSource(code);
+  await NotebookActions.run(content, sessionContext);
+  await goToCell(notebook, cell.model.id);
 }
 
-/** Scroll to a cell and, given a location in it, select that line. */
+/** Scroll to a cell and, given a location in it, select that line. False if it has changed. */
 export async function goToCell(
   notebook: NotebookPanel,
   id: string,
   at?: SourceLocation,
-): Promise<void> {
+): Promise<boolean> {
   const { content } = notebook;
   const cell = content.widgets.find((each) => each.model.id === id);
-  if (!cell) return;
+  if (!cell) return false;
   content.deselectAll();
   content.activeCellIndex = content.widgets.indexOf(cell);
   await content.scrollToCell(cell, 'start');
-  if (!at) return;
+  if (!at) return true;
   cell.inputHidden = false;
   await cell.ready;
   const { editor } = cell;
-  if (!editor) return;
-  const row = rowOf(cell.model.sharedModel.getSource(), at);
+  const row = findLine(cell.model.sharedModel.getSource(), at);
+  if (!editor || row === undefined) return false;
   const end = { line: row, column: editor.getLine(row)?.length ?? 0 };
   content.mode = 'edit';
   editor.setSelection({ start: { line: row, column: 0 }, end });
   editor.revealPosition(end);
   editor.focus();
+  return true;
 }

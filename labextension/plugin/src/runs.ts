@@ -4,14 +4,19 @@ import { Widget } from '@lumino/widgets';
 
 import { runsOf, type CellRun } from './notebook';
 import { loadViewer, peek } from './viewer';
+import type { VisibleNotebook } from './visible-notebook';
 
 interface Options {
   notebooks: INotebookTracker;
+  visible: VisibleNotebook;
   host: Host;
   goToCell: (id: string) => void;
 }
 
-/** The current notebook's runs. It does no work, and loads no viewer, until it is first shown. */
+/**
+ * The visible notebook's runs, with its name as the caption of the title.
+ * It does no work, and loads no viewer, until it is first shown.
+ */
 export class RunsWidget extends Widget {
   private view: RunsView | undefined;
   private notebook: NotebookPanel | null = null;
@@ -24,7 +29,7 @@ export class RunsWidget extends Widget {
     super();
     this.addClass('compile-magic-view');
     this.addClass('compile-magic-runs');
-    options.notebooks.currentChanged.connect(this.update, this);
+    options.visible.onChange(this);
     options.notebooks.activeCellChanged.connect(this.followActiveCell, this);
   }
 
@@ -76,7 +81,7 @@ export class RunsWidget extends Widget {
   }
 
   private async refresh(): Promise<RunsView> {
-    const { notebooks, host, goToCell } = this.options;
+    const { visible, host, goToCell } = this.options;
     const { mountRuns } = await loadViewer();
     const revealRun = ({ key }: Run) => {
       const id = this.runs.find((run) => run.key === key)?.cellId;
@@ -84,15 +89,19 @@ export class RunsWidget extends Widget {
     };
     this.view ??= mountRuns(this.node, { host, revealRun });
 
-    const hasSwitched = notebooks.currentWidget !== this.notebook;
+    const hasSwitched = visible.current !== this.notebook;
     if (hasSwitched) {
       this.notebook?.model?.contentChanged.disconnect(this.update, this);
-      this.notebook = notebooks.currentWidget;
+      this.notebook?.title.changed.disconnect(this.update, this);
+      this.notebook = visible.current;
+      this.notebook?.title.changed.connect(this.update, this);
       this.notebook?.model?.contentChanged.connect(this.update, this);
       this.guests = [];
     }
+    this.title.caption = this.notebook?.title.label ?? '';
     const runs = [...runsOf(this.notebook), ...this.guests];
-    const signature = (list: Run[]) => list.map(({ key, cell }) => key + cell).join();
+    const signature = (list: Run[]) =>
+      list.map(({ key, cell, replacedBy }) => [key, cell, replacedBy]).join();
     if (signature(runs) !== signature(this.runs)) this.view.setRuns(runs);
     this.runs = runs;
     if (hasSwitched) this.followActiveCell();

@@ -1,4 +1,4 @@
-// Builds the viewer twice: as a module for hosts to bundle, and as the standalone page's script.
+// Builds the viewer as modules for hosts to bundle, and as a script for the offline page and Colab.
 import { build } from 'esbuild';
 import { readFile, writeFile } from 'node:fs/promises';
 
@@ -31,6 +31,13 @@ const { metafile } = await build({
   metafile: true,
 });
 
+await build({
+  ...shared,
+  entryPoints: ['src/notebook/index.ts'],
+  format: 'esm',
+  outfile: 'dist/notebook.js',
+});
+
 // The libraries' licences ask that their notices travel with their code.
 const folders = Object.keys(metafile.inputs).flatMap(
   (path) => /^.*node_modules\/(?:@[^/]+\/)?[^/]+/.exec(path) ?? [],
@@ -48,6 +55,7 @@ await build({
   ...shared,
   entryPoints: ['src/standalone.ts'],
   format: 'iife',
+  globalName: 'compileMagic',
   outfile: `${STATIC}/viewer.js`,
   footer: { js: `/*\n${licences}\n*/` },
 });

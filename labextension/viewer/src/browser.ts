@@ -8,8 +8,16 @@ export function download({ filename, text }: CodeDocument): void {
 }
 
 export async function copy(text: string): Promise<void> {
-  if (window.isSecureContext) return navigator.clipboard.writeText(text);
-  // A Jupyter server on another machine is often plain HTTP, which has no navigator.clipboard.
+  try {
+    await navigator.clipboard.writeText(text);
+  } catch {
+    // Plain HTTP, as to a Jupyter server on another machine, has no navigator.clipboard, and a
+    // frame may be refused it.
+    copyByCommand(text);
+  }
+}
+
+function copyByCommand(text: string): void {
   const fill = (event: ClipboardEvent) => {
     event.clipboardData?.setData('text/plain', text);
     event.preventDefault();

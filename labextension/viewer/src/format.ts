@@ -52,6 +52,15 @@ export function percent(share: number): string {
   return share > 0 && share < 0.005 ? '<1%' : `${(share * 100).toFixed(0)}%`;
 }
 
+/** A relative error, such as `0.12%`. */
+export function errorShare(error: number): string {
+  return error < 1e-5 ? scientific(error) : `${Number((error * 100).toPrecision(2))}%`;
+}
+
+export function capitalized(text: string): string {
+  return text.replace(/^./, (first) => first.toUpperCase());
+}
+
 export function scientific(value: number): string {
   return value === 0 ? '0' : value.toExponential(1);
 }

@@ -1,4 +1,4 @@
-import type { Report } from './generated/model';
+import type { Excerpt, Report } from './generated/model';
 
 export type Tab = 'summary' | 'kernels' | 'time' | 'compiler' | 'diff';
 
@@ -15,7 +15,7 @@ export interface Place {
 export interface CodeDocument {
   /** Letters, digits, `_`, `-` and `.` only, with an extension. */
   filename: string;
-  language: 'python' | 'cpp' | 'mlir' | 'llvm' | 'ptx' | 'asm' | 'json' | 'text';
+  language: 'python' | 'cpp' | 'metal' | 'mlir' | 'llvm' | 'ptx' | 'asm' | 'json' | 'text';
   text: string;
   /** Where the computation starts, from 1. */
   line: number;
@@ -28,6 +28,8 @@ export interface SourceLocation {
   /** From 1. */
   line: number;
   code: string | null;
+  /** The lines around it, as they were at the time of the run. */
+  excerpt: Excerpt | null;
   cellId: string | null;
   executionCount: number | null;
   /** Where an editor finds the file; `~` is the home folder. Null for a cell. */
@@ -40,8 +42,12 @@ export interface Host {
   openInPanel?: (report: Report, place: Place) => void;
   /** Open a kernel or a stage in an editor tab. */
   openKernel?: (document: CodeDocument) => void;
-  /** Compare two kernels in the host's own diff editor. */
-  diffKernels?: (before: CodeDocument, after: CodeDocument) => void;
+  /** Compare two kernels in the host's own diff editor. The title names both runs. */
+  diffKernels?: (before: CodeDocument, after: CodeDocument, title: string) => void;
+  /** Run the kernel's `editCommand` in a new cell, below the one that holds the report. */
+  editKernel?: (report: Report, kernel: string) => void;
+  /** Answer, now and on each change until the result is called, whether `editKernel` can work. */
+  canEditKernel?: (report: Report, onAnswer: (can: boolean) => void) => () => void;
   /** Go to a line of a cell or file. */
   openSourceLine?: (location: SourceLocation) => void;
   /** Whether `openSourceLine` can reach a line. The default is that it reaches all. */

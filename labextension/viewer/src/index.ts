@@ -20,4 +20,4 @@ export { mountReport, mountRuns } from './mount';
 export type { ReportOptions, ReportView, RunsOptions, RunsView } from './mount';
 export { MAX_BYTES, MAX_KERNELS, MIME_TYPE, readReport } from './report/read';
 export type { Reading } from './report/read';
-export type { Run } from './views/runs';
+export type { Run } from './report/runs';

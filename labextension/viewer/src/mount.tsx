@@ -3,15 +3,17 @@ import { render, type ComponentChild } from 'preact';
 import { HostContext } from './context';
 import type { Host, Place } from './host';
 import { readReport } from './report/read';
+import { withoutOldCopies, type Run } from './report/runs';
 import { styleSheet } from './styles/sheet';
 import { Boundary, Notice } from './widgets/parts';
 import { ReportView as Report } from './views/report';
-import { Runs, type Run } from './views/runs';
+import { Runs } from './views/runs';
 
 export interface ReportOptions {
   host?: Host;
-  /** `inline` (the default) is as tall as its content; `fill` takes the element's height. */
-  layout?: 'inline' | 'fill';
+  /** `inline` (the default) is as tall as its content; `fill` takes the element's height, and so
+   * does `page`, which also names the model. */
+  layout?: 'inline' | 'fill' | 'page';
 }
 
 export interface ReportView {
@@ -27,7 +29,7 @@ export interface RunsOptions {
 }
 
 export interface RunsView {
-  /** List these runs, in notebook order. A run that is new since the last call is chosen. */
+  /** List these runs, in notebook order, a cell's replaced ones first. A new run is chosen. */
   setRuns(runs: readonly Run[]): void;
   /** Choose the run with this key, and a place in it. An unknown key changes nothing. */
   select(key: string, place?: Place): void;
@@ -44,13 +46,13 @@ export function mountReport(
   data: unknown,
   { host = {}, layout = 'inline' }: ReportOptions = {},
 ): ReportView {
-  const draw = attach(element, layout, host);
+  const draw = attach(element, layout === 'inline' ? 'inline' : 'fill', host);
   function update(next: unknown) {
     const { report, error } = readReport(next);
     draw(
       report ? (
         <Boundary key={report}>
-          <Report report={report} />
+          <Report report={report} isPage={layout === 'page'} />
         </Boundary>
       ) : (
         <Notice tone="bad">{error}</Notice>
@@ -94,8 +96,8 @@ export function mountRuns(
   return {
     setRuns(next) {
       const known = new Set(runs.map((run) => run.key));
-      runs = next;
-      const added = runs.findLast((run) => !known.has(run.key));
+      runs = withoutOldCopies(next);
+      const added = runs.findLast((run) => !known.has(run.key) && !run.replacedBy);
       show(added ?? runs.find((run) => run.key === chosen?.key) ?? runs.at(-1));
     },
     select(key, place) {

@@ -15,6 +15,7 @@ export const SCHEME = 'compile-magic';
 const ENDINGS: Record<Code['language'], string> = {
   python: 'py',
   cpp: 'cpp',
+  metal: 'metal',
   mlir: 'mlir',
   llvm: 'll',
   ptx: 'ptx',
@@ -43,8 +44,13 @@ export class KernelTabs implements vscode.TextDocumentContentProvider {
     editor.revealRange(selection, vscode.TextEditorRevealType.AtTop);
   }
 
-  async diff(before: Code, after: Code, viewColumn: vscode.ViewColumn): Promise<void> {
-    const title = `${fileName(before)} ↔ ${fileName(after)}`;
+  async diff(
+    before: Code,
+    after: Code,
+    runs: string,
+    viewColumn: vscode.ViewColumn,
+  ): Promise<void> {
+    const title = runs.replace(/\s+/g, ' ').slice(0, 200);
     const sides = [this.hold(before), this.hold(after)];
     await vscode.commands.executeCommand('vscode.diff', ...sides, title, { viewColumn });
   }

@@ -7,8 +7,8 @@ import { Workbench } from './workbench';
 
 export function activate(context: vscode.ExtensionContext): void {
   const tabs = new KernelTabs();
-  const workbench = new Workbench(context.extensionUri, tabs);
   const outputs = vscode.notebooks.createRendererMessaging('compile-magic-report');
+  const workbench = new Workbench(context.extensionUri, tabs, outputs);
   context.subscriptions.push(
     vscode.workspace.registerTextDocumentContentProvider(SCHEME, tabs),
     vscode.window.registerWebviewViewProvider(PANEL_ID, workbench.panel, {

@@ -9,6 +9,7 @@ export const PANEL_ID = 'compile-magic-panel';
 export class Panel implements vscode.WebviewViewProvider {
   private view: vscode.WebviewView | undefined;
   private runs: Run[] = [];
+  private notebookName: string | undefined;
   /** The keys of the runs that the page holds; undefined until it listens. */
   private delivered: Set<string> | undefined;
   /** A choice that was made before the page listened. */
@@ -26,7 +27,7 @@ export class Panel implements vscode.WebviewViewProvider {
     view.webview.onDidReceiveMessage((message) => {
       const request = readRequest(message);
       if (request?.type === 'ready') this.greet();
-      else if (request) this.onRequest(request);
+      if (request) this.onRequest(request);
     });
     view.onDidDispose(() => {
       this.view = this.delivered = undefined;
@@ -38,14 +39,18 @@ export class Panel implements vscode.WebviewViewProvider {
     await vscode.commands.executeCommand(`${PANEL_ID}.focus`, { preserveFocus: true });
   }
 
-  setRuns(runs: Run[]): void {
+  setRuns(runs: Run[], notebookName: string | undefined): void {
     this.runs = runs;
+    this.notebookName = notebookName;
+    // A view that is alone in its container shows its title, but not its description.
+    if (this.view) this.view.title = notebookName ?? 'Runs';
     const delivered = this.delivered;
     if (!delivered) return;
     // A report can be megabytes, and over Remote SSH each message crosses the network.
     const listed = runs.map((run) => ({
       key: run.key,
       cell: cellLabel(run.cell),
+      replacedBy: run.replacedBy,
       json: delivered.has(run.key) ? undefined : jsonOf(run),
     }));
     this.delivered = new Set(runs.map((run) => run.key));
@@ -61,12 +66,12 @@ export class Panel implements vscode.WebviewViewProvider {
   /** The page has loaded, for the first time or after the view was moved. */
   private greet(): void {
     this.delivered = new Set();
-    this.setRuns(this.runs);
+    this.setRuns(this.runs, this.notebookName);
     if (this.pending) this.post(this.pending);
     this.pending = undefined;
   }
 
-  private post(update: Update): void {
+  post(update: Update): void {
     void this.view?.webview.postMessage(update);
   }
 }

@@ -1,5 +1,6 @@
 /** The reports in a notebook's outputs. No kernel is needed, so a reopened notebook has them too. */
 import type { MIME_TYPE } from '@compile-magic/viewer';
+import { EarlierRuns } from '@compile-magic/viewer/notebook';
 import type { NotebookCell, NotebookCellOutputItem, NotebookDocument } from 'vscode';
 
 // The type keeps this equal to the viewer's, whose code needs a page and cannot load here.
@@ -10,6 +11,8 @@ export interface Run {
   key: string;
   cell: NotebookCell;
   item: NotebookCellOutputItem;
+  /** For a run that a rerun has replaced: the key of the run that its cell holds now. */
+  replacedBy?: string;
 }
 
 const keys = new WeakMap<NotebookCellOutputItem, string>();
@@ -25,19 +28,29 @@ export function runsOfCell(cell: NotebookCell): Run[] {
     });
 }
 
+const earlierRuns = new EarlierRuns<NotebookCell, Run>();
+
+/** Each cell's earlier runs, then its present ones. A run is kept once it has been listed here. */
 export function runsOf(notebook: NotebookDocument | undefined): Run[] {
-  return notebook?.getCells().flatMap(runsOfCell) ?? [];
+  return (notebook?.getCells() ?? []).flatMap((cell) => {
+    const current = runsOfCell(cell);
+    const replacedBy = current[0]?.key;
+    return [
+      ...earlierRuns.update(cell, current).map((run) => ({ ...run, replacedBy })),
+      ...current,
+    ];
+  });
 }
 
 export function jsonOf(run: Run): string {
   return new TextDecoder().decode(run.item.data);
 }
 
-/** The two fields that tell a report from others; neither if it is damaged. */
-export function identityOf(run: Run): { id?: unknown; kind?: unknown } {
+/** The fields that tell a report from others; none if it is damaged. */
+export function identityOf(run: Run): { id?: unknown; kind?: unknown; number?: unknown } {
   try {
-    const { id, kind } = JSON.parse(jsonOf(run)) as Record<string, unknown>;
-    return { id, kind };
+    const { id, kind, number } = JSON.parse(jsonOf(run)) as Record<string, unknown>;
+    return { id, kind, number };
   } catch {
     return {};
   }

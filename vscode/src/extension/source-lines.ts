@@ -2,28 +2,21 @@
 import { homedir } from 'node:os';
 import { isAbsolute, join } from 'node:path';
 
+import { findLine } from '@compile-magic/viewer/notebook';
 import * as vscode from 'vscode';
 
 import type { Location } from '../messages';
 
 export interface Target {
   document: vscode.TextDocument;
-  selection: vscode.Range;
-}
-
-/** The line that still holds the code, nearest to where it was. */
-function lineWithCode(document: vscode.TextDocument, location: Location): number | undefined {
-  const code = location.code?.trim().split('\n')[0];
-  if (!code) return undefined;
-  const distance = (line: number) => Math.abs(line + 1 - location.line);
-  return Array.from({ length: document.lineCount }, (_, line) => line)
-    .filter((line) => document.lineAt(line).text.includes(code))
-    .sort((a, b) => distance(a) - distance(b))[0];
+  /** Undefined if the line has changed since the run. */
+  selection: vscode.Range | undefined;
 }
 
 function target(document: vscode.TextDocument, location: Location): Target {
-  const stated = Math.min(Math.max(Math.trunc(location.line), 1), document.lineCount) - 1;
-  const line = document.lineAt(lineWithCode(document, location) ?? stated);
+  const row = findLine(document.getText(), location);
+  if (row === undefined) return { document, selection: undefined };
+  const line = document.lineAt(row);
   const start = line.range.start.with({ character: line.firstNonWhitespaceCharacterIndex });
   return { document, selection: line.range.with({ start }) };
 }
@@ -37,13 +30,13 @@ export function findInCells(
   location: Location,
 ): (Target & { cell: vscode.NotebookCell }) | undefined {
   const cells = notebook.getCells().filter((cell) => cell.kind === vscode.NotebookCellKind.Code);
-  const holders = cells.filter((cell) => lineWithCode(cell.document, location) !== undefined);
+  const holders = cells.filter((cell) => target(cell.document, location).selection);
   const counted = (cell: vscode.NotebookCell) =>
     cell.executionSummary?.executionOrder === location.executionCount;
   const cell =
     cells.find(({ metadata }) => location.cellId !== null && metadata.id === location.cellId) ??
     holders.find(({ document }) => document.uri.toString() === location.cellId) ??
-    (location.code ? holders : cells).find(counted) ??
+    holders.find(counted) ??
     (holders.length === 1 ? holders[0] : undefined);
   return cell && { cell, ...target(cell.document, location) };
 }

@@ -1,14 +1,16 @@
 /** Which notebook the side view shows, and what a click in a report does in the editor. */
+import { editCommand } from '@compile-magic/viewer/notebook';
 import * as vscode from 'vscode';
 
-import type { Location, Request } from '../messages';
+import type { Live, Location, Request } from '../messages';
 import { saveAs, type KernelTabs } from './kernel-tabs';
+import { LiveReports } from './live-reports';
 import { Panel } from './panel';
 import { identityOf, runsOf, runsOfCell } from './runs';
 import { findInCells, findInFile } from './source-lines';
 
 // A notification runs the command links in its text, so it never quotes a report.
-const NO_CELL = 'That line is no longer in this notebook. Run the cell again to update its report.';
+const CHANGED = 'That line has changed since the run. Run the cell again to update its report.';
 const NO_FILE = 'That Python file is not on this machine. The report shows the lines that it used.';
 
 function visibleEditor(notebook: vscode.NotebookDocument): vscode.NotebookEditor | undefined {
@@ -30,10 +32,12 @@ export class Workbench {
   private followed: vscode.NotebookCell | undefined;
   /** The keys of the runs that were in the notebook at its last change. */
   private known = new Set<string>();
+  private readonly live = new LiveReports();
 
   constructor(
     root: vscode.Uri,
     private readonly tabs: KernelTabs,
+    private readonly outputs: vscode.NotebookRendererMessaging,
   ) {
     this.panel = new Panel(root, (request) => this.answer(request));
   }
@@ -49,6 +53,7 @@ export class Workbench {
   }
 
   onChange({ notebook, cellChanges }: vscode.NotebookDocumentChangeEvent): void {
+    if (this.live.note(notebook, cellChanges)) this.announceLive();
     // Outputs arrive in a cell that is already there only when it runs, not when a file opens.
     const fresh = cellChanges
       .flatMap(({ cell, outputs }) => (outputs ? runsOfCell(cell) : []))
@@ -56,7 +61,10 @@ export class Workbench {
     // Code is sent to the Interactive Window from a script, which keeps the focus.
     const editor = visibleEditor(notebook);
     if (editor && fresh.length > 0 && !vscode.window.activeNotebookEditor) this.adopt(editor);
-    if (notebook !== this.notebook) return;
+    if (notebook !== this.notebook) {
+      if (fresh.length > 0) runsOf(notebook); // So that a rerun out of sight keeps them too.
+      return;
+    }
     this.refresh();
     const kernels = fresh.findLast((run) => identityOf(run).kind === 'kernels');
     if (kernels) {
@@ -66,6 +74,7 @@ export class Workbench {
   }
 
   onClose(notebook: vscode.NotebookDocument): void {
+    this.live.forget(notebook);
     if (notebook !== this.notebook) return;
     this.notebook = this.followed = undefined;
     this.refresh();
@@ -73,6 +82,10 @@ export class Workbench {
 
   /** Act on a click in the side view, or in an output of the given editor. */
   answer(request: Request, editor?: vscode.NotebookEditor): void {
+    if (request.type === 'ready') {
+      this.announceLive();
+      return;
+    }
     if (editor) this.adopt(editor);
     this.act(request).catch((error: unknown) => {
       console.error(error);
@@ -92,7 +105,13 @@ export class Workbench {
   private refresh(): void {
     const runs = runsOf(this.notebook);
     this.known = new Set(runs.map((run) => run.key));
-    this.panel.setRuns(runs);
+    this.panel.setRuns(runs, this.notebook?.uri.path.split('/').pop());
+  }
+
+  private announceLive(): void {
+    const update: Live = { type: 'live', ids: this.live.ids };
+    this.panel.post(update);
+    void this.outputs.postMessage(update);
   }
 
   /** Code opens in another column than the notebook, so that both stay in sight. */
@@ -106,7 +125,7 @@ export class Workbench {
       case 'openInPanel': {
         const run = runsOf(this.notebook).find((candidate) => {
           const { id, kind } = identityOf(candidate);
-          return id === request.id && kind === request.kind;
+          return id === request.id && kind === request.kind && !candidate.replacedBy;
         });
         this.followed = run?.cell;
         if (run) this.panel.select(run, request.place);
@@ -119,7 +138,9 @@ export class Workbench {
       case 'openKernel':
         return this.tabs.open(request.document, this.beside);
       case 'diffKernels':
-        return this.tabs.diff(request.before, request.after, this.beside);
+        return this.tabs.diff(request.before, request.after, request.title, this.beside);
+      case 'editKernel':
+        return this.editKernel(request.id, request.kernel);
       case 'openSourceLine':
         return this.openLine(request.location);
       case 'download':
@@ -143,14 +164,30 @@ export class Workbench {
     editor.revealRange(range, vscode.NotebookEditorRevealType.InCenterIfOutsideViewport);
   }
 
+  /** The command is built here, so that a page cannot have other code run. */
+  private async editKernel(id: string, kernel: string): Promise<void> {
+    const run = runsOf(this.notebook).find((each) => identityOf(each).id === id);
+    const number = run && identityOf(run).number;
+    const command = typeof number === 'number' && editCommand(kernel, number);
+    if (!run || !command || !this.live.ids.includes(id)) return;
+    const { notebook, index } = run.cell;
+    const cell = new vscode.NotebookCellData(vscode.NotebookCellKind.Code, command, 'python');
+    const edit = new vscode.WorkspaceEdit();
+    edit.set(notebook.uri, [vscode.NotebookEdit.insertCells(index + 1, [cell])]);
+    if (!(await vscode.workspace.applyEdit(edit))) throw new Error('The notebook is read-only.');
+    await this.revealCell(notebook.cellAt(index + 1));
+    const cells = { ranges: [{ start: index + 1, end: index + 2 }], document: notebook.uri };
+    await vscode.commands.executeCommand('notebook.cell.execute', cells);
+  }
+
   private async openLine(location: Location): Promise<void> {
     const inCell =
       location.path === null && this.notebook ? findInCells(this.notebook, location) : undefined;
     const found = location.path === null ? inCell : await findInFile(location.path, location);
-    if (!found) {
-      void vscode.window.showWarningMessage(location.path === null ? NO_CELL : NO_FILE);
-      return;
+    if (!found?.selection) {
+      void vscode.window.showWarningMessage(found || location.path === null ? CHANGED : NO_FILE);
     }
+    if (!found) return;
     if (inCell) {
       await this.revealCell(inCell.cell);
       await expandInput(inCell.cell);

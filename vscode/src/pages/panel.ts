@@ -1,5 +1,6 @@
 /** The side view's page: the active notebook's runs, as the extension sends them. */
 import { mountRuns, readReport } from '@compile-magic/viewer';
+import { LiveRuns } from '@compile-magic/viewer/notebook';
 
 import type { Request, Update } from '../messages';
 import { addFrame } from './frame';
@@ -7,8 +8,9 @@ import { editorHost } from './host';
 
 const editor = acquireVsCodeApi();
 const send = (request: Request) => editor.postMessage(request);
+const live = new LiveRuns();
 const view = mountRuns(addFrame(document.body, 'panel'), {
-  host: editorHost(send),
+  host: editorHost(send, live),
   revealRun: ({ key }) => send({ type: 'revealRun', key }),
 });
 let reports = new Map<string, unknown>();
@@ -20,13 +22,17 @@ function parsed(json: string): unknown {
 
 window.addEventListener('message', ({ data: update, origin }: MessageEvent<Update>) => {
   if (origin !== window.origin) return;
+  if (update.type === 'live') {
+    live.set(update.ids);
+    return;
+  }
   if (update.type === 'select') {
     view.select(update.key, update.place);
     return;
   }
-  const runs = update.runs.map(({ key, cell, json }) => ({
+  const runs = update.runs.map(({ key, json, ...rest }) => ({
     key,
-    cell,
+    ...rest,
     data: json === undefined ? reports.get(key) : parsed(json),
   }));
   reports = new Map(runs.map(({ key, data }) => [key, data]));

@@ -13,12 +13,15 @@ interface Props {
   document: CodeDocument | null;
   /** Show what changed since this. */
   before?: CodeDocument | null;
+  /** Names the two sides. */
+  comparison?: string;
+  onEdit?: (() => void) | undefined;
   /** What stands at the left of the toolbar. */
   children?: ComponentChildren;
 }
 
 /** Code with colour, line numbers, find, copy and download. */
-export function CodeView({ document, before, children }: Props) {
+export function CodeView({ document, before, comparison = '', onEdit, children }: Props) {
   const { openKernel, diffKernels } = useHost();
   const parent = useRef<HTMLDivElement>(null);
   const editor = useRef<EditorView | null>(null);
@@ -51,6 +54,7 @@ export function CodeView({ document, before, children }: Props) {
         <div class="grow">{children}</div>
         {document && (
           <div class="actions">
+            {onEdit && <IconButton icon="edit" label="Edit in a cell" labelled onClick={onEdit} />}
             <IconButton
               icon="find"
               label="Find in the code"
@@ -68,7 +72,7 @@ export function CodeView({ document, before, children }: Props) {
               <IconButton
                 icon="open"
                 label="Open in the diff editor"
-                onClick={() => diffKernels(before, document)}
+                onClick={() => diffKernels(before, document, comparison)}
               />
             ) : (
               openKernel && (

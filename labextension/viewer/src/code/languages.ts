@@ -28,6 +28,7 @@ function lowLevel(comment: RegExp): Language {
 export const LANGUAGES: Partial<Record<CodeDocument['language'], Language>> = {
   python: pythonLanguage,
   cpp: cppLanguage,
+  metal: cppLanguage,
   mlir: lowLevel(/\/\/.*/),
   llvm: lowLevel(/;.*/),
   ptx: lowLevel(/\/\/.*/),

@@ -1,18 +1,28 @@
 /** A report's code, as files. */
 import type { Kernel, Report, Stage } from '../generated/model';
 import type { CodeDocument } from '../host';
+import type { Lane } from './timeline';
+import { traceOf } from './trace';
 
 type Language = CodeDocument['language'];
 
 const EXTENSIONS: Record<Language, string> = {
   python: 'py',
   cpp: 'cpp',
+  metal: 'metal',
   mlir: 'mlir',
   llvm: 'll',
   ptx: 'ptx',
   asm: 's',
   json: 'json',
   text: 'txt',
+};
+
+const KERNEL_LANGUAGES: Record<Kernel['language'], Language> = {
+  triton: 'python',
+  cpp: 'cpp',
+  metal: 'metal',
+  extern: 'python',
 };
 
 function named(name: string, language: Language, text: string, line = 1): CodeDocument {
@@ -26,7 +36,7 @@ function sourceText(report: Report, id: string | null): string | undefined {
 
 export function kernelDocument(report: Report, kernel: Kernel): CodeDocument | null {
   const text = sourceText(report, kernel.source_id);
-  const language = kernel.language === 'cpp' ? 'cpp' : 'python';
+  const language = KERNEL_LANGUAGES[kernel.language];
   return text === undefined ? null : named(kernel.name, language, text, kernel.body_line);
 }
 
@@ -43,6 +53,10 @@ export function stageDocument(report: Report, stage: Stage, kernel?: Kernel): Co
 /** A wrapper opens with imports and a copy of every kernel. What calls them comes after. */
 function firstLaunchingLine(wrapper: string): number {
   return wrapper.split('\n').findIndex((line) => /^ *def (call|partition_\d+)\(/.test(line)) + 1;
+}
+
+export function traceDocument(report: Report, lanes: readonly Lane[]): CodeDocument {
+  return named(`${report.name ?? 'step'}-trace`, 'json', traceOf(lanes));
 }
 
 export function reportDocument(report: Report): CodeDocument {

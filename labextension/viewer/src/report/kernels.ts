@@ -1,12 +1,13 @@
 /** Searching, filtering and sorting a variant's kernels. */
 import { LABELS } from '../generated/labels';
-import type { Kernel, Origin } from '../generated/model';
+import type { Kernel, Origin, Report } from '../generated/model';
+import { editCommand } from '../notebook/edit-command';
 
-export const LANGUAGE_LABELS: Record<Kernel['language'], string> = LABELS.language;
+const LANGUAGE_LABELS: Record<Kernel['language'], string> = LABELS.language;
 
 /** The part of the model whose kernels are listed. */
 export type Focus = { file: string; line: number } | { module: string };
-export type Order = 'time' | 'launch' | 'calls' | 'name';
+export type Order = 'code' | 'time' | 'launch' | 'calls' | 'name';
 
 export interface Filter {
   query: string;
@@ -19,7 +20,20 @@ export function isGenerated(kernel: Kernel): boolean {
   return kernel.language !== 'extern';
 }
 
+/** `Triton`, or `Your Triton` for a kernel that the user wrote. */
+export function languageLabel({ language, is_users }: Kernel): string {
+  return is_users ? `Your ${LANGUAGE_LABELS[language]}` : LANGUAGE_LABELS[language];
+}
+
+/** Whether `%edit_kernel` can open it. The user's own kernel is in a cell or a file already. */
+export function isEditable(report: Report, { name, language, is_users }: Kernel): boolean {
+  const isCompilers = (language === 'triton' || language === 'cpp') && !is_users;
+  const isNamed = editCommand(name, report.number) !== undefined;
+  return isCompilers && isNamed && report.baseline !== 'original';
+}
+
 const ORDERS: Record<Order, (a: Kernel, b: Kernel) => number> = {
+  code: (a, b) => Number(isGenerated(b)) - Number(isGenerated(a)) || ORDERS.time(a, b),
   time: (a, b) => (b.time_s ?? 0) - (a.time_s ?? 0),
   launch: () => 0,
   calls: (a, b) => (b.calls ?? 0) - (a.calls ?? 0),

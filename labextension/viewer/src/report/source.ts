@@ -1,5 +1,5 @@
 /** The source that a report points into. */
-import type { Origin, Report, SourceFile, Variant } from '../generated/model';
+import type { Excerpt, Origin, Report, SourceFile, Variant } from '../generated/model';
 import type { SourceLocation } from '../host';
 
 export interface SourceLine {
@@ -29,10 +29,13 @@ export function locate(
   at: { file: string; line: number; code: string | null; cell_id?: string | null },
 ): SourceLocation {
   const file = fileOf(report, at.file);
+  const holdsLine = ({ first_line, text }: Excerpt) =>
+    at.line >= first_line && at.line < first_line + text.split('\n').length;
   return {
     file: at.file,
     line: at.line,
     code: at.code,
+    excerpt: file?.excerpts.find(holdsLine) ?? null,
     cellId: at.cell_id ?? file?.cell_id ?? null,
     executionCount: file?.execution_count ?? null,
     path: file?.path ?? null,

@@ -1,6 +1,6 @@
 import { partsOf } from '../format';
 import { LABELS } from '../generated/labels';
-import type { Report, SweepResult, Variant } from '../generated/model';
+import type { Accuracy, Report, SweepResult, Variant } from '../generated/model';
 
 export type Tone = 'good' | 'warning' | 'bad' | 'neutral';
 type Result = Pick<Variant, 'status' | 'verdict' | 'speedup' | 'speedup_interval'> &
@@ -10,6 +10,25 @@ export const STATUS_LABELS: Record<Variant['status'], string> = LABELS.status;
 
 export function checkLabel(passed: boolean | null): string {
   return LABELS.check[passed === null ? 'unchecked' : passed ? 'passed' : 'failed'];
+}
+
+/** An answer that `--max-error` let change does not match: it is within the limit. */
+export function accuracyLabel({ passed, traded_error }: Pick<Accuracy, 'passed' | 'traded_error'>) {
+  return passed && traded_error !== null ? 'within the limit' : checkLabel(passed);
+}
+
+/** What `Report.eager` times. */
+export function baselineName({ baseline, variants }: Report): string {
+  if (baseline === 'original') return LABELS.baseline.original;
+  // The debug backend has the baseline's name.
+  const isTaken = variants.some(({ label }) => label === 'eager');
+  return LABELS.baseline[isTaken ? 'beside_eager_backend' : 'eager'];
+}
+
+/** Short names for `Report.eager` and a variant, side by side. */
+export function sidesOf({ baseline }: Report, { backend }: Variant) {
+  if (baseline === 'original') return { before: LABELS.baseline.original, after: 'edit' };
+  return { before: LABELS.baseline.eager, after: backend === 'none' ? 'other' : 'compiled' };
 }
 
 /** Whether a result has a speed-up although its answer could not be checked. */
@@ -54,12 +73,4 @@ export function headlineOf(report: Report, variant: Variant | undefined = report
     isFirst && (report.kind === 'kernels' || report.sweep !== null || staysEager(report));
   const tone = !variant || (isOwn && counts(variant)) ? 'neutral' : toneOf(variant);
   return { answer: answer || (variant ? STATUS_LABELS[variant.status] : 'Report'), details, tone };
-}
-
-/** What to call a run in a list. */
-export function titleOf(report: Report): string {
-  const subject = report.name ?? report.step?.compiled.join(', ');
-  const number = report.number === null ? 'Run' : `Run ${report.number}`;
-  const title = subject ? `${number}: ${subject}` : number;
-  return report.kind === 'kernels' ? `${title} (kernels)` : title;
 }

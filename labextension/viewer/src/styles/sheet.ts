@@ -3,6 +3,7 @@ import charts from './charts.css';
 import code from './code.css';
 import report from './report.css';
 import theme from './theme.css';
+import timeline from './timeline.css';
 import workbench from './workbench.css';
 
 let sheet: CSSStyleSheet | undefined;
@@ -11,7 +12,7 @@ let sheet: CSSStyleSheet | undefined;
 export function styleSheet(): CSSStyleSheet {
   if (!sheet) {
     sheet = new CSSStyleSheet();
-    sheet.replaceSync([theme, base, report, charts, workbench, code].join('\n'));
+    sheet.replaceSync([theme, base, report, charts, timeline, workbench, code].join('\n'));
   }
   return sheet;
 }

@@ -3,7 +3,14 @@ import { useMemo, useState } from 'preact/hooks';
 import { CodeView } from '../code/code-view';
 import { Python } from '../code/python';
 import { dotted, percent, seconds, size } from '../format';
-import type { CudaGraphs, GraphBreak, Recompile, Report, Variant } from '../generated/model';
+import type {
+  CudaGraphs,
+  GraphBreak,
+  Kernel,
+  Recompile,
+  Report,
+  Variant,
+} from '../generated/model';
 import { stageDocument } from '../report/documents';
 import { isGenerated } from '../report/kernels';
 import { Select } from '../widgets/choices';
@@ -117,7 +124,9 @@ function Phases({ variant }: { variant: Variant }) {
 /** A large model's graphs are stored only on request, to keep its notebook small. */
 function AbsentStages({ report, variant }: Props) {
   const absent = GRAPH_STAGES.filter((name) => !variant.stages.some((each) => each.name === name));
-  if (absent.length === 0 || !variant.kernels.some(isGenerated)) return null;
+  const isCompilers = (kernel: Kernel) => isGenerated(kernel) && !kernel.is_users;
+  if (report.baseline === 'original') return null;
+  if (absent.length === 0 || !variant.kernels.some(isCompilers)) return null;
   const run = report.number === null ? '' : ` ${report.number}`;
   const command = variant === report.variants[0] ? `%show_kernels${run}` : '%%compile_bench';
   return (

@@ -1,54 +1,28 @@
 import { useMemo, useState } from 'preact/hooks';
 
-import { CodeView } from '../code/code-view';
 import { dotted, orDash, seconds, whole } from '../format';
 import type { Kernel, KernelChange, Report, Variant } from '../generated/model';
+import { variantTitle, type Baseline } from '../report/baselines';
 import { compareKernels } from '../report/diff';
-import { kernelDocument } from '../report/documents';
+import type { NamedRun } from '../report/runs';
 import { counts, STATUS_LABELS } from '../report/status';
 import { Select, Toggles } from '../widgets/choices';
 import { ListBox } from '../widgets/list-box';
+import { ChangedCode } from './changed-code';
 import { KernelName } from './kernels/row';
 
 type Change = KernelChange['change'];
 const CHANGES: Change[] = ['changed', 'added', 'gone', 'same'];
 
-export interface OtherRun {
-  label: string;
-  report: Report;
-}
-
-/** The kernels that a variant can be compared with. */
-export interface Baseline extends OtherRun {
-  variant: Variant;
-}
-
-/** This run's other variants, then those of the other runs. */
-export function baselinesFor(
-  report: Report,
-  own: Variant,
-  others: readonly OtherRun[],
-): Baseline[] {
-  if (own.kernels.length === 0) return [];
-  return [{ label: '', report }, ...others].flatMap((run) =>
-    run.report.variants
-      .filter((variant) => variant !== own && variant.kernels.length > 0)
-      .map((variant) => ({
-        report: run.report,
-        variant,
-        label: dotted(run.label, run.report.variants.length > 1 && variant.label),
-      })),
-  );
-}
-
 interface Props {
-  report: Report;
+  run: NamedRun;
   variant: Variant | undefined;
   baselines: Baseline[];
 }
 
 /** Kernels added, gone and changed since another run: the report's own diff, or one made here. */
-export function DiffView({ report, variant, baselines }: Props) {
+export function DiffView({ run, variant, baselines }: Props) {
+  const { report } = run;
   const [picked, setPicked] = useState<Variant | null>(null);
   const baseline =
     baselines.find((each) => each.variant === picked) ?? (report.diff ? undefined : baselines[0]);
@@ -96,7 +70,10 @@ export function DiffView({ report, variant, baselines }: Props) {
             onChange={setOnly}
           />
           <p class="muted">
-            Kernel time {total('before')} → {total('after')}
+            {dotted(
+              before && variant && stopsSince(before, variant),
+              `Kernel time ${total('before')} → ${total('after')}`,
+            )}
           </p>
           {warnings.map((text, i) => (
             <p key={i} class="warning">
@@ -116,7 +93,14 @@ export function DiffView({ report, variant, baselines }: Props) {
       </div>
       <div class="pane kernel-pane">
         {selected ? (
-          <ChangedCode change={selected} earlier={baseline?.report ?? report} later={report} />
+          <ChangedCode
+            change={selected}
+            earlier={baseline ?? { report, label: report.diff?.before ?? '' }}
+            later={{
+              report,
+              label: baseline ? variantTitle(run, variant) : (report.diff?.after ?? ''),
+            }}
+          />
         ) : (
           <p class="empty">No kernel is of this kind.</p>
         )}
@@ -151,22 +135,16 @@ function ChangeRow({ change: { change, before, after } }: { change: KernelChange
   );
 }
 
-function ChangedCode(props: { change: KernelChange; earlier: Report; later: Report }) {
-  const { change, earlier, later } = props;
-  const [before, after] = useMemo(
-    () => [
-      change.before && kernelDocument(earlier, change.before),
-      change.after && kernelDocument(later, change.after),
-    ],
-    [change, earlier, later],
-  );
-  const names = new Set([change.before?.name, change.after?.name].filter(Boolean));
-  return (
-    <CodeView
-      document={after ?? before}
-      before={change.change === 'changed' && after ? before : null}
-    >
-      <code class="muted clipped">{[...names].join(' → ')}</code>
-    </CodeView>
+/** What a rewrite of the model was for, beside its kernels. */
+function stopsSince(before: Variant, after: Variant): string {
+  const figures: [string, (variant: Variant) => number][] = [
+    ['Graph breaks', (variant) => variant.graph_breaks.length],
+    ['Recompiles', (variant) => variant.recompiles.length],
+    ['Graphs', (variant) => variant.graphs],
+  ];
+  return dotted(
+    ...figures.map(
+      ([name, read]) => read(before) !== read(after) && `${name} ${read(before)} → ${read(after)}`,
+    ),
   );
 }

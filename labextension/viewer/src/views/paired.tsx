@@ -1,6 +1,6 @@
-import { orDash, ratio, seconds } from '../format';
-import type { Variant } from '../generated/model';
-import { counts } from '../report/status';
+import { capitalized, orDash, ratio, seconds } from '../format';
+import type { Report, Variant } from '../generated/model';
+import { counts, sidesOf } from '../report/status';
 import { largest } from '../scale';
 import { Bar } from '../widgets/parts';
 import { Table, type Column } from '../widgets/table';
@@ -12,13 +12,16 @@ export interface Pair {
 
 interface Props<T> {
   label: string;
+  report: Report;
   variant: Variant;
   name: Column<T>;
   rows: readonly T[];
 }
 
 /** A table of times, eager beside compiled. */
-export function PairedTimes<T extends Pair>({ label, variant, name, rows }: Props<T>) {
+export function PairedTimes<T extends Pair>(props: Props<T>) {
+  const { label, report, variant, name, rows } = props;
+  const { before, after } = sidesOf(report, variant);
   const full = largest(rows.map((row) => largest([row.eager_s, row.compiled_s])));
   const columns: Column<T>[] = [
     name,
@@ -36,8 +39,16 @@ export function PairedTimes<T extends Pair>({ label, variant, name, rows }: Prop
         </>
       ),
     },
-    { title: 'Eager', kind: 'figure', cell: (row) => orDash(row.eager_s || null, seconds) },
-    { title: 'Compiled', kind: 'figure', cell: (row) => orDash(row.compiled_s || null, seconds) },
+    {
+      title: capitalized(before),
+      kind: 'figure',
+      cell: (row) => orDash(row.eager_s || null, seconds),
+    },
+    {
+      title: capitalized(after),
+      kind: 'figure',
+      cell: (row) => orDash(row.compiled_s || null, seconds),
+    },
   ];
   if (counts(variant)) columns.push({ title: 'Gain', kind: 'figure extra', cell: gain });
   return <Table label={label} columns={columns} rows={rows} />;

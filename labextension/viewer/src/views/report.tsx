@@ -1,44 +1,50 @@
 import { useState } from 'preact/hooks';
 
-import { useHost } from '../context';
+import { ReportContext, useHost } from '../context';
 import { whole } from '../format';
 import type { Report, Variant } from '../generated/model';
 import type { Place, Tab } from '../host';
+import { baselinesFor } from '../report/baselines';
 import { reportDocument } from '../report/documents';
 import type { Focus } from '../report/kernels';
-import { counts, headlineOf, STATUS_LABELS } from '../report/status';
+import { titleOf, type NamedRun } from '../report/runs';
 import { DownloadButton, IconButton } from '../widgets/buttons';
-import { Select, Tabs, type Choice } from '../widgets/choices';
-import { Boundary, Mark } from '../widgets/parts';
-import { Sentence } from '../widgets/sentence';
+import { Tabs, type Choice } from '../widgets/choices';
+import { Boundary } from '../widgets/parts';
 import { Compiler, hasCompilerDetails } from './compiler';
-import { baselinesFor, DiffView, type OtherRun } from './diff';
+import { DiffView } from './diff';
+import { Headline, PageTitle } from './headline';
 import { Kernels } from './kernels/kernels';
 import { Summary } from './summary/summary';
 import { hasProfile, Time } from './time';
 
 interface Props {
   report: Report;
+  /** What the list of runs calls it. */
+  title?: string | undefined;
+  isPage?: boolean;
+  /** A panel leads with code, since the summary stands under the cell. */
+  isPanel?: boolean;
   /** Where the view opens. */
   start?: Place;
   /** The runs that this one can be compared with. */
-  others?: readonly OtherRun[];
+  others?: readonly NamedRun[];
   onMove?: (place: Place) => void;
   onReveal?: (() => void) | undefined;
 }
 
 /** One report: its answer, and the tabs that explain it. */
-export function ReportView({ report, start = {}, others = [], onMove, onReveal }: Props) {
+export function ReportView(props: Props) {
+  const { report, title = titleOf(report), isPage, isPanel = false } = props;
+  const { start = {}, others = [], onMove, onReveal } = props;
   const { openInPanel } = useHost();
   const [place, setPlace] = useState(start);
   const [focus, setFocus] = useState<Focus | null>(null);
   const variant = report.variants[place.variant ?? 0] ?? report.variants[0];
   const baselines = variant ? baselinesFor(report, variant, others) : [];
   const tabs = tabsFor(report, variant, baselines.length > 0);
-  const wanted = [place.tab, report.diff && 'diff', report.kind === 'kernels' && 'kernels'];
+  const wanted = [place.tab, ...firstTabs(report, isPanel)];
   const tab = wanted.find((each): each is Tab => tabs.some((t) => t.value === each)) ?? 'summary';
-  const { answer, details, tone } = headlineOf(report, variant);
-  const [verdict = '', interval] = answer.split(/(\([\d.]+–[\d.]+\))$/);
 
   function move(next: Place) {
     setPlace(next);
@@ -55,75 +61,76 @@ export function ReportView({ report, start = {}, others = [], onMove, onReveal }
     setFocus(of);
     showTab('kernels');
   }
+  function showKernel(kernel: number) {
+    setFocus(null);
+    move({ ...place, tab: 'kernels', kernel });
+  }
 
   return (
-    <article class="report" aria-label="compile-magic report">
-      <header class="headline">
-        {tone !== 'neutral' && <Mark tone={tone} />}
-        <h2 class={tone}>
-          <Sentence text={verdict} />
-          {interval && <span class="interval">{interval}</span>}
-        </h2>
-        <div class="actions">
+    <ReportContext.Provider value={report}>
+      <article class={`report on-${tab}`} aria-label="compile-magic report">
+        {isPage && <PageTitle report={report} />}
+        <Headline report={report} variant={variant} onVariant={showVariant}>
           {onReveal && <IconButton icon="cell" label="Go to cell" labelled onClick={onReveal} />}
           {openInPanel && (
             <IconButton
               icon="panel"
               label="Open in panel"
               labelled
-              onClick={() => openInPanel(report, { ...place, tab })}
+              onClick={() =>
+                openInPanel(report, { ...place, tab: tab === 'summary' ? undefined : tab })
+              }
             />
           )}
           <DownloadButton label="Download the report" document={() => reportDocument(report)} />
-        </div>
-        {details.length > 0 && (
-          <p class="details">
-            {details.map((part, i) => (
-              <span key={i}>
-                <Sentence text={i < details.length - 1 ? `${part} · ` : part} />
-              </span>
-            ))}
-          </p>
-        )}
-        {variant && report.variants.length > 1 && (
-          <Select
-            label="Configuration"
-            choices={report.variants.map((each) => ({
-              value: each,
-              label: counts(each) ? each.label : `${each.label} (${STATUS_LABELS[each.status]})`,
-            }))}
-            value={variant}
-            onChange={showVariant}
-          />
-        )}
-      </header>
-      <Tabs label="Parts of the report" choices={tabs} value={tab} onChange={showTab}>
-        {tab === 'summary' ? (
-          <Boundary>
-            <Summary report={report} variant={variant} onVariant={showVariant} />
-          </Boundary>
-        ) : (
-          <Boundary key={place.variant}>
-            {tab === 'kernels' && variant && (
-              <Kernels
+        </Headline>
+        <Tabs label="Parts of the report" choices={tabs} value={tab} onChange={showTab}>
+          {tab === 'summary' ? (
+            <Boundary>
+              <Summary
                 report={report}
                 variant={variant}
-                chosen={variant.kernels[place.kernel ?? -1]}
-                onChoose={(kernel) => move({ ...place, kernel: variant.kernels.indexOf(kernel) })}
-                focus={focus}
-                onFocus={setFocus}
+                onVariant={showVariant}
+                onKernel={showKernel}
               />
-            )}
-            {tab === 'time' && variant && (
-              <Time report={report} variant={variant} onFocus={showKernels} />
-            )}
-            {tab === 'compiler' && variant && <Compiler report={report} variant={variant} />}
-            {tab === 'diff' && <DiffView report={report} variant={variant} baselines={baselines} />}
-          </Boundary>
-        )}
-      </Tabs>
-    </article>
+            </Boundary>
+          ) : (
+            <Boundary key={place.variant}>
+              {tab === 'kernels' && variant && (
+                <Kernels
+                  report={report}
+                  variant={variant}
+                  leadsWithCode={isPanel}
+                  chosen={variant.kernels[place.kernel ?? -1]}
+                  onChoose={(kernel) => move({ ...place, kernel: variant.kernels.indexOf(kernel) })}
+                  focus={focus}
+                  onFocus={setFocus}
+                />
+              )}
+              {tab === 'time' && variant && (
+                <Time
+                  report={report}
+                  variant={variant}
+                  onFocus={showKernels}
+                  onKernel={showKernel}
+                />
+              )}
+              {tab === 'compiler' && variant && <Compiler report={report} variant={variant} />}
+              {tab === 'diff' && (
+                <DiffView run={{ report, label: title }} variant={variant} baselines={baselines} />
+              )}
+            </Boundary>
+          )}
+        </Tabs>
+      </article>
+    </ReportContext.Provider>
   );
+}
+
+/** The tabs that a view would open on, if it has them. An edit's summary holds its diff. */
+function firstTabs({ baseline, diff, kind }: Report, isPanel: boolean): Tab[] {
+  if (baseline === 'original') return [];
+  return diff ? ['diff'] : isPanel || kind === 'kernels' ? ['kernels'] : [];
 }
 
 function tabsFor(report: Report, variant: Variant | undefined, canCompare: boolean): Choice<Tab>[] {
@@ -131,7 +138,8 @@ function tabsFor(report: Report, variant: Variant | undefined, canCompare: boole
   if (variant?.kernels.length) {
     tabs.push({ value: 'kernels', label: 'Kernels', badge: whole(variant.kernels.length) });
   }
-  if (variant && hasProfile(variant)) tabs.push({ value: 'time', label: 'Time' });
+  if (variant && hasProfile(variant) && report.baseline !== 'original')
+    tabs.push({ value: 'time', label: 'Time' });
   if (variant && hasCompilerDetails(variant)) {
     const stops = variant.graph_breaks.length + variant.recompiles.length;
     tabs.push({ value: 'compiler', label: 'Compiler', badge: stops ? whole(stops) : '' });

@@ -1,25 +1,16 @@
-import { Python } from '../code/python';
-import { dotted } from '../format';
+import { useMemo } from 'preact/hooks';
+
+import type { Report } from '../generated/model';
 import type { Place } from '../host';
 import { readReport } from '../report/read';
-import { headlineOf, titleOf } from '../report/status';
-import { CopyButton } from '../widgets/buttons';
+import { comparableRuns, distinctTitles, type Run } from '../report/runs';
+import { headlineOf } from '../report/status';
 import { Icon } from '../widgets/icon';
 import { ListBox } from '../widgets/list-box';
 import { Boundary, Mark, Notice } from '../widgets/parts';
 import { Sentence } from '../widgets/sentence';
-import type { OtherRun } from './diff';
+import { Snippet } from '../widgets/snippet';
 import { ReportView } from './report';
-
-/** One output of a notebook that holds a report. */
-export interface Run {
-  /** Unique in the list, and stable while the output lives. A rerun's output gets a new key. */
-  key: string;
-  /** Untrusted. Pass the same object while it is unchanged, and it is validated only once. */
-  data: unknown;
-  /** Where it is, such as `In [3]`. */
-  cell: string;
-}
 
 interface Props {
   runs: readonly Run[];
@@ -35,20 +26,23 @@ interface Props {
 
 /** A notebook's runs, and one of them in full. */
 export function Runs({ runs, chosen, start, visit, onChoose, onMove, onReveal }: Props) {
+  const titles = useMemo(() => distinctTitles(runs), [runs]);
   if (!chosen) return <HowToStart />;
   const { report, error } = readReport(chosen.data);
   return (
     <div class="runs">
       <ListBox label="Runs" items={runs} rowHeight={44} selected={chosen} onSelect={onChoose}>
-        {(run) => <RunRow run={run} />}
+        {(run) => <RunRow run={run} titles={titles} />}
       </ListBox>
       <div class="run">
         <Boundary key={visit}>
           {report ? (
             <ReportView
               report={report}
+              title={titles.get(report)}
+              isPanel
               start={start}
-              others={nearestFirst(runs, chosen)}
+              others={comparableRuns(runs, chosen)}
               onMove={onMove}
               onReveal={onReveal && (() => onReveal(chosen))}
             />
@@ -63,24 +57,16 @@ export function Runs({ runs, chosen, start, visit, onChoose, onMove, onReveal }:
   );
 }
 
-/** The other readable runs: those above, nearest first, then those below. */
-function nearestFirst(runs: readonly Run[], chosen: Run): OtherRun[] {
-  const at = runs.indexOf(chosen);
-  return [...runs.slice(0, at).reverse(), ...runs.slice(at + 1)].flatMap(({ data, cell }) => {
-    const { report } = readReport(data);
-    return report ? { report, label: dotted(titleOf(report), cell) } : [];
-  });
-}
-
-function RunRow({ run }: { run: Run }) {
+function RunRow({ run, titles }: { run: Run; titles: Map<Report, string> }) {
   const { report, error } = readReport(run.data);
   const { answer, tone } = report ? headlineOf(report) : { answer: error, tone: 'bad' as const };
+  const title = report ? titles.get(report) : 'Unreadable report';
   return (
-    <div class="run-row">
+    <div class={run.replacedBy ? 'run-row replaced' : 'run-row'}>
       <Mark tone={tone} />
       <div class="two-lines">
-        <strong>{report ? titleOf(report) : 'Unreadable report'}</strong>
-        <code class="figure muted">{run.cell}</code>
+        <strong title={title}>{title}</strong>
+        <code class="figure muted">{run.replacedBy ? 'earlier' : run.cell}</code>
         <span class="muted">
           <Sentence text={answer} />
         </span>
@@ -98,12 +84,7 @@ function HowToStart() {
       <h2>No runs in this notebook yet</h2>
       <p>Load the magics, then put one above the cell that calls your model:</p>
       {FIRST_CELLS.map((cell, i) => (
-        <div key={cell} class="snippet">
-          <pre>
-            <Python text={cell} />
-          </pre>
-          <CopyButton label={`Copy cell ${i + 1}`} text={cell} />
-        </div>
+        <Snippet key={cell} label={`cell ${i + 1}`} text={cell} />
       ))}
       <p class="muted">
         If you call <code>torch.compile</code> yourself, <code>%show_kernels</code> shows what it

@@ -2,12 +2,13 @@ import { Python } from '../code/python';
 import { count, dotted, orDash, percent, seconds } from '../format';
 import type { ModuleTime, Report, Timing, Variant } from '../generated/model';
 import type { Focus } from '../report/kernels';
-import { counts, STATUS_LABELS, toneOf } from '../report/status';
+import { baselineName, counts, STATUS_LABELS, toneOf } from '../report/status';
 import { extent, largest } from '../scale';
 import { Bar, Notice, Section } from '../widgets/parts';
 import { SourceLink } from '../widgets/source-link';
 import { Table } from '../widgets/table';
 import { PairedTimes } from './paired';
+import { StepTimeline } from './timeline/timeline';
 
 const ESTIMATE = "A fused kernel's time is shared out among its parts: an estimate.";
 
@@ -15,10 +16,12 @@ interface Props {
   report: Report;
   variant: Variant;
   onFocus: (focus: Focus) => void;
+  onKernel: (index: number) => void;
 }
 
-export function hasProfile({ split, by_line, by_module, kernels }: Variant): boolean {
+export function hasProfile({ split, by_line, by_module, kernels, timeline }: Variant): boolean {
   return (
+    timeline !== null ||
     split?.kernel_s != null ||
     by_line.length + by_module.length > 0 ||
     kernels.some((kernel) => kernel.time_s !== null)
@@ -26,7 +29,7 @@ export function hasProfile({ split, by_line, by_module, kernels }: Variant): boo
 }
 
 /** Where a step's time goes, eager beside compiled. */
-export function Time({ report, variant, onFocus }: Props) {
+export function Time({ report, variant, onFocus, onKernel }: Props) {
   const slowest = (row: { eager_s: number; compiled_s: number }) =>
     Math.max(row.eager_s, row.compiled_s);
   return (
@@ -36,11 +39,13 @@ export function Time({ report, variant, onFocus }: Props) {
           These times are no speed-up: {STATUS_LABELS[variant.status]}.
         </Notice>
       )}
-      {variant.split?.kernel_s != null && <Split eager={report.eager} variant={variant} />}
+      <StepTimeline report={report} variant={variant} onKernel={onKernel} />
+      {variant.split?.kernel_s != null && <Split report={report} variant={variant} />}
       {variant.by_line.length > 0 && (
         <Section title="By line" hint={ESTIMATE}>
           <PairedTimes
             label="Time by line"
+            report={report}
             variant={variant}
             rows={variant.by_line.toSorted((a, b) => slowest(b) - slowest(a))}
             name={{
@@ -68,6 +73,7 @@ export function Time({ report, variant, onFocus }: Props) {
         <Section title="By module" hint="Each with its children, shared out in the same way.">
           <PairedTimes
             label="Time by module"
+            report={report}
             variant={variant}
             rows={asTree(variant.by_module)}
             name={{
@@ -93,11 +99,12 @@ export function Time({ report, variant, onFocus }: Props) {
   );
 }
 
-function Split({ eager, variant }: { eager: Timing | null; variant: Variant }) {
+function Split({ report, variant }: { report: Report; variant: Variant }) {
+  const { eager } = report;
   const total = ({ split }: Timing) => (split?.kernel_s ?? 0) + (split?.other_s ?? 0);
   const full = largest([eager && total(eager), total(variant)]);
   const rows = [
-    ['eager', 'eager', eager?.split],
+    [baselineName(report), 'eager', eager?.split],
     [variant.label, counts(variant) ? 'compiled' : 'void', variant.split],
   ] as const;
   return (

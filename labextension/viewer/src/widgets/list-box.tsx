@@ -32,7 +32,8 @@ export function ListBox<T>(props: Props<T>) {
     const reveal = () => {
       const above = target * rowHeight - element.scrollTop;
       const below = above + rowHeight - element.clientHeight;
-      if (target >= 0 && (above < 0 || below > 0)) {
+      // A list that is not laid out yet would scroll past the row.
+      if (target >= 0 && element.clientHeight >= rowHeight && (above < 0 || below > 0)) {
         const isNear = above >= -rowHeight && below <= rowHeight;
         element.scrollTop += isNear ? (above < 0 ? above : below) : (above + below) / 2;
       }

@@ -1,4 +1,10 @@
-/** A sentence from the report. What stands in backticks is set as code; nothing else is markup. */
+import { useContext } from 'preact/hooks';
+
+import { ReportContext } from '../context';
+import { withPlaces } from '../report/places';
+import { SourceLink } from './source-link';
+
+/** A sentence from the report. Backticks set code and a place is a link; nothing else is markup. */
 export function Sentence({ text }: { text: string }) {
   const parts = text.split(/`([^`\n]+)`/);
   return (
@@ -9,8 +15,20 @@ export function Sentence({ text }: { text: string }) {
             {part}
           </code>
         ) : (
-          part
+          <Words key={i} text={part} />
         ),
+      )}
+    </>
+  );
+}
+
+function Words({ text }: { text: string }) {
+  const report = useContext(ReportContext);
+  if (!report) return <>{text}</>;
+  return (
+    <>
+      {withPlaces(report, text).map((piece, i) =>
+        typeof piece === 'string' ? piece : <SourceLink key={i} report={report} at={piece} />,
       )}
     </>
   );

@@ -14,10 +14,12 @@ interface Props<T> {
   /** The first one names the row, and takes the spare width. */
   columns: readonly Column<T>[];
   rows: readonly T[];
+  /** How many rows show at first. */
+  few?: number;
 }
 
-export function Table<T>({ label, columns, rows }: Props<T>) {
-  const [shown, more] = useFirst(rows, 15);
+export function Table<T>({ label, columns, rows, few = 15 }: Props<T>) {
+  const [shown, more] = useFirst(rows, few);
   return (
     <>
       <table aria-label={label}>

@@ -1,11 +1,12 @@
 import type { ComponentChildren } from 'preact';
-import { useMemo, useState } from 'preact/hooks';
+import { useLayoutEffect, useMemo, useState } from 'preact/hooks';
 
 import { CodeView } from '../../code/code-view';
+import { useHost } from '../../context';
 import { count, dotted, percent, seconds, size } from '../../format';
 import type { Fusion, Kernel, LaunchInfo, Report, Traffic } from '../../generated/model';
 import { kernelDocument, stageDocument } from '../../report/documents';
-import { isGenerated, LANGUAGE_LABELS } from '../../report/kernels';
+import { isEditable, isGenerated, languageLabel } from '../../report/kernels';
 import { Select } from '../../widgets/choices';
 import { Bar } from '../../widgets/parts';
 import { SourceLink } from '../../widgets/source-link';
@@ -20,6 +21,10 @@ interface Props {
 
 /** What a kernel costs, what it replaced, and its code at each stage. */
 export function KernelDetail({ report, kernel }: Props) {
+  const { editKernel, canEditKernel } = useHost();
+  const [isLive, setLive] = useState(false);
+  useLayoutEffect(() => canEditKernel?.(report, setLive), [canEditKernel, report]);
+  const edit = isLive && isEditable(report, kernel) ? editKernel : undefined;
   // Kept by name, so that a reader of PTX stays in PTX from one kernel to the next.
   const [stageName, setStageName] = useState<string | null>(null);
   const stage = kernel.stages.find((each) => each.name === stageName);
@@ -28,7 +33,7 @@ export function KernelDetail({ report, kernel }: Props) {
     [report, kernel, stage],
   );
   const { time_s, share, calls, fusion } = kernel;
-  const own = isGenerated(kernel) ? LANGUAGE_LABELS[kernel.language] : 'Library call';
+  const own = isGenerated(kernel) ? languageLabel(kernel) : 'Library call';
 
   return (
     <>
@@ -49,7 +54,7 @@ export function KernelDetail({ report, kernel }: Props) {
           <Details report={report} kernel={kernel} />
         </details>
       </div>
-      <CodeView document={document}>
+      <CodeView document={document} onEdit={edit && (() => edit(report, kernel.name))}>
         {kernel.stages.length === 0 ? (
           <h3>{own}</h3>
         ) : (

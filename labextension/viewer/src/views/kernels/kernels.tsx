@@ -19,6 +19,7 @@ import { KernelRow } from './row';
 import { SourcePane } from './source';
 
 const ORDERS: Choice<Order>[] = [
+  { value: 'code', label: 'Code first' },
   { value: 'time', label: 'By time' },
   { value: 'launch', label: 'By launch' },
   { value: 'calls', label: 'By calls' },
@@ -36,6 +37,8 @@ const PHASES: Choice<Filter['phase']>[] = [
 interface Props {
   report: Report;
   variant: Variant;
+  /** List the kernels that have code before the library calls, so that the slowest is on top. */
+  leadsWithCode: boolean;
   chosen: Kernel | undefined;
   onChoose: (kernel: Kernel) => void;
   focus: Focus | null;
@@ -43,7 +46,8 @@ interface Props {
 }
 
 /** The kernel list, the source and the chosen kernel. A line lists its kernels; a kernel lights its lines. */
-export function Kernels({ report, variant, chosen, onChoose, focus, onFocus }: Props) {
+export function Kernels(props: Props) {
+  const { report, variant, leadsWithCode, chosen, onChoose, focus, onFocus } = props;
   const { kernels } = variant;
   const slowest = useMemo(() => largest(kernels.map((kernel) => kernel.time_s)), [kernels]);
   const trains = useMemo(() => kernels.some((kernel) => kernel.phase === 'backward'), [kernels]);
@@ -51,7 +55,9 @@ export function Kernels({ report, variant, chosen, onChoose, focus, onFocus }: P
   const [query, setQuery] = useState('');
   const [kind, setKind] = useState<Filter['kind']>(null);
   const [phase, setPhase] = useState<Filter['phase']>(null);
-  const [order, setOrder] = useState<Order>(slowest > 0 ? 'time' : 'launch');
+  const [order, setOrder] = useState<Order>(
+    leadsWithCode ? 'code' : slowest > 0 ? 'time' : 'launch',
+  );
 
   const shown = useMemo(
     () => listKernels(kernels, { query, kind, phase, focus }, order),
@@ -93,6 +99,13 @@ export function Kernels({ report, variant, chosen, onChoose, focus, onFocus }: P
           {(kernel) => <KernelRow kernel={kernel} slowest={slowest} />}
         </ListBox>
       </div>
+      <div class="pane kernel-pane">
+        {selected ? (
+          <KernelDetail report={report} kernel={selected} />
+        ) : (
+          <p class="empty">No kernel matches.</p>
+        )}
+      </div>
       {source.length > 0 && (
         <SourcePane
           report={report}
@@ -102,13 +115,6 @@ export function Kernels({ report, variant, chosen, onChoose, focus, onFocus }: P
           onFocus={onFocus}
         />
       )}
-      <div class="pane kernel-pane">
-        {selected ? (
-          <KernelDetail report={report} kernel={selected} />
-        ) : (
-          <p class="empty">No kernel matches.</p>
-        )}
-      </div>
     </div>
   );
 }

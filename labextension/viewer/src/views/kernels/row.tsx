@@ -1,9 +1,9 @@
 import { count, dotted, percent, seconds } from '../../format';
 import type { Kernel } from '../../generated/model';
-import { isGenerated, LANGUAGE_LABELS } from '../../report/kernels';
+import { isGenerated, languageLabel } from '../../report/kernels';
 import { extent } from '../../scale';
 
-const PREFIX = /^(?:(?:triton_[a-z]+|cpp)_fused_|extern_kernels\.|torch\.ops\.|aten\.)/;
+const PREFIX = /^(?:(?:triton_[a-z]+|cpp|mps)_fused_|extern_kernels\.|torch\.ops\.|aten\.)/;
 
 /** Inductor's prefix is dimmed, and its number stays in view when the name is cut short. */
 export function KernelName({ name }: { name: string }) {
@@ -25,15 +25,13 @@ function caller({ origins }: Kernel): string | undefined {
 }
 
 export function KernelRow({ kernel, slowest }: { kernel: Kernel; slowest: number }) {
-  const { name, language, phase, calls, time_s, share, shapes } = kernel;
+  const { name, phase, calls, time_s, share, shapes } = kernel;
   return (
     <div class="two-lines">
       <KernelName name={name} />
       <span class="figure">{time_s !== null && seconds(time_s)}</span>
       <span class="muted">
-        <span class={isGenerated(kernel) ? 'generated' : undefined}>
-          {LANGUAGE_LABELS[language]}
-        </span>
+        <span class={isGenerated(kernel) ? 'generated' : undefined}>{languageLabel(kernel)}</span>
         {dotted(
           ' ',
           phase === 'backward' && phase,

@@ -1,10 +1,10 @@
 import { count, dotted, orDash, scientific } from '../../format';
 import type { Accuracy, OutputCheck } from '../../generated/model';
-import { checkLabel } from '../../report/status';
+import { accuracyLabel } from '../../report/status';
 import { Sentence } from '../../widgets/sentence';
 import { Table, type Column } from '../../widgets/table';
 
-const COLUMNS: Column<OutputCheck>[] = [
+const columnsOf = ({ traded_error }: Accuracy): Column<OutputCheck>[] => [
   {
     title: 'Tensor',
     cell: ({ name, dtype, shape, reason }) => (
@@ -25,25 +25,26 @@ const COLUMNS: Column<OutputCheck>[] = [
     kind: 'figure',
     cell: ({ passed }) => (
       <span class={passed === null ? undefined : passed ? 'good' : 'bad'}>
-        {checkLabel(passed)}
+        {accuracyLabel({ passed, traded_error })}
       </span>
     ),
   },
 ];
 
-export function AccuracyDetails({ accuracy }: { accuracy: Accuracy }) {
+export function AccuracyDetails({ title, accuracy }: { title: string; accuracy: Accuracy }) {
   const rank = ({ passed }: OutputCheck) => (passed === null ? 1 : passed ? 2 : 0);
   const outputs = accuracy.outputs.toSorted((a, b) => rank(a) - rank(b));
   return (
     <details open={accuracy.passed !== true}>
       <summary>
-        Accuracy check{' '}
-        {outputs.length > 0 && <span class="muted">{count(outputs.length, 'tensor')}</span>}
+        {title} {outputs.length > 0 && <span class="muted">{count(outputs.length, 'tensor')}</span>}
       </summary>
       <p class="muted">
         <Sentence text={accuracy.reason} />
       </p>
-      {outputs.length > 0 && <Table label="Accuracy" columns={COLUMNS} rows={outputs} />}
+      {outputs.length > 0 && (
+        <Table label="Accuracy" columns={columnsOf(accuracy)} rows={outputs} />
+      )}
     </details>
   );
 }

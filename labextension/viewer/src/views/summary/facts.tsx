@@ -1,7 +1,16 @@
-import { count, dotted, scientific, seconds, size, threeDigits, whole } from '../../format';
+import {
+  count,
+  dotted,
+  errorShare,
+  scientific,
+  seconds,
+  size,
+  threeDigits,
+  whole,
+} from '../../format';
 import { LABELS } from '../../generated/labels';
-import type { Timing, Variant } from '../../generated/model';
-import { checkLabel, counts, type Tone } from '../../report/status';
+import type { Report, Timing, Variant } from '../../generated/model';
+import { accuracyLabel, counts, sidesOf, type Tone } from '../../report/status';
 
 interface Fact {
   label: string;
@@ -11,9 +20,9 @@ interface Fact {
 }
 
 /** What else decides whether to compile. A figure that was not measured has no tile. */
-export function Facts({ eager, variant }: { eager: Timing | null; variant: Variant }) {
+export function Facts({ report, variant }: { report: Report; variant: Variant }) {
   const facts = [...costs(variant), ...soundness(variant)];
-  if (counts(variant)) facts.push(...gains(eager, variant));
+  if (counts(variant)) facts.push(...gains(report, variant));
   if (facts.length === 0) return null;
   return (
     <dl class="facts">
@@ -41,11 +50,14 @@ function* costs(variant: Variant): Iterable<Fact> {
 
 function* soundness({ accuracy, graphs, graph_breaks, recompiles }: Variant): Iterable<Fact> {
   if (accuracy) {
-    const { passed, max_abs_error } = accuracy;
+    const { passed, max_abs_error, traded_error } = accuracy;
     yield {
       label: 'Answer',
-      value: checkLabel(passed),
-      detail: max_abs_error !== null && `max error ${scientific(max_abs_error)}`,
+      value: accuracyLabel(accuracy),
+      detail:
+        traded_error !== null
+          ? `error ${errorShare(traded_error)}`
+          : max_abs_error !== null && `max error ${scientific(max_abs_error)}`,
       tone: passed === null ? 'warning' : passed ? 'good' : 'bad',
     };
   }
@@ -63,7 +75,9 @@ function* soundness({ accuracy, graphs, graph_breaks, recompiles }: Variant): It
   }
 }
 
-function* gains(eager: Timing | null, variant: Variant): Iterable<Fact> {
+function* gains(report: Report, variant: Variant): Iterable<Fact> {
+  const { eager } = report;
+  const name = sidesOf(report, variant).before;
   const figures = [
     [LABELS.figure.tokens, (timing) => timing.tokens_per_s, threeDigits],
     [LABELS.figure.launches, (timing) => timing.split?.launches, whole],
@@ -72,7 +86,7 @@ function* gains(eager: Timing | null, variant: Variant): Iterable<Fact> {
   for (const [label, read, format] of figures) {
     const [before, after] = [eager && read(eager), read(variant)];
     if (after != null) {
-      yield { label, value: format(after), detail: before != null && `eager ${format(before)}` };
+      yield { label, value: format(after), detail: before != null && `${name} ${format(before)}` };
     }
   }
 }

@@ -1,9 +1,9 @@
 import { Python } from '../../code/python';
 import type { Fault, Report } from '../../generated/model';
 import { linesAround } from '../../report/source';
-import { CopyButton } from '../../widgets/buttons';
 import { Section } from '../../widgets/parts';
 import { Sentence } from '../../widgets/sentence';
+import { Snippet } from '../../widgets/snippet';
 import { SourceLink } from '../../widgets/source-link';
 
 /** What `--locate` found: the place in its source, the way round, and the reproducer. */
@@ -24,24 +24,13 @@ export function Located({ report, fault }: { report: Report; fault: Fault }) {
           ))}
         </div>
       ))}
-      {fault.workaround && <Script label="the way round" text={fault.workaround} />}
+      {fault.workaround && <Snippet label="the way round" text={fault.workaround} />}
       {fault.reproducer && (
         <details>
           <summary>Reproducer</summary>
-          <Script label="the reproducer" text={fault.reproducer} />
+          <Snippet label="the reproducer" text={fault.reproducer} />
         </details>
       )}
     </Section>
-  );
-}
-
-function Script({ label, text }: { label: string; text: string }) {
-  return (
-    <div class="snippet" role="group" aria-label={`Code of ${label}`}>
-      <pre>
-        <Python text={text} />
-      </pre>
-      <CopyButton label={`Copy ${label}`} text={text} />
-    </div>
   );
 }

@@ -1,9 +1,10 @@
-import type { Timing, Variant } from '../../generated/model';
+import type { Report, Variant } from '../../generated/model';
 import { largest } from '../../scale';
 import { Section } from '../../widgets/parts';
 import { PairedTimes } from '../paired';
 
-export function Ranks({ eager, variant }: { eager: Timing | null; variant: Variant }) {
+export function Ranks({ report, variant }: { report: Report; variant: Variant }) {
+  const { eager } = report;
   if (variant.ranks.length === 0) return null;
   const baselines = new Map(eager?.ranks.map((each) => [each.rank, each.median_s]));
   const slowest = largest(variant.ranks.map((each) => each.median_s));
@@ -17,6 +18,7 @@ export function Ranks({ eager, variant }: { eager: Timing | null; variant: Varia
     <Section title="Ranks" hint="The headline is the slowest rank's, round by round.">
       <PairedTimes
         label="Ranks"
+        report={report}
         variant={variant}
         name={{
           title: 'Rank',

@@ -1,12 +1,14 @@
-import { Python } from '../../code/python';
 import { count, dotted } from '../../format';
 import type { Environment, Finding, Note, Report, Variant } from '../../generated/model';
 import { counts, staysEager, toneOf } from '../../report/status';
-import { CopyButton } from '../../widgets/buttons';
 import { Icon } from '../../widgets/icon';
 import { Notice, useFirst } from '../../widgets/parts';
 import { Sentence } from '../../widgets/sentence';
+import { Snippet } from '../../widgets/snippet';
+import { StepTimeline } from '../timeline/timeline';
 import { AccuracyDetails } from './accuracy';
+import { KernelEdit } from './edit';
+import { Exported } from './export';
 import { Facts } from './facts';
 import { Located } from './fault';
 import { Ranks } from './ranks';
@@ -19,9 +21,11 @@ interface Props {
   report: Report;
   variant: Variant | undefined;
   onVariant: (variant: Variant) => void;
+  onKernel: (index: number) => void;
 }
 
-export function Summary({ report, variant, onVariant }: Props) {
+export function Summary({ report, variant, onVariant, onKernel }: Props) {
+  const edit = report.diff?.changes[0];
   const notes = [...report.notes, ...(variant?.notes ?? [])];
   return (
     <div class="page">
@@ -39,19 +43,29 @@ export function Summary({ report, variant, onVariant }: Props) {
       {variant?.fault && <Located report={report} fault={variant.fault} />}
       {report.sweep && <SweepChart sweep={report.sweep} report={report} />}
       <TimingChart report={report} chosen={variant} onChoose={onVariant} />
-      {variant && <Facts eager={report.eager} variant={variant} />}
+      {report.baseline === 'original' && edit && <KernelEdit report={report} change={edit} />}
+      {variant && <Facts report={report} variant={variant} />}
       {variant?.snippet && counts(variant) && !staysEager(report) && (
-        <div class="snippet" role="group" aria-label="The code to paste">
-          <pre>
-            <Python text={variant.snippet} />
-          </pre>
-          <CopyButton label="Copy the code to paste" text={variant.snippet} />
+        <div>
+          <Snippet label="the code to paste" text={variant.snippet} />
+          {variant.holds_for && (
+            <small class="caption">
+              <Sentence text={variant.holds_for} />
+            </small>
+          )}
         </div>
       )}
-      {variant && <Training eager={report.eager} variant={variant} />}
-      {variant && <Ranks eager={report.eager} variant={variant} />}
-      {report.tuning && <Trials tuning={report.tuning} />}
-      {variant?.accuracy && <AccuracyDetails key={variant.label} accuracy={variant.accuracy} />}
+      {report.export && <Exported report={report} result={report.export} />}
+      {report.tuning && <Trials report={report} tuning={report.tuning} />}
+      {variant && <StepTimeline report={report} variant={variant} onKernel={onKernel} />}
+      {variant && <Training report={report} variant={variant} />}
+      {variant && <Ranks report={report} variant={variant} />}
+      {variant?.accuracy && (
+        <AccuracyDetails key={variant.label} title="Accuracy check" accuracy={variant.accuracy} />
+      )}
+      {report.as_typed?.accuracy?.passed === false && (
+        <AccuracyDetails title="Check of the cell as typed" accuracy={report.as_typed.accuracy} />
+      )}
       <footer>
         <Notes notes={notes.filter((note) => note.level === 'info')} />
         {report.step?.description && (

@@ -1,41 +1,51 @@
 import { scaleLinear, scalePoint } from 'd3-scale';
 
-import { count, dotted, orDash, ratio, seconds } from '../../format';
+import { capitalized, dotted, orDash, ratio, seconds, whole } from '../../format';
 import { LABELS } from '../../generated/labels';
 import type { Report, Sweep, SweepPoint, SweepResult } from '../../generated/model';
-import { intervalOf, isUnchecked, speedupOf, STATUS_LABELS, toneOf } from '../../report/status';
+import {
+  counts,
+  intervalOf,
+  isUnchecked,
+  speedupOf,
+  STATUS_LABELS,
+  toneOf,
+} from '../../report/status';
 import { largest } from '../../scale';
 import { Section } from '../../widgets/parts';
+import { Sentence } from '../../widgets/sentence';
 import { Table, type Column } from '../../widgets/table';
 
 const HEIGHT = 190;
 const SERIES_STYLES = 5;
 const MOST_X_LABELS = 8;
 
+interface Row {
+  point: SweepPoint;
+  result?: SweepResult;
+}
+
 /** Speed-up against the swept variable. Above the line at 1×, compiling pays. */
 export function SweepChart({ sweep, report }: { sweep: Sweep; report: Report }) {
   const baseline = LABELS.baseline[report.baseline];
   const labels = [...new Set(sweep.points.flatMap((p) => p.results.map((each) => each.label)))];
-  const columns: Column<SweepPoint>[] = [
+  const rows = sweep.points.flatMap((point): Row[] =>
+    point.results.length > 0 ? point.results.map((result) => ({ point, result })) : [{ point }],
+  );
+  const columns: Column<Row>[] = [
+    { title: sweep.name, cell: (row) => <Point row={row} isNamed={labels.length > 1} /> },
     {
-      title: sweep.name,
-      cell: ({ value, error }) => (
-        <>
-          {String(value)}
-          {error && <small class="bad">{error}</small>}
-        </>
-      ),
+      title: capitalized(baseline),
+      kind: 'figure extra',
+      cell: ({ point }) => orDash(point.as_typed_median_s ?? point.eager_median_s, seconds),
     },
+    { title: 'Time', kind: 'figure', cell: ({ result }) => orDash(result?.median_s, seconds) },
+    { title: 'Speed-up', kind: 'figure', cell: ({ result }) => <Result result={result} /> },
     {
-      title: baseline.replace(/^./, (first) => first.toUpperCase()),
-      kind: 'figure',
-      cell: (point) => orDash(point.as_typed_median_s ?? point.eager_median_s, seconds),
+      title: 'Compiles',
+      kind: 'figure extra',
+      cell: ({ result }) => orDash(result?.compiles, whole),
     },
-    ...labels.map((label): Column<SweepPoint> => ({
-      title: label,
-      kind: 'figure',
-      cell: (point) => <Result result={resultOf(point, label)} />,
-    })),
   ];
   return (
     <Section
@@ -52,10 +62,14 @@ export function SweepChart({ sweep, report }: { sweep: Sweep; report: Report }) 
             {label}
           </li>
         ))}
+        {sweep.points.some(hasFailed) && <li class="bad">✕ {STATUS_LABELS.failed}</li>}
       </ul>
-      <div class="scrolls" tabIndex={0}>
-        <Table label="Sweep" columns={columns} rows={sweep.points} />
-      </div>
+      <Table
+        label="Sweep"
+        columns={columns}
+        rows={rows}
+        few={Math.max(15, rows.findLastIndex(({ point }) => hasFailed(point)) + 1)}
+      />
     </Section>
   );
 }
@@ -64,22 +78,34 @@ function resultOf(point: SweepPoint, label: string): SweepResult | undefined {
   return point.results.find((result) => result.label === label);
 }
 
+function hasFailed({ error, results }: SweepPoint): boolean {
+  return error !== null || results.length === 0 || !results.every(counts);
+}
+
+function Point({ row: { point, result }, isNamed }: { row: Row; isNamed: boolean }) {
+  const failure = point.error ?? (result && !counts(result) && result.summary);
+  return (
+    <>
+      {String(point.value)} {isNamed && <span class="muted">{result?.label}</span>}
+      {failure && (
+        <small class="bad">
+          <Sentence text={failure} />
+        </small>
+      )}
+    </>
+  );
+}
+
 function Result({ result }: { result: SweepResult | undefined }) {
-  if (!result) return <>–</>;
+  if (!result) return <strong class="bad">{STATUS_LABELS.failed}</strong>;
   const speedup = speedupOf(result);
   return (
     <span title={result.summary}>
       <strong class={toneOf(result)}>
         {speedup === null ? STATUS_LABELS[result.status] : ratio(speedup)}
       </strong>
-      <small>
-        {dotted(
-          result.verdict === 'inconclusive' && 'inconclusive',
-          isUnchecked(result) && LABELS.check.unchecked,
-          result.median_s !== null && seconds(result.median_s),
-          result.compiles !== null && count(result.compiles, 'compile'),
-        )}
-      </small>
+      {result.verdict === 'inconclusive' && <small>inconclusive</small>}
+      {isUnchecked(result) && <small>{LABELS.check.unchecked}</small>}
     </span>
   );
 }
@@ -118,6 +144,14 @@ function Plot({ sweep: { name, points }, labels, baseline }: PlotProps) {
           i % every === 0 && (
             <text key={i} x={x(i)} y={HEIGHT - 6} text-anchor="middle">
               {String(point.value)}
+            </text>
+          ),
+      )}
+      {points.map(
+        (point, i) =>
+          hasFailed(point) && (
+            <text key={i} class="failed" x={x(i)} y={y(0) - 4} text-anchor="middle">
+              ✕<title>{`Failed at ${name}=${String(point.value)}`}</title>
             </text>
           ),
       )}

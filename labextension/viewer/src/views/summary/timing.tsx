@@ -1,9 +1,16 @@
 import { scaleLinear } from 'd3-scale';
 
-import { count, orDash, ratio, seconds } from '../../format';
+import { count, errorShare, orDash, ratio, seconds } from '../../format';
 import { LABELS } from '../../generated/labels';
 import type { Report, Timing, Variant } from '../../generated/model';
-import { counts, intervalOf, speedupOf, STATUS_LABELS, toneOf } from '../../report/status';
+import {
+  baselineName,
+  counts,
+  intervalOf,
+  speedupOf,
+  STATUS_LABELS,
+  toneOf,
+} from '../../report/status';
 import { extent, largest } from '../../scale';
 
 const MOST_DOTS = 120;
@@ -26,19 +33,20 @@ export function TimingChart({ report, chosen, onChoose }: Props) {
   });
   const axis = scaleLinear([0, largest(ends)], [0, 1]).nice(4);
   const full = axis.domain()[1] ?? 0;
-  // The debug backend has the baseline's name.
-  const isTaken = variants.some(({ label }) => label === 'eager');
-  const baseline = LABELS.baseline[isTaken ? 'beside_eager_backend' : 'eager'];
   const isTypedWrong = typed?.accuracy?.passed === false;
 
   return (
-    <div class="timing" role="table" aria-label="Time per step">
+    <div
+      class="timing"
+      role="table"
+      aria-label={report.baseline === 'original' ? 'Time per call' : 'Time per step'}
+    >
       {eager && (
         <div role="row">
-          <span role="rowheader">{baseline}</span>
+          <span role="rowheader">{baselineName(report)}</span>
           <Samples timing={eager} full={full} kind="eager" />
           <span role="cell" class="gain muted">
-            {report.baseline === 'eager' && 'baseline'}
+            {report.baseline !== 'as_typed' && 'baseline'}
           </span>
         </div>
       )}
@@ -126,6 +134,9 @@ function Gain({ variant }: { variant: Variant }) {
         </span>
       )}
       {speedup !== null && variant.verdict === 'inconclusive' && <small>inconclusive</small>}
+      {speedup !== null && variant.accuracy?.traded_error != null && (
+        <small>error {errorShare(variant.accuracy.traded_error)}</small>
+      )}
       {speedup !== null && variant.accuracy?.passed !== true && (
         <small>{LABELS.check.unchecked}</small>
       )}

@@ -1,5 +1,5 @@
 import { LABELS } from '../../generated/labels';
-import type { Timing, Variant } from '../../generated/model';
+import type { Report, Variant } from '../../generated/model';
 import { Section } from '../../widgets/parts';
 import { PairedTimes } from '../paired';
 
@@ -9,7 +9,8 @@ const PARTS = [
   [LABELS.figure.optimizer, 'optimizer_s'],
 ] as const;
 
-export function Training({ eager, variant }: { eager: Timing | null; variant: Variant }) {
+export function Training({ report, variant }: { report: Report; variant: Variant }) {
+  const { eager } = report;
   const rows = PARTS.map(([part, field]) => ({
     part,
     eager_s: eager?.training?.[field] ?? null,
@@ -20,6 +21,7 @@ export function Training({ eager, variant }: { eager: Timing | null; variant: Va
     <Section title="Training step" hint="Measured apart from the headline.">
       <PairedTimes
         label="Training step"
+        report={report}
         variant={variant}
         name={{ title: 'Part', cell: (row) => row.part }}
         rows={rows}

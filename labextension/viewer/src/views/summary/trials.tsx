@@ -1,7 +1,9 @@
-import { dotted, orDash, ratio, seconds } from '../../format';
-import type { Trial, Tuning } from '../../generated/model';
+import { dotted, errorShare, orDash, ratio, seconds, size } from '../../format';
+import { LABELS } from '../../generated/labels';
+import type { Report, Trial, Tuning } from '../../generated/model';
 import type { Tone } from '../../report/status';
-import { Section } from '../../widgets/parts';
+import { largest } from '../../scale';
+import { Bar, Section } from '../../widgets/parts';
 import { Sentence } from '../../widgets/sentence';
 import { Table, type Column } from '../../widgets/table';
 
@@ -12,16 +14,32 @@ const TONES: Record<Trial['outcome'], Tone | 'muted'> = {
   skipped: 'muted',
 };
 
+/** A rejected trial's speed is no gain. */
+function speedOf({ outcome, speedup }: Trial): number | null {
+  return outcome === 'rejected' ? null : speedup;
+}
+
+function costs({ error, peak_memory_bytes, compile_s }: Trial): string {
+  return dotted(
+    !!error && `error ${errorShare(error)}`,
+    peak_memory_bytes !== null && `peak ${size(peak_memory_bytes)}`,
+    compile_s !== null && `compiled in ${seconds(compile_s)}`,
+  );
+}
+
 const COLUMNS: Column<Trial>[] = [
   {
     title: 'Configuration',
-    cell: ({ label, reason }) => (
+    cell: (trial) => (
       <>
-        {label}
-        {reason && (
-          <small>
-            <Sentence text={reason} />
-          </small>
+        {trial.label}
+        {[trial.reason, costs(trial)].map(
+          (text, i) =>
+            text && (
+              <small key={i}>
+                <Sentence text={text} />
+              </small>
+            ),
         )}
       </>
     ),
@@ -29,26 +47,86 @@ const COLUMNS: Column<Trial>[] = [
   {
     title: 'Outcome',
     kind: 'figure',
-    cell: ({ outcome }) => <span class={TONES[outcome]}>{outcome}</span>,
+    cell: ({ outcome, is_rung }) => (
+      <span class={TONES[outcome]}>{is_rung && outcome === 'slower' ? 'built on' : outcome}</span>
+    ),
   },
-  {
-    title: 'Quick timing',
-    kind: 'figure',
-    cell: ({ outcome, speedup }) => orDash(outcome === 'rejected' ? null : speedup, ratio),
-  },
+  { title: 'Speed-up', kind: 'figure', cell: (trial) => orDash(speedOf(trial), ratio) },
   { title: 'Spent', kind: 'figure extra', cell: ({ spent_s }) => orDash(spent_s, seconds) },
 ];
 
-export function Trials({ tuning }: { tuning: Tuning }) {
+/** The moves that led to the winner, then all that was tried. */
+export function Trials({ report, tuning }: { report: Report; tuning: Tuning }) {
   const spent = `${seconds(tuning.spent_s)} of a budget of ${seconds(tuning.budget_s)}`;
+  const rungs = tuning.trials.filter(
+    ({ is_rung, outcome, move }) => is_rung || (outcome === 'winner' && move !== null),
+  );
+  const trials = <Table label="Trials" columns={COLUMNS} rows={tuning.trials} />;
   return (
     <Section title="Tuning" hint={dotted(spent, tuning.interrupted && 'interrupted')}>
-      {tuning.summary && (
-        <p>
-          <Sentence text={tuning.summary} />
-        </p>
-      )}
-      <Table label="Trials" columns={COLUMNS} rows={tuning.trials} />
+      <div class="stack">
+        {!report.summary.includes(tuning.summary) && (
+          <p>
+            <Sentence text={tuning.summary} />
+          </p>
+        )}
+        {tuning.winner !== null && rungs.length > 0 ? (
+          <>
+            <Ladder baseline={LABELS.baseline[report.baseline]} rungs={rungs} />
+            <details>
+              <summary>
+                All trials <span class="muted">{tuning.trials.length}, in the order tried</span>
+              </summary>
+              {trials}
+            </details>
+          </>
+        ) : (
+          trials
+        )}
+      </div>
     </Section>
+  );
+}
+
+function Ladder({ baseline, rungs }: { baseline: string; rungs: Trial[] }) {
+  const full = largest([1, ...rungs.map(speedOf)]);
+  const speed = (rung: Trial | null) => (rung ? speedOf(rung) : 1);
+  return (
+    <Table
+      label="The way to the winner"
+      rows={[null, ...rungs]}
+      columns={[
+        {
+          title: 'Move',
+          cell: (rung) =>
+            rung ? (
+              <span title={rung.label}>
+                + <Sentence text={rung.move ?? rung.label} />
+                <small>{costs(rung)}</small>
+              </span>
+            ) : (
+              baseline
+            ),
+        },
+        {
+          title: 'Chart',
+          kind: 'bars',
+          cell: (rung) => (
+            <Bar value={speed(rung) ?? 0} full={full} kind={rung ? 'compiled' : 'eager'} />
+          ),
+        },
+        { title: 'Gain', kind: 'figure', cell: (rung) => rung && orDash(rung.gain, ratio) },
+        {
+          title: 'In all',
+          kind: 'figure',
+          cell: (rung) =>
+            rung?.outcome === 'winner' ? (
+              <strong>{orDash(speed(rung), ratio)}</strong>
+            ) : (
+              orDash(speed(rung), ratio)
+            ),
+        },
+      ]}
+    />
   );
 }
