@@ -39,3 +39,8 @@ def first_line(error: BaseException) -> str:
     """An error's type and the start of its message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def add_note(error: BaseException, text: str) -> None:
+    """``error.add_note``, which Python 3.10 lacks. The magics and the command show the notes."""
+    vars(error).setdefault("__notes__", []).append(text)

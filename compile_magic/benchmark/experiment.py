@@ -24,11 +24,11 @@ from compile_magic.compiler.dynamo.switches import disabling_switch
 from compile_magic.compiler.features import Unavailable, optional
 from compile_magic.compiler.phase import phase_at
 from compile_magic.compiler.profiler import stays_attached
-from compile_magic.errors import CompileMagicError, first_line
+from compile_magic.errors import CompileMagicError, add_note, first_line
 from compile_magic.explain.forecast import forecast
 from compile_magic.explain.state import notes_on
 from compile_magic.integrations import distributed
-from compile_magic.measure import costs, profiles, timing
+from compile_magic.measure import arguments, costs, profiles, timing
 from compile_magic.measure.checked import Check, Judgement, Kind, Value
 from compile_magic.measure.clock import clock_for
 from compile_magic.measure.compiles import (
@@ -111,7 +111,7 @@ def experiment_on(step: Step, settings: Settings, progress: Progress) -> Iterato
             yield experiment
     except BaseException as error:
         for note in notes_on(differences):
-            error.add_note(note.text)
+            add_note(error, note.text)
         raise
 
 
@@ -353,12 +353,16 @@ class Experiment:
         if self.settings.profile and running:
             with optional("Eager's time for each op", prepared.unavailable):
                 eager.note(ops=profiles.of_eager(eager.runner, eager.measured.guess_s))
+            if eager.measured.trace is None:
+                with optional("Eager's timeline", prepared.unavailable):
+                    eager.note(trace=profiles.trace_of(eager.runner, eager.measured.guess_s))
             with optional("The device's memory bandwidth", prepared.unavailable):
                 threads = torch.get_num_threads()
                 self._bandwidth_bytes_per_s = devices.bandwidth_ceiling(prepared.device, threads)
         for variant in running:
             step_s = variant.measured.guess_s if self.settings.profile else None
-            profile, built = profiles.of_variant(variant.runner, step_s)
+            with arguments.recording(variant.runner):
+                profile, built = profiles.of_variant(variant.runner, step_s)
             variant.note(profile=profile, binaries=built)
             if prepared.changes_state and self._ranks.size == 1 and not self._is_slow:
                 variant.note(in_use=recompile_in_use(variant.runner))

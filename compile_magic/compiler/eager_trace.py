@@ -20,7 +20,6 @@ from compile_magic.compiler.positions import is_plumbing
 from compile_magic.compiler.profiler import Marks
 
 _MODULE_FRAMES = ("_call_impl", "forward")
-_ALLOCATORS = ("empty", "new_empty", "_unsafe_view", "_local_scalar", "sym_", "is_", "_record_func")
 
 
 def in_backward() -> bool:
@@ -223,7 +222,7 @@ class OpTrace(_Watcher):
 
 
 def _touches_data(op: Any, args: tuple[Any, ...], result: Any) -> bool:
-    if op.__name__.startswith(_ALLOCATORS):
+    if op.__name__.startswith(tensors.NO_DATA_OPS):
         return False
     if not hasattr(op, "_schema") or op._schema.is_mutable:
         return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,17 @@ class DeviceKernel:
     time_s: float
     mark: int | None
     in_cuda_graph: bool
+    start_s: float = 0.0
+    """From the start of the step."""
+
+
+@dataclass(frozen=True)
+class CpuOp:
+    """An op that Python or autograd called, or a wrapper's launch, with all that it called."""
+
+    name: str
+    start_s: float
+    time_s: float
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,10 @@ class Trace:
 
     kernels: list[DeviceKernel]
     guards_s: float
+    cpu_ops: Sequence[CpuOp] = ()
+    """Those that touch data, for a step on a CPU."""
+    step_s: float | None = None
+    """What the step took under the profiler."""
 
 
 @dataclass(frozen=True)
@@ -76,3 +92,16 @@ class Binary:
     launch: LaunchInfo
     path: str | None
     """Triton's folder for it, or the shared library."""
+
+
+@dataclass(frozen=True)
+class CompiledProfile:
+    """One step of a variant."""
+
+    launched: list[Launched]
+    is_timed: bool = False
+    trace: Trace | None = None
+    """Of the step as it was timed, CUDA graphs and all."""
+    others: list[DeviceKernel] = field(default_factory=list)
+    """GPU kernels in that trace that no wrapper launched."""
+    copied_bytes: int = 0

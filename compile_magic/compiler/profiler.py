@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,9 +14,13 @@ from unittest.mock import patch
 
 import torch
 
-from compile_magic.compiler.observed import DeviceKernel, Span, Trace
+from compile_magic.compiler.observed import CpuOp, DeviceKernel, Span, Trace
+from compile_magic.compiler.tensors import NO_DATA_OPS
 
 _MARK = "compile_magic#"
+_STEP = "compile_magic step"
+_LAUNCH = "compile_magic launches "
+_OP = re.compile(r"(\w+)::(\w+)")
 
 
 class Marks:
@@ -60,6 +66,24 @@ def _native_stderr_dropped() -> Iterator[None]:
         yield
 
 
+def as_step(work: Callable[[], object]) -> None:
+    """Run one step, which must wait for the device. A trace keeps only its quickest step."""
+    # Compiled code that sees this flag takes a slower path, to describe itself to the profiler.
+    unseen = patch.object(torch.autograd.profiler, "_is_profiler_enabled", False)
+    with unseen, torch._C._profiler._RecordFunctionFast(_STEP):
+        work()
+
+
+def as_launch(name: str) -> contextlib.AbstractContextManager[None]:
+    """Make a block one op of a trace. That costs what the profiler spends on any op."""
+    return torch._C._profiler._RecordFunctionFast(_LAUNCH + name)
+
+
+def can_trace(device: torch.device) -> bool:
+    """The profiler sees no kernels on Apple's MPS."""
+    return hasattr(torch.profiler.ProfilerActivity, device.type.upper())
+
+
 def traced(work: Callable[[], object], device: torch.device) -> Trace:
     """Run ``work``, which must wait for the device, under torch's profiler."""
     if torch._C._autograd._profiler_enabled():
@@ -69,7 +93,7 @@ def traced(work: Callable[[], object], device: torch.device) -> Trace:
         activities.append(getattr(torch.profiler.ProfilerActivity, device.type.upper()))
     with _native_stderr_dropped(), torch.profiler.profile(activities=activities) as profile:
         work()
-    return read_events(profile.profiler.kineto_results.events())
+    return read_events(profile.profiler.kineto_results.events(), on_cpu=device.type == "cpu")
 
 
 def stays_attached(device: torch.device) -> bool:
@@ -99,26 +123,63 @@ def detaching(device: torch.device) -> Iterator[None]:
                     torch.cuda.synchronize(device)
 
 
-def read_events(events: list[Any]) -> Trace:
+@functools.cache
+def _is_idle(space: str, name: str) -> bool:
+    """Whether an op by itself touches no data. ``reshape`` and ``to`` may call one that does."""
+    if name.startswith(NO_DATA_OPS):
+        return True
+    schemas = torch._C._jit_get_schemas_for_operator(f"{space}::{name}")
+    aliases = (result.alias_info for schema in schemas for result in schema.returns)
+    return any(alias is not None and not alias.is_write for alias in aliases)
+
+
+def _cpu_ops(events: list[tuple[int, int, str]], origin_ns: int) -> list[CpuOp]:
+    """The outermost ops and launches, of those that touch data or call one that does."""
+    ops, outer, until_ns = [], None, 0
+    for start_ns, end_ns, name in sorted(events, key=lambda event: (event[0], -event[1])):
+        op = _OP.fullmatch(name)
+        if not (op or name.startswith(_LAUNCH)):
+            continue
+        if start_ns >= until_ns:
+            shown, until_ns = name.removeprefix(_LAUNCH).replace("::", "."), end_ns
+            outer = CpuOp(shown, (start_ns - origin_ns) / 1e9, (end_ns - start_ns) / 1e9)
+        if outer is not None and not (op and _is_idle(op[1], op[2])):
+            ops.append(outer)
+            outer = None
+    return ops
+
+
+def _quickest_step(events: list[Any]) -> tuple[int, int] | None:
+    """When it began and ended. The first step under a profiler is slow, and any may stall."""
+    steps = [(event.start_ns(), event.end_ns()) for event in events if event.name() == _STEP]
+    return min(steps, key=lambda step: step[1] - step[0], default=None)
+
+
+def read_events(events: list[Any], *, on_cpu: bool = False) -> Trace:
     """Tie each device kernel among the profiler's events to the mark that launched it."""
-    marks, on_device = [], []
+    marks, on_device, on_host = [], [], []
     op_starts: dict[int, int] = {}
     launches: dict[int, tuple[int, str]] = {}
-    guards_ns = 0
+    guards_ns, step = 0, _quickest_step(events)
+    first_ns, last_ns = step or (min((event.start_ns() for event in events), default=0), 2**63)
     for event in events:
-        name = event.name()
+        name, start_ns = event.name(), event.start_ns()
         if event.device_type() != torch._C._autograd.DeviceType.CPU:
             if not event.is_user_annotation():
                 on_device.append(event)
         elif name.startswith(("cuda", "cuLaunch", "cuMem", "cuGraph", "hip")):
-            launches[event.correlation_id()] = event.start_ns(), name
+            launches[event.correlation_id()] = start_ns, name
         else:
-            if not event.linked_correlation_id():
-                op_starts.setdefault(event.correlation_id(), event.start_ns())
+            if not on_cpu and not event.linked_correlation_id():
+                op_starts.setdefault(event.correlation_id(), start_ns)
+            if not first_ns <= start_ns <= last_ns:
+                continue
             if name.startswith(_MARK):
-                marks.append((event.start_ns(), event.end_ns(), int(name[len(_MARK) :])))
+                marks.append((start_ns, event.end_ns(), int(name[len(_MARK) :])))
             elif name == "TorchDynamo Cache Lookup":
                 guards_ns += event.duration_ns()
+            elif on_cpu and step:
+                on_host.append((start_ns, event.end_ns(), name))
     marks.sort()
     kernels = []
     for event in sorted(on_device, key=lambda event: event.start_ns()):
@@ -126,7 +187,11 @@ def read_events(events: list[Any]) -> Trace:
         at_ns = launched_ns
         with contextlib.suppress(KeyError):  # the launching op's time is on the marks' own clock
             at_ns = op_starts[event.linked_correlation_id() or -1]
+        if not first_ns <= (at_ns or event.start_ns()) <= last_ns:
+            continue
         index = bisect.bisect_right(marks, at_ns, key=lambda mark: mark[0]) - 1
         mark = marks[index][2] if index >= 0 and at_ns <= marks[index][1] else None
-        kernels.append(DeviceKernel(event.name(), event.duration_ns() / 1e9, mark, "Graph" in api))
-    return Trace(kernels, guards_ns / 1e9)
+        times_s = event.duration_ns() / 1e9, (event.start_ns() - first_ns) / 1e9
+        kernels.append(DeviceKernel(event.name(), times_s[0], mark, "Graph" in api, times_s[1]))
+    step_s = (last_ns - first_ns) / 1e9 if step else None
+    return Trace(kernels, guards_ns / 1e9, _cpu_ops(on_host, first_ns), step_s)

@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 
+NO_DATA_OPS = ("empty", "new_empty", "_unsafe_view", "_local_scalar", "sym_", "is_", "_record_func")
+"""How the names start of the ops that are no views, and yet touch no data."""
+
 
 @contextlib.contextmanager
 def plain() -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from compile_magic.explain import notes, tuning
+from compile_magic.explain import notes, timeline, tuning
 from compile_magic.explain.accuracy import accuracy_of, advice_on
 from compile_magic.explain.failures import can_be_located
 from compile_magic.explain.findings import Facts, findings
@@ -49,7 +49,7 @@ def _eager(eager: EagerMeasurements) -> Timing:
         spans = [op.span for op in eager.ops]
         launches = sum(len(span.device_kernels) or 1 for span in spans)
         split = time_split(eager.samples.median_s, sum(s.time_s for s in spans), launches)
-    return Timing(split=split, **timing_fields(eager))
+    return Timing(split=split, timeline=timeline.of_eager(eager), **timing_fields(eager))
 
 
 def _facts(

@@ -40,6 +40,8 @@ class Listing:
     launch_order: list[int]
     artifacts: list[Artifact]
     """One for each kernel."""
+    indexes: list[int]
+    """For each piece of work, its kernel's."""
 
 
 def category_of(name: str) -> Category:
@@ -185,4 +187,5 @@ def listing(
         binary = binaries.get((launched.wrapper.path, group[0].name)) if launched else None
         kernels.append(_kernel(group, binary, step_s, names, texts))
         artifacts.append(Artifact(launched, binary))
-    return Listing(kernels, [indexes[key] for key in order[:_MOST_LAUNCHES]], artifacts)
+    of_work = [indexes[key] for key in order]
+    return Listing(kernels, of_work[:_MOST_LAUNCHES], artifacts, of_work)

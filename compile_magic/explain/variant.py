@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from compile_magic.compiler.captured import Graph
-from compile_magic.explain import notes, obstacles, stages
+from compile_magic.explain import notes, obstacles, stages, timeline
 from compile_magic.explain import work as working
 from compile_magic.explain.accuracy import accuracy_of
 from compile_magic.explain.failures import error_of
@@ -21,7 +21,6 @@ from compile_magic.explain.work import Work
 from compile_magic.measure.checked import Kind
 from compile_magic.measure.measurements import (
     Costs,
-    EagerMeasurements,
     Measurements,
     VariantMeasurements,
 )
@@ -56,37 +55,6 @@ def time_split(step_s: float, kernel_s: float, launches: int, guards_s: float = 
     other_s = max(step_s - kernel_s, 0.0)
     guards = guards_s if 0 < guards_s < other_s else None  # more is the profiler's own cost
     return TimeSplit(kernel_s=kernel_s, other_s=other_s, guards_s=guards, launches=launches)
-
-
-def _work(measured: VariantMeasurements, eager: EagerMeasurements, on_device: bool) -> list[Work]:
-    """The wrappers' launches, then what ran outside them."""
-    profile = measured.profile
-    if profile is None:
-        return []
-    work = working.of_launches(profile.launched)
-    if not profile.is_timed:
-        return [replace(item, time_s=None) for item in work]
-    outside = working.left_eager(
-        eager.ops or [], measured.capture.graphs, measured.status == "partial"
-    )
-    if not on_device:
-        return work + working.of_ops(outside)
-    if any(item.time_s is None for item in work):  # the C++ wrapper: its kernels are in the trace
-        return _timed_by_name(work, measured)
-    graphs = measured.wants_cuda_graphs
-    return work + working.of_device_kernels(profile.others, outside, cuda_graphs=graphs)
-
-
-def _timed_by_name(work: list[Work], measured: VariantMeasurements) -> list[Work]:
-    traced: dict[str, list[float]] = {}
-    for kernel in reversed(measured.profile.others if measured.profile else []):
-        traced.setdefault(kernel.name, []).append(kernel.time_s)
-    return [
-        replace(item, time_s=traced[item.name].pop(), device_kernels=[item.name])
-        if traced.get(item.name)
-        else item
-        for item in work
-    ]
 
 
 def _split(
@@ -155,8 +123,8 @@ def described(
     """``asked`` names the stages to add; None leaves out even the small ones."""
     capture, places, eager, step = measured.capture, texts.places, run.eager, run.step
     on_device, graphs = step.on_accelerator, _graphs_that_ran(measured) if measured.runs else []
-    work = _work(measured, eager, on_device) if measured.runs else []
-    own_work = work if measured.profile and measured.profile.launched else []
+    work = working.of_variant(measured, eager, on_device) if measured.runs else []
+    own_work = working.listed(work)
     step_s = measured.samples.median_s if measured.samples else None
     kernels = listing(own_work, measured.binaries, step_s, step.names, texts)
     error = error_of(measured, interrupted=bool(run.tuning and run.tuning.interrupted))
@@ -180,10 +148,15 @@ def described(
         launch_order=kernels.launch_order,
         stages=[] if asked is None else stages.graph_stages(graphs, asked, texts),
         split=_split(measured, work, on_device),
+        timeline=timeline.of_variant(measured, own_work, kernels.indexes),
         **timing_fields(measured),
         **_speed_fields(measured),
     )
-    if eager.ops and own_work and all(item.time_s is not None for item in own_work):
+    if (
+        eager.ops
+        and working.has_launches(work)
+        and all(item.time_s is not None for item in own_work)
+    ):
         lines, modules = rolled_up(working.of_ops(eager.ops), own_work, step.names, places)
         variant = replace(variant, by_line=lines, by_module=modules)
     if measured.runs and measured.wants_cuda_graphs:

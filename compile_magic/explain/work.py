@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compile_magic.compiler.captured import Graph, Position, Provenance, SourceOp
 from compile_magic.compiler.inductor.wrapper import parse
 from compile_magic.compiler.observed import DeviceKernel, Launched, TracedOp
 from compile_magic.explain.inferred_lines import inferred
+from compile_magic.measure.measurements import EagerMeasurements, VariantMeasurements
 
 _PLAIN_COPY = re.compile(r"Memcpy DtoD|memcpy\d*|direct_copy|multi_tensor_apply.*Copy")
 
@@ -94,7 +95,7 @@ def of_device_kernels(
         eager = launchers[kernel.name].pop() if launchers.get(kernel.name) else None
         copies = cuda_graphs and not (eager or kernel.in_cuda_graph)
         copies = copies and bool(_PLAIN_COPY.search(kernel.name))
-        name = f"aten.{eager.name}" if eager else _short(kernel.name)
+        name = f"aten.{eager.name}" if eager else short_name(kernel.name)
         work.append(
             Work(
                 name="copy of inputs for CUDA graphs" if copies else name,
@@ -109,7 +110,47 @@ def of_device_kernels(
     return work
 
 
-def _short(name: str) -> str:
+def short_name(name: str) -> str:
     """``void at::native::fill<4>(int)`` reads ``fill``."""
     name = name.replace("(anonymous namespace)::", "").removeprefix("void ")
     return re.split(r"<|(?<! )\(", name)[0].rpartition("::")[2].strip() or name[:60]
+
+
+def of_variant(
+    measured: VariantMeasurements, eager: EagerMeasurements, on_device: bool
+) -> list[Work]:
+    """The wrappers' launches, then what ran outside them."""
+    profile = measured.profile
+    if profile is None:
+        return []
+    work = of_launches(profile.launched)
+    if not profile.is_timed:
+        return [replace(item, time_s=None) for item in work]
+    outside = left_eager(eager.ops or [], measured.capture.graphs, measured.status == "partial")
+    if not on_device:
+        return work + of_ops(outside)
+    if any(item.time_s is None for item in work):  # the C++ wrapper: its kernels are in the trace
+        return _timed_by_name(work, measured)
+    graphs = measured.wants_cuda_graphs
+    return work + of_device_kernels(profile.others, outside, cuda_graphs=graphs)
+
+
+def _timed_by_name(work: list[Work], measured: VariantMeasurements) -> list[Work]:
+    traced: dict[str, list[float]] = {}
+    for kernel in reversed(measured.profile.others if measured.profile else []):
+        traced.setdefault(kernel.name, []).append(kernel.time_s)
+    return [
+        replace(item, time_s=traced[item.name].pop(), device_kernels=[item.name])
+        if traced.get(item.name)
+        else item
+        for item in work
+    ]
+
+
+def has_launches(work: Sequence[Work]) -> bool:
+    return any(item.launched for item in work)
+
+
+def listed(work: Sequence[Work]) -> Sequence[Work]:
+    """A backend that generates nothing has no kernels to list."""
+    return work if has_launches(work) else []

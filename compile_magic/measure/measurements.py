@@ -13,7 +13,7 @@ from typing import Literal
 from compile_magic.backends.recipe import Recipe
 from compile_magic.compiler.captured import Capture, Disabled, Graph, Position, Recompiled
 from compile_magic.compiler.features import Unavailable
-from compile_magic.compiler.observed import Binary, DeviceKernel, Launched, Trace, TracedOp
+from compile_magic.compiler.observed import Binary, CompiledProfile, Launched, Trace, TracedOp
 from compile_magic.integrations.trainers import Trainer
 from compile_magic.measure.checked import Check
 from compile_magic.measure.located import Located
@@ -29,19 +29,6 @@ from compile_magic.report.model import (
 )
 from compile_magic.runtime.progress import Phase
 from compile_magic.state.differences import Difference
-
-
-@dataclass(frozen=True)
-class CompiledProfile:
-    """One step of a variant."""
-
-    launched: list[Launched]
-    is_timed: bool = False
-    trace: Trace | None = None
-    """Of the step as it was timed, CUDA graphs and all."""
-    others: list[DeviceKernel] = field(default_factory=list)
-    """GPU kernels in that trace that no wrapper launched."""
-    copied_bytes: int = 0
 
 
 class Stop(Enum):
@@ -88,6 +75,7 @@ class Costs:
 @dataclass(frozen=True, kw_only=True)
 class EagerMeasurements(Costs):
     ops: Sequence[TracedOp] | None = None
+    trace: Trace | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

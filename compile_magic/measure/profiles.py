@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import torch
+
 from compile_magic.backends.protocol import CompiledRunner, Runner
 from compile_magic.compiler import profiler
 from compile_magic.compiler.eager_trace import OpTrace
@@ -19,16 +21,16 @@ from compile_magic.compiler.features import optional
 from compile_magic.compiler.inductor import binaries
 from compile_magic.compiler.inductor.probe import Probe
 from compile_magic.compiler.inductor.wrapper import parse
-from compile_magic.compiler.observed import Binary, Launched, Span, Trace, TracedOp
+from compile_magic.compiler.observed import Binary, CompiledProfile, Launched, Span, Trace, TracedOp
 from compile_magic.compiler.profiler import Marks
 from compile_magic.measure.clock import clock_for
-from compile_magic.measure.measurements import CompiledProfile
 from compile_magic.measure.statistics import SLOW_STEP_S
 from compile_magic.runtime import interrupts
 from compile_magic.step.targets import Target
 
 T = TypeVar("T")
 _MOST_INFLATION_S = 40e-6
+_TRACED_STEPS = {5e-3: 5, 0.1: 2, math.inf: 1}  # by the time that a step stays under
 _BUDGETS_S = {1: 1.0, 3: 0.15, 5: 0.0}  # by the passes done: the time past which they will do
 
 
@@ -99,6 +101,33 @@ def _once(runner: Runner, work: Callable[[], object], *, traced: bool) -> Trace 
     return None
 
 
+def _trace(runner: Runner, run: Callable[[], object], step_s: float) -> Trace:
+    """One step with no marks of ours, so that its gaps are its own."""
+    clock, device = clock_for(runner.prepared), runner.prepared.device
+    step_s = clock.ranks.most(step_s)
+
+    def step() -> None:
+        interrupts.allowed(run)
+        clock.synchronize()
+
+    def steps() -> None:
+        torch.zeros(1, device=device)  # the first kernel waits for the profiler's buffers
+        for _ in range(next(n for under_s, n in _TRACED_STEPS.items() if step_s < under_s)):
+            clock.reset()
+            clock.synchronize()
+            profiler.as_step(step)
+
+    return profiler.traced(steps, device)
+
+
+def trace_of(eager: Runner, step_s: float) -> Trace | None:
+    """When each op or GPU kernel of an eager step ran, where the profiler can see that."""
+    if not profiler.can_trace(eager.prepared.device):
+        return None
+    with profiler.detaching(eager.prepared.device), eager.active() as run:
+        return _trace(eager, run, step_s)
+
+
 def of_eager(eager: Runner, step_s: float) -> list[TracedOp]:
     """The ops of one eager step, each with its time, line and module."""
     on_device = bool(eager.prepared.accelerators)
@@ -164,17 +193,22 @@ def _launches(runner: Runner, probe: Probe, step_s: float | None) -> CompiledPro
 
     if step_s is None:
         return CompiledProfile(once())
-    with profiler.detaching(runner.prepared.device):
+
+    def traced(step_s: float) -> Trace:
         with runner.active() as run:
-            _once(runner, run, traced=False)
-            trace = _once(runner, run, traced=True)
-            trace = trace and replace(trace, guards_s=_guards_s(runner, run, trace, step_s))
+            trace = _trace(runner, run, step_s)
+            return replace(trace, guards_s=_guards_s(runner, run, trace, step_s))
+
+    with profiler.detaching(runner.prepared.device):
+        trace = traced(step_s) if on_device else None
         launched = _typical(passes(runner, once), lambda item: item.span)
-    if not on_device:
+    if trace is None:
+        with probe.naming():
+            trace = traced(step_s)
         _fit([item.span for item in launched if item.span], step_s)
     known = collections.Counter(n for x in launched if x.span for n in x.span.device_kernels)
     others = []
-    for kernel in trace.kernels if trace else ():
+    for kernel in trace.kernels:
         known[_same_name(kernel.name, known)] -= 1
         if known[_same_name(kernel.name, known)] < 0:
             others.append(kernel)

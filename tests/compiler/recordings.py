@@ -16,9 +16,16 @@ def wrapper(name):
     return Wrapper(f"{name}.py", (RECORDED / f"{name}.txt").read_text(), "", ahead_of_use=False)
 
 
+def rows_of(name):
+    return json.loads((RECORDED / f"{name}-events.json").read_text())
+
+
 def trace(name):
-    rows = json.loads((RECORDED / f"{name}-events.json").read_text())
-    for row in rows:
-        row["device_type"] = getattr(torch.autograd.DeviceType, row["device_type"])
+    return trace_from(rows_of(name))
+
+
+def trace_from(rows):
+    kinds = torch.autograd.DeviceType
+    rows = [row | {"device_type": getattr(kinds, row["device_type"])} for row in rows]
     events = [SimpleNamespace(**{k: lambda v=v: v for k, v in row.items()}) for row in rows]
     return profiler.read_events(events)

@@ -21,7 +21,7 @@ from compile_magic.compiler.captured import Capture, Graph, Wrapper
 from compile_magic.compiler.dynamo.frames import never_compile
 from compile_magic.compiler.inductor.wrapper import Launch, launch_call, parse
 from compile_magic.compiler.observed import Argument, Launched
-from compile_magic.compiler.profiler import Marks
+from compile_magic.compiler.profiler import Marks, as_launch
 
 
 def loaded_globals(key: str) -> dict[str, Any] | None:
@@ -76,7 +76,8 @@ class Probe:
         self._graphs, self._scopes = capture.graphs, capture.scopes or {}
         self._current: Graph | None = None
         self._calls: dict[tuple[int, int], Callable[[Any], Any]] = {}
-        self._marks = Marks()
+        self._marks: Marks | None = None
+        self._seen: dict[int, Callable[[Any], Any]] = {}
         self.graphs_run: list[Graph] = []
         self.launched: list[Launched] = []
         self.kernels: dict[tuple[str, str], Any] = {}
@@ -127,10 +128,26 @@ class Probe:
             key = id(compiled), id(graph)
             if key not in self._calls:
                 self._calls[key] = self._marked_call(compiled, graph, wrapper)
+            self._seen[id(compiled)] = self._calls[key]
             return self._calls[key](inputs)
 
         self._marks, self.launched, self.copied_bytes = marks, [], 0
         with self.counting(), patch.object(CompiledFxGraph, "__call__", call):
+            yield
+
+    @contextlib.contextmanager
+    def naming(self) -> Iterator[None]:
+        """Show the profiler the launches that ``marking`` saw. It is blind to C++ kernels."""
+        from torch._inductor.output_code import CompiledFxGraph
+
+        usual = CompiledFxGraph.__call__
+
+        def call(compiled: Any, inputs: Any) -> Any:
+            marked = self._seen.get(id(compiled))
+            return usual(compiled, inputs) if marked is None else marked(inputs)
+
+        self._marks = None
+        with patch.object(CompiledFxGraph, "__call__", call):
             yield
 
     def _find(self, key: str) -> tuple[Graph, Wrapper] | None:
@@ -148,6 +165,9 @@ class Probe:
         launches = {launch.line: launch for launch in parsed.launches}
 
         def launch(line: int, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self._marks is None:
+                with as_launch(launches[line].name):
+                    return function(*args, **kwargs)
             arguments = described(args), described(tuple(kwargs.items()))
             self._marks.begin()
             try:
