@@ -23,6 +23,9 @@ class Doing(Enum):
     TIMING = "Timing"
     PROFILING = "Profiling"
     CHOOSING = "Choosing what to try"
+    TRYING_EAGERLY = "Trying {} eagerly"
+    EXPORTING = "Exporting {}"
+    LOADING_EXPORT = "Trying {} in a fresh process"
     KEEPING = "Warming the module to keep"
     REPORTING = "Writing the report"
 
