@@ -12,23 +12,26 @@ import jinja2
 from markupsafe import Markup, escape
 
 from compile_magic.render import blocks, charts, colours
-from compile_magic.render.budget import Budget, fit, printable
+from compile_magic.render.budget import Budget, excerpt, fit, printable
 from compile_magic.render.outline import bare_outline, outline
 from compile_magic.render.results import duration
+from compile_magic.render.text import render_text
 from compile_magic.report.model import Report
 
 MAX_HTML_BYTES = 60_000
+_PLAIN_CHARS = 6_000
 
 
 def render_html(report: Report) -> str:
     """Return a fragment with no script and no style sheet, which suits any theme."""
     full = Budget(rows=24, kernels=48, code_chars=32_000)
-    view = fit(lambda budget: _fragment(outline(report, budget)), full, MAX_HTML_BYTES)
-    return view or _fragment(bare_outline(report))
+    plain = excerpt(render_text(report, code=False), "text", room=_PLAIN_CHARS)
+    view = fit(lambda budget: _fragment(outline(report, budget), plain), full, MAX_HTML_BYTES)
+    return view or _fragment(bare_outline(report), bare_outline(report))
 
 
-def _fragment(items: Sequence[blocks.Block]) -> str:
-    return str(_macros().report(items))
+def _fragment(items: Sequence[blocks.Block], plain: Sequence[blocks.Block]) -> str:
+    return str(_macros().report(items, plain))
 
 
 def _draw(items: Sequence[blocks.Block]) -> Markup:

@@ -1,15 +1,19 @@
-"""A report as one offline HTML file, with the same viewer as the notebook's."""
+"""A report with the viewer itself: as one offline HTML file, or in the frame of Colab's output."""
 
 from __future__ import annotations
 
 import base64
+import functools
+import gzip
 import hashlib
 import html
 import json
 import re
+import secrets
 from pathlib import Path
 
 from compile_magic.errors import ReportError
+from compile_magic.render.html import render_html
 from compile_magic.render.text import render_text
 from compile_magic.report.model import Report
 
@@ -38,6 +42,42 @@ _PAGE = """<!doctype html>
 </body>
 </html>
 """
+
+# The static view stays until the viewer has drawn, and wherever scripts do not run.
+_FRAME = """<div id="{id}">{static}</div><script>
+(async () => {{
+  const still = document.getElementById('{id}');
+  const unpack = async (text) => {{
+    const bytes = Uint8Array.from(atob(text), (each) => each.charCodeAt(0));
+    const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream('gzip'));
+    return new Response(stream).text();
+  }};
+  const [viewer, data] = await Promise.all(['{viewer}', '{data}'].map(unpack));
+  const view = document.createElement('div');
+  still.after(view);
+  new Function(viewer + 'return compileMagic')().showInColab(view, data);
+  still.remove();
+}})();
+</script>"""
+
+
+def render_frame(report: Report) -> str:
+    """Return an output that brings the viewer with it, for a host that runs scripts."""
+    static = render_html(report)
+    if not BUNDLE_PATH.exists():
+        return static
+    data = _compressed(json.dumps(report.to_dict(), separators=(",", ":")))
+    name = f"compile-magic-{secrets.token_hex(8)}"
+    return _FRAME.format(id=name, static=static, viewer=_compressed_bundle(), data=data)
+
+
+def _compressed(text: str) -> str:
+    return base64.b64encode(gzip.compress(text.encode(), mtime=0)).decode()
+
+
+@functools.cache
+def _compressed_bundle() -> str:
+    return _compressed(_bundle())
 
 
 def render_page(report: Report) -> str:

@@ -84,7 +84,7 @@ def test_summary_gives_the_answer_and_its_costs(show: Show) -> None:
 
 @pytest.mark.parametrize("status", ["mismatch", "failed", "not_compiled"])
 def test_an_invalid_variant_never_looks_like_a_speed_up(show: Show, status: str) -> None:
-    claimed = replace(samples.MISMATCH, status=status, speedup=3.0, verdict="faster")
+    claimed = replace(samples.MISMATCH, status=status, speedup=3.0, verdict="faster", fault=None)
     view = show(samples.report(variants=[claimed]))
     for name in ("Summary", "Time"):
         tab(view, name).click()
@@ -320,7 +320,7 @@ def test_a_located_fault_is_lit_in_its_source_with_the_way_round(show: Show) -> 
     place = viewer.get_by_role("group", name="The place of the fault")
     expect(place.locator(".lit")).to_contain_text(samples.LINE.code)
     expect(place).to_contain_text("# no kernel here")
-    expect(viewer.get_by_role("group", name="Code of the way round")).to_contain_text("options=")
+    expect(viewer.get_by_role("group", name="The way round")).to_contain_text("options=")
 
 
 def test_the_cell_as_typed_can_be_the_baseline(show: Show) -> None:

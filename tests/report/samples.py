@@ -282,6 +282,105 @@ def everything() -> m.Report:
     return report(variants=[variant(), SLOWER, MISMATCH, FAILED], sweep=SWEEP, tuning=TUNING)
 
 
+def _timeline(names: list[str], launches: int, every_us: float, **more: Any) -> m.Timeline:
+    return m.Timeline(
+        names=names,
+        name_indexes=[i % len(names) for i in range(launches)],
+        starts_us=[20 + i * every_us for i in range(launches)],
+        durations_us=[(30.0, 55.0, 20.0)[i % len(names)] for i in range(launches)],
+        end_us=launches * every_us + 20,
+        **more,
+    )
+
+
+def tuned() -> m.Report:
+    """A launch-bound step, tuned within an error bound and exported."""
+    accuracy = replace(variant().accuracy, traded_error=0.0012, reason="Within `--max-error`.")
+    winner = variant(
+        label="float16, reduce-overhead",
+        summary="1.42× faster (1.39–1.45) · 12.1 ms → 8.50 ms · error 0.12%",
+        holds_for="Holds for x of shape [64, 64]. Another shape compiles again.",
+        accuracy=accuracy,
+        timeline=_timeline([kernel().name, LIBRARY_CALL.name], 8, 60, kernel_indexes=[0, 1]),
+    )
+    costs = {"peak_memory_bytes": 85_000_000, "compile_s": 6.5, "is_rung": True}
+    trials = [
+        m.Trial(label="default", outcome="slower", move="compile", speedup=1.1, gain=1.1, **costs),
+        m.Trial(label="bfloat16", outcome="rejected", reason="Over the bound.", error=0.0097),
+        m.Trial(
+            label=winner.label,
+            outcome="winner",
+            move="float16",
+            speedup=1.42,
+            gain=1.29,
+            error=0.0012,
+            **costs,
+        ),
+    ]
+    return report(
+        variants=[winner],
+        findings=[m.Finding(text="The graph breaks at In [3], line 4.", suggestion="Mend it.")],
+        eager=m.Timing(**timing(0.0121), timeline=_timeline(["sin", "mm", "add"], 12, 110)),
+        tuning=m.Tuning(winner=winner.label, trials=trials, budget_s=120, spent_s=84),
+        export=m.Export(
+            path="model.pt2",
+            kind="package",
+            written=True,
+            snippet='model = torch._inductor.aoti_load_package("model.pt2")',
+            size_bytes=47_000_000,
+            first_answer_s=1.9,
+            median_s=0.008,
+            speedup=1.51,
+            accuracy=accuracy,
+        ),
+    )
+
+
+def edited() -> m.Report:
+    """As from ``%%try_kernel``."""
+    launch = m.LaunchInfo(config={"XBLOCK": 1024}, registers=40, spills=2)
+    after = kernel(source_id="edit", code_hash="b2", launch=launch, is_users=True, stages=[])
+    edit = m.Variant(
+        label="wider",
+        backend="inductor",
+        status="ok",
+        summary="1.42× faster (1.39–1.45) · 12.1 µs → 8.50 µs · outputs match",
+        median_s=8.5e-6,
+        verdict="faster",
+        speedup=1.42,
+        accuracy=m.Accuracy(passed=True),
+        kernels=[after],
+    )
+    change = m.KernelChange(change="changed", before=kernel(), after=after)
+    return report(
+        variants=[edit],
+        findings=[],
+        notes=[],
+        baseline="original",
+        eager=m.Timing(median_s=12.1e-6),
+        diff=m.Diff(before="original", after="wider", changes=[change]),
+        sources=SOURCES | {"edit": TRITON.replace("tmp0 + tmp1", "tmp1 + tmp0")},
+    )
+
+
+def versus() -> m.Report:
+    """As from ``--vs``: the winner is the user's own code, which nothing compiled."""
+    own = m.Variant(
+        label="fused, eager",
+        backend="none",
+        status="ok",
+        summary="2.02× faster (1.98–2.05) · 12.1 ms → 6.00 ms · outputs match",
+        median_s=0.006,
+        verdict="faster",
+        speedup=2.02,
+        accuracy=m.Accuracy(passed=True),
+        kernels=[kernel(name="my_sines", is_users=True, fusion=None)],
+    )
+    metal = kernel(name="mps_fused_add_sin_0", language="metal", source_id="metal", body_line=1)
+    sources = SOURCES | {"metal": "kernel void sines(device float* out) { return; }"}
+    return report(variants=[own, variant(kernels=[metal])], sources=sources)
+
+
 def with_kernels(count: int, lines: int = 120, **changes: Any) -> m.Report:
     body = "    tmp = tl.where(tl.load(in_ptr0 + 128 * x0, None) < 0.5, 0.0, 1e-05)\n" * lines
     kernels = [
