@@ -21,7 +21,7 @@ from compile_magic.suite.tables import sentences, tables
 _COLUMNS = (
     *("row", "model", "family", "step", "configuration", "input", "weights", "status", "checked"),
     *("verdict", "speedup", "speedup_low", "speedup_high", "eager_s", "compiled_s", "compile_s"),
-    *("cache_hit", "passed", "total", "pass_rate", "detail"),
+    *("cache_hit", "passed", "total", "pass_rate", "detail", "inconclusive"),
 )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -77,6 +77,8 @@ class Group:
     pass_rate: float
     geometric_mean: float | None
     """Of those that passed."""
+    inconclusive: int = 0
+    """How many of the speed-ups in that mean were too noisy for a verdict."""
 
 
 def groups(rows: Sequence[Row]) -> Iterator[Group]:
@@ -95,6 +97,7 @@ def groups(rows: Sequence[Row]) -> Iterator[Group]:
                     total=len(alike),
                     pass_rate=len(speedups) / len(alike),
                     geometric_mean=statistics.geometric_mean(speedups) if speedups else None,
+                    inconclusive=sum(r.passed and r.verdict == "inconclusive" for r in alike),
                 )
 
 
@@ -111,3 +114,10 @@ class Results:
     missing: int = 0
     """Steps that were asked for and have not run yet."""
     rows: list[Row] = field(default_factory=list)
+    set_aside: list[Row] = field(default_factory=list)
+    """Of models that have left the list. No table has them, but a longer list resumes from them."""
+
+    def keep_only(self, models: Collection[ModelSpec]) -> None:
+        every = self.rows + self.set_aside
+        self.rows = [row for row in every if row.model in models]
+        self.set_aside = [row for row in every if row.model not in models]

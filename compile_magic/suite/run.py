@@ -49,7 +49,9 @@ class Suite:
         own = asdict(settings) | asdict(setup) | {"device": str(self._device)}
         own = json.loads(json.dumps(own | {"torch": torch.__version__}))
         earlier = None if restart else files.read(folder)
-        if earlier is None or all(row.status == "error" for row in earlier.rows):
+        if earlier is None or all(
+            row.status == "error" for row in earlier.rows + earlier.set_aside
+        ):
             earlier = Results(suite_version=1, settings=own)
         self.results = earlier
         if other := [key for key in own if own[key] != self.results.settings.get(key)]:
@@ -89,6 +91,7 @@ class Suite:
     ) -> None:
         """Steps that have a result are skipped; those that ended in an error are tried again."""
         jobs.check_count(at_once)
+        self.results.keep_only({model for model, _ in tasks})
         have = {_task(row) for row in self.results.rows if row.status != "error"}
         todo = [task for task in tasks if task not in have]
         todo.sort(key=lambda task: task[1] != "training" and at_once > 1)  # the longest go first

@@ -45,7 +45,8 @@ def _by_family(rows: Sequence[Row], labels: list[str]) -> Table:
     lines: dict[tuple[str, str], dict[str, Cell]] = {}
     for group in groups(rows):
         mean = f"{group.geometric_mean:.2f}×, " if group.geometric_mean else ""
-        cell = Cell(f"{mean}{group.passed} of {group.total} pass", group.geometric_mean)
+        doubts = f", {group.inconclusive} inconclusive" if group.inconclusive else ""
+        cell = Cell(f"{mean}{group.passed} of {group.total} pass{doubts}", group.geometric_mean)
         lines.setdefault((group.step, group.family), {})[group.configuration] = cell
     body = [
         [*map(Cell, key), *(cells.get(label, Cell("")) for label in labels)]

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 import compile_magic
-from compile_magic.models.spec import ModelSpec
+from compile_magic.models.spec import ModelSpec, Setup
 from compile_magic.suite import files
 from compile_magic.suite.results import Results, Row, groups
+from compile_magic.suite.run import Suite
 from compile_magic.suite.tables import as_text
 
 CLEAN = "timm:resnet50 --batch-size 8\nhf:google-bert/bert-base-uncased\n"
@@ -73,6 +74,26 @@ def test_only_checked_speed_ups_enter_the_mean_and_all_enter_the_pass_rate():
     text = as_text(Results(suite_version=1, settings={}, rows=rows))
     assert "100.00×, not checked" in text
     assert "wrong answer" in text
+
+
+def test_a_mean_says_how_many_of_its_speed_ups_are_inconclusive():
+    rows = [row("timm:a", 1.0, verdict="inconclusive"), row("timm:b", 4.0, verdict="faster")]
+    results = Results(suite_version=1, settings={}, rows=rows)
+    for view in (as_text(results), files.as_page(results)):
+        assert "2.00×, 2 of 2 pass, 1 inconclusive" in view
+
+
+def test_a_shorter_list_drops_the_other_models_and_a_longer_one_resumes(command):
+    results = Suite(Path("out"), {}, Setup()).results
+    results.rows = [row("timm:kept", 2.0), row("timm:dropped", 8.0)]
+    files.write(results, Path("out"))
+    words = "--out", "out", "--only", "inference"
+
+    shorter = command("suite", "timm:kept", *words)
+    assert "2.00×, 1 of 1 pass" in shorter.out
+    for view in (shorter.out, *(Path(f"out/suite.{e}").read_text() for e in ("html", "csv"))):
+        assert "dropped" not in view
+    assert "4.00×, 2 of 2 pass" in command("suite", "timm:kept", "timm:dropped", *words).out
 
 
 def test_text_stays_text_in_the_csv_and_the_page(tmp_path):
