@@ -13,6 +13,7 @@ import os
 import queue
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -21,6 +22,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from compile_magic.errors import SettingsError
+from compile_magic.workers.resident import how_it_ended
 
 _SETTLE_S = 0.25  # for a stopped job's queued GPU work to end
 _POLL_S = 0.25
@@ -43,6 +45,12 @@ class Finished:
         return end_s - start_s - sum(max(overlap, 0) for overlap in overlaps)
 
 
+def _own_group() -> dict[str, Any]:
+    if os.name != "posix":
+        return {}
+    return {"process_group": 0} if sys.version_info >= (3, 11) else {"preexec_fn": os.setpgrp}
+
+
 class _Job:
     def __init__(
         self, command: Sequence[str], request: Any, env: Mapping[str, str], inbox: queue.Queue[Any]
@@ -61,7 +69,7 @@ class _Job:
             stdout=subprocess.PIPE,
             stderr=self._log,
             env=env,
-            process_group=0 if os.name == "posix" else None,
+            **_own_group(),
         )
         self.reader = threading.Thread(target=self._read, args=(inbox,), daemon=True)
         self.reader.start()
@@ -116,8 +124,7 @@ class _Job:
             if self.process.stdin is not None:
                 self.process.stdin.close()
         status = self.process.returncode
-        how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"status {status}"
-        error = self.error or f"Its process ended with {how}. {said}".strip()
+        error = self.error or f"Its process ended with {how_it_ended(status)}. {said}".strip()
         was_killed = status == -9 and self.result is None and self.error is None
         return Finished(
             self.request,

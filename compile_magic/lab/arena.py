@@ -1,0 +1,77 @@
+"""A launch's buffers, each between two guard zones. Both kernels run on the same addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from compile_magic.measure.call import Buffer, Call, View
+
+_LEAST_GUARD, _MOST_GUARD = 2**16, 2**20
+_ALIGNMENT = 256
+
+
+def tile(target: torch.Tensor, pattern: torch.Tensor) -> None:
+    """Fill a flat tensor with copies of a shorter one."""
+    if len(target):
+        pattern = pattern[: len(target)].to(target.device)
+        whole = len(target) // len(pattern) * len(pattern)
+        target[:whole].view(-1, len(pattern)).copy_(pattern)
+        target[whole:].copy_(pattern[: len(target) - whole])
+
+
+class Slab:
+    """One buffer and its guards, as bytes."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self.dtype: torch.dtype = getattr(torch, buffer.dtype)
+        guard = min(max(buffer.size_bytes, _LEAST_GUARD), _MOST_GUARD)
+        length = buffer.size_bytes + 2 * guard + _ALIGNMENT
+        self.bytes = torch.empty(length, dtype=torch.uint8, device=buffer.device)
+        self.start = guard + (buffer.misalignment - self.bytes.data_ptr() - guard) % _ALIGNMENT
+        self.end = self.start + buffer.size_bytes
+        self.inside = self.bytes[self.start : self.end]
+
+    def values(self, copy: torch.Tensor | None = None) -> torch.Tensor:
+        """The buffer's elements, in the slab itself or in a copy of it."""
+        return (self.bytes if copy is None else copy)[self.start : self.end].view(self.dtype)
+
+    def renew_guards(self) -> None:
+        """With noise: an overrun would copy one fixed pattern onto another, and leave no trace."""
+        self.bytes[: self.start].random_()
+        self.bytes[self.end :].random_()
+
+    def overrun(self, before: torch.Tensor, after: torch.Tensor) -> int | None:
+        """The farthest byte that changed in a guard: from the end, or below 0, from the start."""
+        for zone, base, pick in (
+            (slice(self.end, None), 1, -1),
+            (slice(None, self.start), -self.start, 0),
+        ):
+            if not torch.equal(before[zone], after[zone]):
+                return base + int((before[zone] != after[zone]).nonzero()[pick])
+        return None
+
+    def tensor(self, view: View) -> torch.Tensor:
+        dtype = getattr(torch, view.dtype)
+        offset = (self.start + view.offset_bytes) // dtype.itemsize
+        tensor = torch.empty(0, dtype=dtype, device=self.bytes.device)
+        return tensor.set_(self.bytes.untyped_storage(), offset, view.shape, view.strides)
+
+
+class Arena:
+    def __init__(self, call: Call) -> None:
+        self.slabs = [Slab(buffer) for buffer in call.buffers]
+        self.arguments: list[Any] = [
+            self.slabs[value.buffer].tensor(value) if isinstance(value, View) else value
+            for value in call.arguments
+        ]
+
+    def copies(self) -> list[torch.Tensor]:
+        return [slab.bytes.clone() for slab in self.slabs]
+
+    def restore(self, copies: Sequence[torch.Tensor]) -> None:
+        for slab, copy in zip(self.slabs, copies, strict=True):
+            slab.bytes.copy_(copy)

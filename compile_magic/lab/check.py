@@ -1,0 +1,194 @@
+"""One round of the check: the edit runs, then the original, from the same bytes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from compile_magic.accuracy.structure import Pair
+from compile_magic.accuracy.values import Tolerance, Yardstick, against_eager
+from compile_magic.compiler.inductor.editable import Use
+from compile_magic.errors import first_line
+from compile_magic.lab import inputs as filling
+from compile_magic.lab.arena import Arena, Slab
+from compile_magic.lab.inputs import bits
+from compile_magic.measure.checked import Judgement, Kind
+from compile_magic.measure.tried import Compared, Fault, Harm, Inputs
+
+_GLIMPSE = 257
+_LINGER_S = 0.01
+_NUDGES = 2
+
+
+class Harmed(Exception):
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+
+@contextlib.contextmanager
+def blaming_the_edit(inputs: Inputs | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ or error
+        fault = Fault(harm=Harm.RAISES, message=first_line(cause), detail=str(cause), inputs=inputs)
+        raise Harmed(fault) from None
+
+
+def _threads() -> int:
+    try:
+        return len(os.listdir("/proc/self/task"))
+    except OSError:
+        return 0
+
+
+@dataclass(frozen=True)
+class _Difference:
+    """The elements of one buffer that either kernel changed."""
+
+    slab: Slab
+    places: torch.Tensor | None
+    """None for all of them."""
+    pair: Pair
+
+
+def _at(values: torch.Tensor, places: torch.Tensor | None) -> torch.Tensor:
+    """Booleans come as bytes, since a poisoned one is neither true nor false."""
+    picked = bits(values) if places is None else bits(values)[places]
+    return picked if values.dtype == torch.bool else picked.view(values.dtype)
+
+
+def _last_place_forgiven(pair: Pair) -> Pair:
+    """In a narrow type, the least change in float32 may round the other way."""
+    if not pair.expected.is_floating_point() or pair.expected.element_size() > 2:
+        return pair
+    actual, expected = pair.actual.float(), pair.expected.float()
+    is_near = (actual - expected).abs() <= expected.abs() * torch.finfo(pair.expected.dtype).eps
+    return replace(pair, actual=torch.where(is_near, expected, actual).to(pair.actual.dtype))
+
+
+class Check:
+    def __init__(
+        self,
+        arena: Arena,
+        original: Callable[[], object],
+        edit: Callable[[], object],
+        synchronize: Callable[[], None],
+        tolerance: Tolerance,
+    ) -> None:
+        self._arena, self._original, self._edit = arena, original, edit
+        self._synchronize, self._tolerance = synchronize, tolerance
+        self.left_threads = False
+
+    def run_edit(self, inputs: Inputs, before: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """What it has written once its launch is over. Raises Harmed.
+
+        The first copies are queued straight behind it, as the model's next kernel would be.
+        """
+        slabs, threads = self._arena.slabs, _threads()
+        written = [slab for slab in slabs if slab.buffer.use is not Use.READS]
+        spreads = [slab.inside[:: len(slab.inside) // _GLIMPSE | 1] for slab in written]
+        glimpses = [spread.clone() for spread in spreads]
+        with blaming_the_edit(inputs):
+            self._edit()
+            for glimpse, spread in zip(glimpses, spreads, strict=True):
+                glimpse.copy_(spread)
+            self.left_threads |= _threads() > threads
+        after = self._arena.copies()
+        with blaming_the_edit(inputs):
+            self._synchronize()
+        time.sleep(_LINGER_S)
+        for slab, early, late in (
+            *zip(written, glimpses, spreads, strict=True),
+            *((slab, copy, slab.bytes) for slab, copy in zip(slabs, after, strict=True)),
+        ):
+            if not torch.equal(early, late):
+                raise Harmed(Fault(harm=Harm.WRITES_LATE, buffer=slab.buffer.name, inputs=inputs))
+        for slab, start, end in zip(slabs, before, after, strict=True):
+            if (offset := slab.overrun(start, end)) is not None:
+                name = slab.buffer.name
+                raise Harmed(
+                    Fault(harm=Harm.WRITES_OUTSIDE, buffer=name, inputs=inputs, offset_bytes=offset)
+                )
+        return after
+
+    def compare(
+        self, inputs: Inputs, before: Sequence[torch.Tensor], after: Sequence[torch.Tensor]
+    ) -> list[Compared]:
+        """Run the original from ``before``, and judge what the edit left. Raises Harmed."""
+        self._arena.restore(before)
+        self._original()
+        found: list[Compared] = []
+        differing: dict[int, _Difference] = {}
+        for slab, start, end in zip(self._arena.slabs, before, after, strict=True):
+            is_same = torch.equal(end, slab.bytes)
+            if slab.buffer.use is Use.SCRATCH or (is_same and torch.equal(start, end)):
+                continue
+            was = bits(slab.values(start))
+            by_original, by_edit = bits(slab.values()) != was, bits(slab.values(end)) != was
+            if slab.buffer.use is Use.READS and not by_original.any():
+                raise Harmed(Fault(harm=Harm.CHANGES_INPUT, buffer=slab.buffer.name, inputs=inputs))
+            either = by_original | by_edit
+            written = int(either.count_nonzero())
+            places = None if written == len(either) else either
+            actual, expected = _at(slab.values(end), places), _at(slab.values(), places)
+            if is_same:  # a spread then shows as well as the whole whether they are numbers
+                actual = expected = expected[:: len(expected) // 2**16 | 1]
+            pair = Pair(slab.buffer.name, Kind.OUTPUT, actual, expected)
+            value, _ = against_eager(pair, self._tolerance)
+            if value.result.passed is False and not self._tolerance.is_given:
+                kept = replace(pair, expected=expected.clone())
+                differing[len(found)] = _Difference(slab, places, kept)
+            found.append(
+                Compared(
+                    value=replace(value, dtype=slab.buffer.dtype, shape=slab.buffer.shape),
+                    inputs=inputs,
+                    written=written,
+                    skipped=written - int(by_edit.count_nonzero()),
+                    extra=written - int(by_original.count_nonzero()),
+                )
+            )
+        return self._allowing_for_rounding(found, differing, before) if differing else found
+
+    def _allowing_for_rounding(
+        self,
+        found: list[Compared],
+        differing: dict[int, _Difference],
+        before: Sequence[torch.Tensor],
+    ) -> list[Compared]:
+        """The yardstick is how far the original moves when its inputs move by their last place."""
+        yardsticks = {
+            index: Yardstick(_last_place_forgiven(item.pair), found[index].value, None)
+            for index, item in differing.items()
+        }
+        for _ in range(_NUDGES):
+            self._arena.restore(before)
+            filling.nudge(self._arena)
+            with contextlib.suppress(RuntimeError):  # a float may be on its way to being an index
+                self._original()
+                for index, item in differing.items():
+                    yardsticks[index].add(_at(item.slab.values(), item.places), 0.0)
+        return [
+            replace(item, value=yardsticks[index].judged()) if index in yardsticks else item
+            for index, item in enumerate(found)
+        ]
+
+
+def worst_of_each(compared: Iterable[Compared]) -> list[Compared]:
+    """A round that cannot be told, as where all is NaN, yields to one that can."""
+
+    def badness(item: Compared) -> tuple[int, bool, float]:
+        value = item.value
+        rank = {None: 0, True: 1, False: 2}[value.result.passed]
+        return rank, value.result is not Judgement.CLOSE, value.relative_error or 0.0
+
+    worst: dict[str, Compared] = {}
+    for item in compared:
+        worst[item.value.name] = max(worst.get(item.value.name, item), item, key=badness)
+    return list(worst.values())
