@@ -44,10 +44,12 @@ def run(arguments: argparse.Namespace) -> int:
         result = bench_named(spec, flags.setup_of(arguments), settings)
     if result is None:
         return 1
+    from compile_magic.render.text import render_brief
+
     report = result.report
     try:
         if not settings.quiet and result.rank == 0:
-            print(report)
+            print(report if settings.full else render_brief(report))
     finally:
         if settings.save is not None and result.rank == 0:
             report.save(settings.save)

@@ -11,16 +11,19 @@ SUMMARY = "Print a saved report, or turn it into a page."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("report", metavar="REPORT.json")
-    parser.add_argument("--code", action="store_true", help="Add the kernels' code.")
+    parser.add_argument("--full", action="store_true", help="Print the whole report.")
+    parser.add_argument("--code", action="store_true", help="The same, with the kernels' code.")
     parser.add_argument("--save", metavar="PATH", help="Write it as .html or .json instead.")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from compile_magic.render.text import render_text
+    from compile_magic.render.text import render_brief, render_text
 
     report = load(arguments.report)
-    if arguments.save is None:
+    if arguments.save is not None:
+        report.save(arguments.save)
+    elif arguments.full or arguments.code:
         print(render_text(report, code=arguments.code or None))
     else:
-        report.save(arguments.save)
+        print(render_brief(report))
     return 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from compile_magic.compiler import tensors
 from compile_magic.compiler.captured import Position
-from compile_magic.compiler.dynamo.frames import is_compiled_entry
+from compile_magic.compiler.dynamo.frames import is_compiled_entry, never_compile
 from compile_magic.compiler.observed import TracedOp
 from compile_magic.compiler.positions import is_plumbing
 from compile_magic.compiler.profiler import Marks
@@ -64,6 +65,11 @@ class EagerMode(TorchDispatchMode):
     """Sees each op, also of code that uses ``torch.cond``, which needs Dynamo even in eager."""
 
     supports_higher_order_operators = True
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if own := vars(cls).get("__torch_dispatch__"):  # torch 2.8 would trace it inside torch.cond
+            never_compile(inspect.unwrap(own))
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

@@ -38,8 +38,14 @@ def _uses_tf32(name: str, tensor: torch.Tensor) -> bool:
     if torch.cuda.get_device_capability(tensor.device) < (8, 0):
         return False
     if _CONVOLUTIONS.fullmatch(name):
-        return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
-    return bool(_PRODUCTS.fullmatch(name)) and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return _allows_tf32(getattr(torch.backends.cudnn, "conv", torch.backends.cudnn))
+    return bool(_PRODUCTS.fullmatch(name)) and _allows_tf32(torch.backends.cuda.matmul)
+
+
+def _allows_tf32(backend: Any) -> bool:
+    """Torch 2.8 has only ``allow_tf32``, and later ones may refuse to read it."""
+    precision = getattr(backend, "fp32_precision", None)
+    return bool(backend.allow_tf32 if precision is None else precision == "tf32")
 
 
 class Jitter(EagerMode):

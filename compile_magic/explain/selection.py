@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+from collections.abc import Sequence
 from dataclasses import replace
 
 from compile_magic.errors import ReportError
@@ -11,7 +12,7 @@ from compile_magic.explain.notes import warning
 from compile_magic.explain.run import Run
 from compile_magic.explain.summary import kernels_summary
 from compile_magic.explain.texts import Texts
-from compile_magic.report.model import Kernel, Stage, Variant
+from compile_magic.report.model import Kernel, Note, Stage, Variant
 from compile_magic.report.stamp import stamp
 from compile_magic.settings import ShowSettings
 
@@ -49,11 +50,39 @@ def _with_stages(variant: Variant, run: Run, asked: tuple[str, ...], texts: Text
     return variant
 
 
+def _index_of(variants: Sequence[Variant], label: str | None) -> int:
+    if label is None:
+        return next((index for index, variant in enumerate(variants) if variant.kernels), 0)
+    labels = [variant.label for variant in variants]
+    found = [index for index, own in enumerate(labels) if own == label]
+    found = found or [index for index, own in enumerate(labels) if label.lower() in own.lower()]
+    if len(found) != 1:
+        how = "Several configurations match" if found else "No configuration matches"
+        raise ReportError(f"{how} {label!r}. This run has: {', '.join(map(repr, labels))}.")
+    return found[0]
+
+
+def on_variant(run: Run, label: str | None = None) -> Run:
+    """The run with only the variant of that label, or else the first that has kernels."""
+    report, index = run.report, _index_of(run.report.variants, label)
+    variant, findings, texts = report.variants[index], report.findings, Texts(report.sources)
+    if index:  # the findings are on the first variant, and only that one has its stages
+        graphs, artifacts = run.others[index - 1] if index <= len(run.others) else ((), ())
+        run, findings = replace(run, graphs=graphs, artifacts=artifacts), []
+        variant = replace(variant, stages=stages.graph_stages(graphs, (), texts) or variant.stages)
+    if others := [f"`{other.label}`" for other in report.variants if other.label != variant.label]:
+        text = f"`--variant LABEL` shows another configuration of this run: {', '.join(others)}."
+        variant = replace(variant, notes=[*variant.notes, Note(text=text)])
+    report = replace(report, variants=[variant], findings=findings, sources=texts.sources)
+    return replace(run, report=report, others=())
+
+
 def selected(run: Run, settings: ShowSettings) -> Run:
-    """A report of the kind "kernels", on the run's first variant."""
-    report = run.report
-    if not report.variants:
+    """A report of the kind "kernels", on one of the run's variants."""
+    if not run.report.variants:
         return run
+    run = on_variant(run, settings.variant)
+    report = run.report
     texts, variant = Texts(report.sources), report.variants[0]
     places = {old: new for new, old in enumerate(_picked(variant, settings.kernel))}
     artifacts = [run.artifacts[index] for index in places] if run.artifacts else []
@@ -78,6 +107,7 @@ def selected(run: Run, settings: ShowSettings) -> Run:
         variants=[variant],
         sweep=None,
         tuning=None,
+        export=None,
         sources={key: text for key, text in texts.sources.items() if key in used},
     )
     return replace(run, report=report)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import linecache
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from compile_magic.magics.old_ipython import cell_number
 from compile_magic.magics.timed import untimed
 from compile_magic.runtime.notebook import NotebookCell
 
@@ -93,15 +93,19 @@ class Cells:
         self._under_magics[filename] = typed
         return Source(text, filename, timed)
 
+    def _latest_first(self, stored: Sequence[str]) -> Iterator[tuple[int, str]]:
+        yield from ((count, typed.text) for count, typed in reversed(self._by_count.items()))
+        yield from reversed(list(enumerate(stored)))
+
     def find(self, filename: str) -> NotebookCell | None:
         """The cell behind one of Python's file names, if it is a cell."""
         if typed := self._under_magics.get(filename):
             return NotebookCell(typed.count, typed.text.rstrip().split("\n"), typed.cell_id)
-        named = self._shell.compile.format_code_name(filename)
-        if not named or not (digits := re.search(r"\d+", named[1])):
-            return None
-        count, seen = int(digits[0]), "".join(linecache.getlines(filename)).rstrip().split("\n")
         stored = self._shell.history_manager.input_hist_raw
+        count = cell_number(self._shell.compile, filename, self._latest_first(stored))
+        if count is None:
+            return None
+        seen = "".join(linecache.getlines(filename)).rstrip().split("\n")
         typed = self._by_count.get(count) or _Typed(count, "".join(stored[count : count + 1]), None)
         lines, offset = typed.text.rstrip().split("\n"), _blank_lines(typed.text)
         if typed.text.lstrip().startswith("%%") and seen[0].startswith("get_ipython()"):

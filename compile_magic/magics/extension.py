@@ -3,51 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from typing import Any
-
-from IPython.core.completer import SimpleCompletion, context_matcher
 
 from compile_magic.benchmark.history import HISTORY
 from compile_magic.compiler import capture
 from compile_magic.magics.cells import Cells
-from compile_magic.magics.help import completions
-from compile_magic.magics.magics import BENCH_FLAGS, SHOW_FLAGS, CompileMagics
+from compile_magic.magics.completion import matcher_for
+from compile_magic.magics.lab import LabMagics
+from compile_magic.magics.magics import CompileMagics
 from compile_magic.runtime.notebook import Notebook
 
 _LOADED: dict[int, contextlib.ExitStack] = {}
 _REPORT = "compile_magic.report.model", "Report"
 
 
-@context_matcher()  # type: ignore[untyped-decorator]
-def _complete(context: Any) -> dict[str, Any]:
-    line, word = context.text_until_cursor, context.token
-    found = re.search(r"%(compile_bench|show_kernels) (.*)", line)
-    texts = []
-    if found:
-        benches = found[1] == "compile_bench"
-        flags, words = (BENCH_FLAGS, []) if benches else (SHOW_FLAGS, HISTORY.names())
-        texts = completions(found[2], flags, words)
-    # The front end replaces only the token, which IPython may have cut at a hyphen or a comma.
-    typed = re.split(r"[\s,=]", line)[-1]
-    return {
-        "completions": [SimpleCompletion(text, type="param") for text in texts],
-        "matched_fragment": typed if texts else word,
-        "suppress": bool(texts),
-    }
-
-
 def _add_magics(shell: Any, cells: Cells, undo: contextlib.ExitStack) -> CompileMagics:
     magics = CompileMagics(shell, cells)
-    shell.register_magics(magics)
-    undo.callback(shell.configurables.remove, magics)
-    undo.callback(shell.magics_manager.registry.pop, type(magics).__name__, None)
-    for kind, table in magics.magics.items():
-        for name in table:
-            undo.callback(shell.magics_manager.magics[kind].pop, name, None)
+    lab = LabMagics(shell, cells, magics.deliver)
+    undo.callback(lab.close)
+    for group in (magics, lab):
+        shell.register_magics(group)
+        undo.callback(shell.configurables.remove, group)
+        undo.callback(shell.magics_manager.registry.pop, type(group).__name__, None)
+        for kind, table in group.magics.items():
+            for name in table:
+                undo.callback(shell.magics_manager.magics[kind].pop, name, None)
     if completer := getattr(shell, "Completer", None):
-        completer.custom_matchers.append(_complete)
-        undo.callback(completer.custom_matchers.remove, _complete)
+        completer.custom_matchers.append(matcher := matcher_for(completer))
+        undo.callback(completer.custom_matchers.remove, matcher)
     return magics
 
 

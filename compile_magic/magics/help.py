@@ -36,6 +36,7 @@ Show the kernels that torch.compile generated: Triton on a GPU, C++ on a CPU.
     %show_kernels                      the latest compile, yours or %%compile_bench's
     %show_kernels RUN                  a label, a number, a Report or a saved .json file
     %show_kernels --kernel relu --stage ptx
+    %show_kernels --variant max-autotune
     %show_kernels after --diff before
 
     %%show_kernels

@@ -13,7 +13,6 @@ from IPython.core.magic import (
     magics_class,
     needs_local_scope,
     no_var_expand,
-    output_can_be_silenced,
 )
 
 from compile_magic.benchmark.history import HISTORY
@@ -21,6 +20,7 @@ from compile_magic.errors import SettingsError
 from compile_magic.magics import help as helping
 from compile_magic.magics.cells import Cells
 from compile_magic.magics.flags import parse_line
+from compile_magic.magics.old_ipython import output_can_be_silenced
 from compile_magic.magics.tracebacks import our_errors
 from compile_magic.settings import Settings, ShowSettings
 from compile_magic.settings.flags import flags_of, parse_values
@@ -63,13 +63,20 @@ class CompileMagics(_Configurable):  # type: ignore[misc]
     def _names(self, local: dict[str, Any]) -> Mapping[str, Any]:
         return collections.ChainMap(local, self.shell.user_global_ns)
 
-    def _deliver(self, report: Report, settings: Settings | ShowSettings, value: Any) -> Any:
+    def deliver(self, report: Report, settings: Settings | ShowSettings, value: Any) -> Any:
         from IPython.display import display
+        from IPython.terminal.interactiveshell import TerminalInteractiveShell
 
         from compile_magic.render.bundle import mime_bundle
+        from compile_magic.render.text import render_brief
 
         if not settings.quiet:
-            display(mime_bundle(report), raw=True)
+            bundle = mime_bundle(report)
+            if isinstance(self.shell, TerminalInteractiveShell) and not getattr(
+                settings, "full", True
+            ):
+                bundle["text/plain"] = render_brief(report)
+            display(bundle, raw=True)
         if not settings.output:
             return value
         self.just_returned = report if self._cells.ends_with_magic else None
@@ -94,7 +101,7 @@ class CompileMagics(_Configurable):  # type: ignore[misc]
             from compile_magic.magics.bench import bench_cell
 
             report, value = bench_cell(self.shell, source, settings, local)
-            value = self._deliver(report, settings, value)
+            value = self.deliver(report, settings, value)
             if settings.save is not None:
                 report.save(settings.save)
             return value
@@ -125,7 +132,7 @@ class CompileMagics(_Configurable):  # type: ignore[misc]
             report, message = show.kernels_report(run, settings)
             if message is not None and not settings.quiet:
                 print(message)
-            return self._deliver(report, settings, value)
+            return self.deliver(report, settings, value)
 
     compile_bench.__doc__ = helping.docstring(helping.COMPILE_BENCH, BENCH_FLAGS)
     show_kernels.__doc__ = helping.docstring(helping.SHOW_KERNELS, SHOW_FLAGS)

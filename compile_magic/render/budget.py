@@ -15,11 +15,13 @@ T = TypeVar("T")
 
 # Terminal escapes, direction overrides, and lone surrogates, which no encoding can write.
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_COLOURS = re.compile(r"\x1b\[[\d;]*[mK]")  # as in a C++ compiler's errors
 _SMALLEST_EXCERPT_CHARS = 400
 
 
 def printable(text: str, limit: int | None = None) -> str:
-    """Spell out control characters, and end a text that is over the limit with an ellipsis."""
+    """Drop colours, spell out other control characters, and cut a text that is over the limit."""
+    text = _COLOURS.sub("", text)
     if limit is not None and len(text) > limit:
         text = text[: limit - 1] + "…"
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))

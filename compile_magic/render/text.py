@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 
 from compile_magic.render import blocks
 from compile_magic.render.budget import Budget, fit, printable
 from compile_magic.render.outline import bare_outline, outline
 from compile_magic.render.results import duration, listed
 from compile_magic.report.model import Report
+from compile_magic.report.units import count
 
 MAX_TEXT_BYTES = 20_000
+SCREEN_LINES = 24
 
 _WIDTH = 100
 _CELL_WIDTH = 56
@@ -28,6 +31,29 @@ def render_text(report: Report, *, code: bool | None = None) -> str:
     )
     view = fit(lambda budget: _draw_all(outline(report, budget)), full, MAX_TEXT_BYTES)
     return view or _draw_all(bare_outline(report))
+
+
+def render_brief(report: Report) -> str:
+    """Return the answer for a terminal: all that HTML shows unfolded, in one screen if it fits.
+
+    The timings' bars go first, and then findings. Warnings and the code to paste never do.
+    """
+    if report.kind == "kernels":  # the code is what was asked for
+        return render_text(report)
+    budget = Budget(rows=24, kernels=0, code_chars=0, show_code=False)
+    text = ""
+    most = len(report.findings)
+    fewer = [(findings, False) for findings in range(most - 1, 0, -1)]
+    for findings, has_bars in [(most, True), (most, False), *fewer]:
+        hidden = () if has_bars else (blocks.Distributions,)
+        every = outline(replace(report, findings=report.findings[:findings]), budget)
+        shown = [block for block in every if not isinstance(block, (blocks.Fold, *hidden))]
+        more = most - findings
+        what = f"{count(more, 'more finding')}, the" if more else "the"
+        text = f"{_draw_all(shown)}\n\n`--full` adds {what} kernels and the details."
+        if text.count("\n") < SCREEN_LINES:
+            break
+    return text
 
 
 def _draw_all(items: Sequence[blocks.Block]) -> str:

@@ -8,6 +8,7 @@ import platform
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -52,26 +53,38 @@ def is_short_of_memory() -> bool:
     return bool(_SHORT)
 
 
+def _allocator(device: torch.device) -> Any:
+    """``torch.accelerator`` has these figures only from torch 2.9 on."""
+    module = torch.get_device_module(device)
+    return module if hasattr(module, "mem_get_info") else None
+
+
+def reserved_bytes(device: torch.device) -> tuple[int, int]:
+    """What the allocator holds, and the part of it that no tensor uses; zeros if it is not told."""
+    if (allocator := _allocator(device)) is None:
+        return 0, 0
+    reserved = allocator.memory_reserved(device)
+    return reserved, reserved - allocator.memory_allocated(device)
+
+
 def free_bytes(device: torch.device) -> int | None:
     """Memory that a new tensor could take, or None where the device does not say."""
-    info = getattr(torch.get_device_module(device), "mem_get_info", None)
-    if info is None:
+    if (allocator := _allocator(device)) is None:
         return None
-    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-    free, total = info(device)
+    (reserved, cached), (free, total) = reserved_bytes(device), allocator.mem_get_info(device)
     if device.type == "cuda":  # the process may have been given only a share
         share = torch.cuda.get_per_process_memory_fraction(device.index)
-        free = min(free, max(share * total - torch.accelerator.memory_reserved(device), 0))
+        free = min(free, max(share * total - reserved, 0))
     return int(free) + cached
 
 
 def peak_bytes(device: torch.device, work: Callable[[], object]) -> int | None:
     """The most memory allocated while ``work`` runs, or None where it is not tracked."""
-    if free_bytes(device) is None:
+    if (allocator := _allocator(device)) is None:
         return None
-    torch.accelerator.reset_peak_memory_stats(device)
+    allocator.reset_peak_memory_stats(device)
     work()
-    return torch.accelerator.max_memory_allocated(device)
+    return int(allocator.max_memory_allocated(device))
 
 
 @functools.cache

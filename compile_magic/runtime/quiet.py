@@ -49,7 +49,8 @@ def silence() -> Iterator[None]:
         stack.callback(_repoint, real)
         stack.enter_context(contextlib.redirect_stdout(out))
         stack.enter_context(contextlib.redirect_stderr(err))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
         for handler in _handlers():
             handler.addFilter(_drop)
             stack.callback(handler.removeFilter, _drop)

@@ -19,6 +19,12 @@ class ShowSettings:
         parse_text,
         metavar="PATTERN",
     )
+    variant: str | None = setting(
+        None,
+        "The configuration to show, by its label or a part of it. Default: the first with kernels.",
+        parse_text,
+        metavar="LABEL",
+    )
     list: bool = setting(False, "Only the table, without code.")
     diff: Any = setting(  # noqa: RUF009 (it returns a field)
         None, "Kernels added, gone and changed since another run.", lambda run: run, metavar="OTHER"

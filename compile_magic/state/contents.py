@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from compile_magic.compiler import tensors
-from compile_magic.runtime.devices import CPU, free_bytes, is_short_of_memory
+from compile_magic.runtime.devices import CPU, free_bytes, is_short_of_memory, reserved_bytes
 
 _Key = tuple[int, int, int]
 _DEVICE_SHARE = 0.25  # of the free memory: the step and its compiled twin need the rest
@@ -58,8 +58,7 @@ class Contents:
     def crowd_a_device(self) -> bool:
         """Whether the step, by what the allocator has reserved for it, has little room to spare."""
         for device in {copy.device for _, copy in self._saved.values()} - {CPU}:
-            reserved = torch.accelerator.memory_reserved(device)
-            cached = reserved - torch.accelerator.memory_allocated(device)
+            reserved, cached = reserved_bytes(device)
             if (free_bytes(device) or 0) - cached < reserved * _DEVICE_SHARE:
                 return True
         return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import torch
 
@@ -14,7 +14,7 @@ MOST_ITEMS, MOST_BYTES = 1000, 2**30
 
 
 class StandIn:
-    def __iter__(self) -> Self:
+    def __iter__(self) -> Any:
         return self
 
 

@@ -49,6 +49,15 @@ def test_a_script_is_read_as_a_cell_and_its_report_shows_again(command, script):
     assert command("show", "run.json").out == ran.out.removeprefix("ran once\n")
 
 
+def test_a_flag_adds_the_details_to_the_short_text(command, script):
+    whole = command("bench", script, *QUICK, "--full", "--save", "run.json").out
+    assert whole == f"ran once\n{compile_magic.load('run.json')}\n"
+    assert command("show", "run.json", "--full").out in whole
+    short = command("show", "run.json").out
+    assert ("torch.compile(model" in short, "Accuracy:" in short) == (True, False)
+    assert "\x1b" not in whole + short + command("show", "run.json", "--code").out
+
+
 def test_a_script_can_be_swept(command, script):
     assert command("bench", script, *QUICK, "--sweep", "batch=3,5", "--save", "r.json").status == 0
     assert compile_magic.load("r.json").variants[0].accuracy.outputs[0].shape == [5, 4]

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import weakref
 
+import IPython
 import pytest
 from IPython.core.completer import provisionalcompleter
 
@@ -33,7 +34,7 @@ def test_nothing_is_doubled_or_left(shell):
         loaded[0] - 1,
         loaded[1] - 2,
         loaded[2] - 1,
-        loaded[3] - 1,
+        loaded[3] - 2,
         False,
     )
 
@@ -70,7 +71,8 @@ def test_help_has_an_example_and_every_flag(shell):
 def test_tab_completes_flags_and_values(shell, line, whole):
     with provisionalcompleter():
         found = list(shell.ipython.Completer.completions(line, len(line)))
-    assert [line[: item.start] + item.text for item in found] == [whole]
+    lines = [line[: item.start] + item.text for item in found]
+    assert lines == [whole] if IPython.version_info >= (8, 6) else whole in lines
 
 
 def test_config_sets_defaults_that_flags_override(shell):
@@ -96,6 +98,10 @@ def test_a_returned_report_is_not_drawn_twice(shell, flags, drawn):
     assert sum(MIME_TYPE in bundle for bundle in ran.bundles) == drawn
     shell["report"] = ran.value
     assert shell.run("report").report == ran.value
+
+
+def test_a_semicolon_hides_the_cells_value(shell):
+    assert shell.bench("torch.ones(3).sin();  # quiet", f"{QUICK} -q").value is None
 
 
 def test_a_backend_can_be_defined_in_the_cell(shell):
@@ -145,3 +151,13 @@ def test_bench_works_without_ipython_and_names_things_as_the_caller_does():
         compile_magic.bench(net, bakend="eager")
     with pytest.raises(compile_magic.CompileMagicError, match="a module or a function"):
         compile_magic.bench("resnet18")
+
+
+@pytest.mark.slow
+def test_a_terminal_gets_the_short_text_unless_it_asks_for_all():
+    magic = f"%compile_bench {QUICK} {{}} torch.ones(3).sin()\n"
+    code = f"%load_ext compile_magic\nimport torch\n{magic.format('')}{magic.format('--full')}"
+    command = [sys.executable, "-m", "IPython", "--HistoryManager.enabled=False", "-c", code]
+    done = subprocess.run(command, capture_output=True, text=True)
+    short, _, whole = done.stdout.partition("`--full` adds")
+    assert ("Accuracy:" in short, "Accuracy:" in whole) == (False, True), done.stdout + done.stderr

@@ -57,6 +57,30 @@ def test_a_backend_without_kernels_says_so_and_shows_its_graph(shell):
     assert ".sin()" in ran.bundles[0]["text/plain"]
 
 
+@pytest.mark.slow
+def test_of_several_configurations_one_with_kernels_is_shown_or_the_one_asked_for(shell):
+    shell.run("""
+        def quick(graph, inputs): return lambda x: (x,)
+        x = torch.zeros(1_000_000)
+    """)
+    report = shell.bench("x.sin().tanh()", "--backend quick,inductor --repeat 3").report
+    assert [variant.label for variant in report.variants] == ["quick", "inductor"]
+    ran = shell.run("%show_kernels --stage asm")
+    assert (ran.variant.label, ran.report.findings) == ("inductor", [])
+    assert [stage.name for stage in ran.variant.kernels[0].stages] == ["asm"]
+    assert "`--variant LABEL` shows another configuration of this run: `quick`" in ran.notes
+    assert shell.run("%show_kernels --variant qui").variant.kernels == []
+
+
+def test_a_configuration_is_chosen_by_its_label(shell):
+    shell.bench("torch.ones(3).sin()", "--backend eager,aot_eager --repeat 2 --no-profile")
+    for typed, label in (("eager", "eager"), ("aot", "aot_eager")):
+        ran = shell.run(f"%show_kernels --variant {typed}")
+        assert (ran.variant.label, ".sin()" in ran.bundles[0]["text/plain"]) == (label, True)
+    assert "Several" in shell.attempt("%show_kernels --variant eag").usage_error
+    assert "'aot_eager'" in shell.attempt("%show_kernels --variant inductor").usage_error
+
+
 def test_two_sines_become_one_kernel(shell, device):
     for _ in ("perhaps fresh", "from the cache"):
         shell.bench(SINES, "--repeat 3")

@@ -11,7 +11,9 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import compile_magic
+from compile_magic.cell.plain_run import PlainRun
 from compile_magic.compiler.dynamo.frames import never_compile
+from compile_magic.magics.magics import CompileMagics
 from tests.state.twin import bench_like_a_plain_run
 from tests.training.models import EAGER, MLP
 
@@ -86,8 +88,8 @@ class Interrupter:
     def _on_call(self, frame, event, argument):
         code = frame.f_code
         if code.co_filename.startswith(OURS):
-            self._armed |= code.co_qualname == "PlainRun._read"
-            self._armed &= code.co_qualname != "CompileMagics._deliver"
+            self._armed |= code is PlainRun._read.__code__
+            self._armed &= code is not CompileMagics.deliver.__code__
         elif "/torch/optim/" not in code.co_filename and "/torch/nn/" not in code.co_filename:
             return
         if self._armed and not torch.compiler.is_compiling():

@@ -39,7 +39,9 @@ def _compiling_frame() -> dict[str, Any]:
 def installed_as() -> tuple[str, dict[str, Any]]:
     """The global name under which the compiled graph will be called, and those globals."""
     variables = _compiling_frame()
-    return variables["gm"].meta["backend_id"], variables["self"].global_scope
+    graph = variables["gm"]
+    name = graph.meta.get("backend_id") or graph._backend_id  # the second on torch 2.8
+    return name, variables["self"].global_scope
 
 
 def settings() -> dict[str, Any]:
