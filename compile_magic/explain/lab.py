@@ -31,6 +31,7 @@ from compile_magic.report.model import (
 from compile_magic.report.stamp import stamp
 from compile_magic.report.units import count, seconds, size
 
+_PAST_CACHES_BYTES = 2**26
 _INPUTS = {
     Inputs.FRESH: "random inputs",
     Inputs.SHUFFLED: "the same values shuffled",
@@ -184,6 +185,10 @@ def _lines_changed(before: str, after: str) -> str:
     return f"{count(added, 'line')} added, {removed:,} removed" if signs else "No line changed"
 
 
+def _is_on_gpu(subject: Subject) -> bool:
+    return subject.kernel.language == "triton" and subject.environment.device != "cpu"
+
+
 def _findings(
     name: str, subject: Subject, tried: Tried, change: KernelChange, result: Comparison
 ) -> Iterator[Finding]:
@@ -200,11 +205,13 @@ def _findings(
     ceiling = tried.ceiling_bytes_per_s
     if ceiling and old.bandwidth_bytes_per_s and (rate := new.bandwidth_bytes_per_s):
         is_cached = rate > ceiling
+        is_from_memory = _is_on_gpu(subject) or rate * (new.time_s or 0) > _PAST_CACHES_BYTES
+        is_at_ceiling = is_from_memory and rate > 0.8 * ceiling
         yield Finding(
             text=f"It moves about {size(rate)}/s, and the original "
             f"{size(old.bandwidth_bytes_per_s)}/s. This device's ceiling for a large buffer is "
             f"{size(ceiling)}/s{'; a cache is faster' * is_cached}.",
-            suggestion="To gain much more, it must move less." if rate > 0.8 * ceiling else "",
+            suggestion="To gain much more, it must move less." if is_at_ceiling else "",
         )
     if old.launch and new.launch and new.launch.registers is not None:
         spills_more = (new.launch.spills or 0) > (old.launch.spills or 0)
@@ -238,7 +245,7 @@ def _notes(subject: Subject, tried: Tried) -> Iterator[Note]:
         yield Note(text="It takes sizes as arguments, and was tried only at its first launch's.")
     if tried.edit.samples is not None:
         how = "with its data left in the processor's caches"
-        if subject.kernel.language == "triton" and subject.environment.device != "cpu":
+        if _is_on_gpu(subject):
             how = "by the device's clock and with its L2 cache emptied"
         yield Note(text=f"Each launch is timed alone, {how}. In the step it may take another time.")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +16,7 @@ from compile_magic.compiler.inductor.editable import Original, Parameter, Use
 from compile_magic.compiler.inductor.wrapper import launch_call, parse
 from compile_magic.compiler.observed import Argument
 from compile_magic.errors import ReportError, unknown
+from compile_magic.explain.kernels import Artifact
 from compile_magic.explain.run import Run
 from compile_magic.measure import arguments
 from compile_magic.measure.call import Buffer, Call, View, span_bytes
@@ -24,17 +26,16 @@ from compile_magic.report.model import Kernel
 _MOST_LISTED = 12
 
 
-def _kernels(run: Run) -> list[Kernel]:
-    return run.report.variants[0].kernels if run.report.variants else []
-
-
-def names_in(run: Run) -> dict[str, int]:
-    """Each kernel's index. Two graphs may use one name: the second is then ``name:2``."""
-    seen: collections.Counter[str] = collections.Counter()
-    names = {}
-    for index, kernel in enumerate(_kernels(run)):
-        seen[kernel.name] += 1
-        names[kernel.name + f":{seen[kernel.name]}" * (seen[kernel.name] > 1)] = index
+def names_in(run: Run) -> dict[str, tuple[Kernel, Artifact | None]]:
+    """The kernels of every variant. Where other code has the same name, it is ``name:2``."""
+    artifacts = itertools.chain([run.artifacts], (a for _, a in run.others), itertools.repeat(()))
+    codes: dict[str, list[str]] = collections.defaultdict(list)
+    names: dict[str, tuple[Kernel, Artifact | None]] = {}
+    for variant, held in zip(run.report.variants, artifacts, strict=False):
+        for kernel, artifact in itertools.zip_longest(variant.kernels, held):
+            if kernel.code_hash not in (seen := codes[kernel.name]):
+                seen.append(kernel.code_hash)
+                names[kernel.name + f":{len(seen)}" * (len(seen) > 1)] = kernel, artifact
     return names
 
 
@@ -45,12 +46,8 @@ def find(wanted: str, runs: Iterable[Run]) -> tuple[Run, str]:
         if wanted in names_in(run):
             return run, wanted
         first = first or run
-    kernels = _kernels(first) if first else []
-    generated = [
-        name
-        for name, index in (names_in(first) if first else {}).items()
-        if kernels[index].language != "extern"
-    ]
+    kernels = names_in(first) if first else {}
+    generated = [name for name, (kernel, _) in kernels.items() if kernel.language != "extern"]
     if first is None or not generated:
         raise ReportError(
             f"No kernel {wanted!r}, and that run generated none. Inductor is the backend that does."
@@ -65,15 +62,14 @@ def find(wanted: str, runs: Iterable[Run]) -> tuple[Run, str]:
 
 
 def subject_in(run: Run, name: str) -> Subject:
-    index, report = names_in(run)[name], run.report
-    kernel = _kernels(run)[index]
-    launched = run.artifacts[index].launched if run.artifacts else None
+    (kernel, artifact), report = names_in(run)[name], run.report
     try:
         if kernel.language == "extern":
             raise LookupError("it is a call into a library, which has no source here")
-        if not run.artifacts:
+        if artifact is None:
             raise LookupError("a saved report holds no arguments for it; run its cell again")
-        definition = launched and parse(launched.wrapper.code).definitions.get(kernel.name)
+        launched = artifact.launched
+        definition = parse(launched.wrapper.code).definitions.get(kernel.name) if launched else None
         if launched is None or definition is None:
             raise LookupError("Inductor did not generate it; edit it where it is defined")
         original = Original(

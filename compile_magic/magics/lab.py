@@ -34,7 +34,7 @@ ones. Then `%%compile_bench --use NAME` times the whole step with the edit in th
 class LabMagics(Magics):
     def __init__(self, shell: Any, cells: Cells, deliver: Any) -> None:
         super().__init__(shell)
-        self._ipython, self._cells, self._deliver = shell, cells, deliver
+        self._ipython, self._deliver = shell, deliver
 
     def _names(self) -> Mapping[str, Any]:
         return collections.ChainMap(self._ipython.user_ns, self._ipython.user_global_ns)

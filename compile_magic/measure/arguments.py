@@ -89,7 +89,9 @@ def _sample_bytes(memory: _Memory, allowed: int) -> int:
     return allowed // row * row
 
 
-class _Recording:
+class Recording:
+    """One variant's arguments. Each kernel may take up to a quarter of the room that is left."""
+
     def __init__(self, wrappers: Sequence[Wrapper], kernels: int) -> None:
         self._wrappers = [weakref.ref(wrapper) for wrapper in wrappers]
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with this object)
@@ -157,35 +159,36 @@ def _described(definition: Definition, arguments: Sequence[Any]) -> tuple[Call, 
     return Call(buffers, values, is_recorded=True), memories
 
 
-_RECORDINGS: list[_Recording] = []
+_RECORDINGS: list[Recording] = []
 
 
 @contextlib.contextmanager
 def recording(runner: CompiledRunner) -> Iterator[None]:
-    """Around passes of which the first is not timed: each kernel's first launch is kept."""
+    """After the block, in a step of its own, so that the copying is in no kernel's time."""
+    yield
+    if Notebook.find is not None and runner.prepared.ranks.size == 1:
+        with optional("The kernels' arguments, for %%try_kernel", runner.capture.unavailable):
+            _record(runner)
+
+
+def _record(runner: CompiledRunner) -> None:
     wrappers = [wrapper for graph in runner.capture.graphs for wrapper in graph.wrappers]
-    with contextlib.ExitStack() as stack:
-        if wrappers and Notebook.find is not None and runner.prepared.ranks.size == 1:
-            with optional("The kernels' arguments, for %%try_kernel", runner.capture.unavailable):
-                _watch(runner, wrappers, stack)
-        yield
-
-
-def _watch(runner: CompiledRunner, wrappers: list[Wrapper], stack: contextlib.ExitStack) -> None:
-    kernels = {w.key: list(parse(w.code).definitions.values()) for w in wrappers}
-    made = _Recording(wrappers, sum(map(len, kernels.values())))
+    parsed = {wrapper.key: parse(wrapper.code) for wrapper in wrappers}
+    kernels = [(k, d) for k, p in parsed.items() if not p.is_native for d in p.definitions.values()]
+    if not kernels:
+        return
+    made = Recording(wrappers, len(kernels))
     _RECORDINGS[:] = [*(kept for kept in _RECORDINGS if kept.wrappers), made][-MOST_RECORDINGS:]
-    with runner.active() as run:
-        for key, definitions in kernels.items():
-            for scope in wrapper_globals(key):
-                for definition in (d for d in definitions if d.name in scope):
-                    keep = functools.partial(made.add, key, definition)
-                    watch = FirstLaunch(scope, definition.name, scope[definition.name], keep)
-                    stack.callback(watch.remove)
+    with runner.active() as run, contextlib.ExitStack() as stack:
+        scopes = {key: wrapper_globals(key) for key in parsed}
+        for key, definition in kernels:
+            keep = functools.partial(made.add, key, definition)
+            for scope in scopes[key]:
+                watch = FirstLaunch(scope, definition.name, scope[definition.name], keep)
+                stack.callback(watch.remove)
         if runner.config.wants_cuda_graphs:  # a replay launches nothing from Python
-            with Probe(runner.capture).marking(Marks()):
-                clock_for(runner.prepared).sample(run)
-            stack.close()
+            stack.enter_context(Probe(runner.capture).marking(Marks()))
+        clock_for(runner.prepared).sample(run)
 
 
 def recorded(launched: Launched) -> Call | None:

@@ -27,7 +27,7 @@ def cpp_options(given: Mapping[str, Any]) -> dict[str, Any]:
     from torch._inductor import config
 
     options = {**config.get_config_copy(), **given}
-    plain = str | int | float | tuple | None
+    plain = (str, int, float, tuple, type(None))
     return {k: v for k, v in options.items() if k.startswith("cpp.") and isinstance(v, plain)}
 
 

@@ -41,6 +41,3 @@ class FirstLaunch:
     def run(self, *arguments: Any, **keywords: Any) -> Any:
         self._notice(arguments)
         return self._kernel.run(*arguments, **keywords)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._kernel, name)
