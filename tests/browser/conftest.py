@@ -1,4 +1,4 @@
-"""Chromium for the browser tests."""
+"""Chromium and a Jupyter server for the browser tests."""
 
 from __future__ import annotations
 
@@ -8,6 +8,13 @@ import pytest
 from playwright.sync_api import Browser, Page, expect
 
 from tests.browser.chromium import launch
+from tests.browser.jupyter import Server, serve
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
+    with serve(tmp_path_factory.mktemp("jupyter")) as running:
+        yield running
 
 
 @pytest.fixture(scope="module")

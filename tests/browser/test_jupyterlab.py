@@ -10,8 +10,16 @@ import pytest
 from playwright.sync_api import Locator, Page, expect
 
 from compile_magic import load
-from tests.browser.jupyter import EXTENSION, Lab, Server, cell, serve
-from tests.browser.views import MARKUP, code, expect_only_text, kernels, tab
+from tests.browser.jupyter import EXTENSION, Lab, Server, cell
+from tests.browser.views import (
+    LAPTOP,
+    MARKUP,
+    code,
+    expect_only_text,
+    expect_the_slowest_kernels_code,
+    kernels,
+    tab,
+)
 from tests.report import samples
 
 pytestmark = pytest.mark.browser
@@ -26,12 +34,6 @@ def mix(x, w):
     return torch.tanh(h)
 
 x, w = torch.randn(64, 64), torch.randn(64, 64)"""
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
-    with serve(tmp_path_factory.mktemp("jupyter")) as running:
-        yield running
 
 
 @pytest.fixture
@@ -75,6 +77,9 @@ def test_from_running_a_cell_to_reopening_with_no_kernel(lab: Lab) -> None:
     lab.panel.get_by_role("button", name="In [1], line 7").first.click()
     expect(lab.cells.first).to_have_class(re.compile("jp-mod-active"))
     lab.page.wait_for_function("getSelection().toString() === '    return torch.tanh(h)'")
+    lab.page.keyboard.type("    return h")
+    lab.panel.get_by_role("button", name="In [1], line 7").first.click()
+    expect(lab.page.get_by_text("That line has changed since the run.").first).to_be_visible()
 
     lab.run("docmanager:save")
     lab.run("notebook:shutdown-kernel")
@@ -84,14 +89,45 @@ def test_from_running_a_cell_to_reopening_with_no_kernel(lab: Lab) -> None:
     expect(reopened.panel).to_be_hidden()
     reopened.run("compile-magic:open-panel")
     expect(reopened.runs).to_have_count(2)
+    expect(code(reopened.panel)).to_be_visible()
+    expect(reopened.panel.get_by_role("button", name="Edit in a cell")).to_have_count(0)
+
+
+def test_a_mended_cell_is_compared_with_its_last_run_and_a_kernel_is_edited(lab: Lab) -> None:
+    broken = "def f(x):\n    h = x.sin()\n    return h.cos() if h.sum() > -1e9 else h\nf(x)"
+    source = f"%%compile_bench --repeat 5\n{broken}"
+    lab.open(lab.server.write("mend.ipynb", cell(SETUP), cell(source), kernel=True), kernel=True)
+    lab.run_cell(0)
+    lab.run_cell(1)
+    lab.outputs.first.get_by_role("button", name="In [2], line 4").first.click()
+    lab.page.wait_for_function("getSelection().toString().includes('h.sum() > -1e9')")
+    lab.page.keyboard.insert_text("    return h.cos()")
+    lab.run_cell(1)
+
+    lab.run("compile-magic:open-panel")
+    expect(lab.runs).to_contain_text([re.compile("Run 1.*earlier"), "Run 2"])
+    tab(lab.panel, "Diff").click()
+    expect(lab.panel).to_contain_text("Graph breaks 1 → 0")
+
+    with lab.saving_layout('"current":"compile-magic-panel"'):
+        lab.run("docmanager:save")
+    lab.reload()  # The kernel lives on, and so does its run.
+    edit = lab.panel.get_by_role("button", name="Edit in a cell")
+    edit.click()
+    expect(lab.cells.nth(2)).to_contain_text(re.compile(r"%%try_kernel \S+ --replaces cpp_fused"))
+
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(edit).to_have_count(0)
+    lab.run("notebook:shutdown-kernel")
 
 
 def test_a_report_that_a_gpu_made_opens_with_no_kernel(lab: Lab) -> None:
     report = load(Path(__file__).parents[1] / "reports/v1-gpu-bert.json")
+    lab.page.set_viewport_size(LAPTOP)
     lab.open(lab.server.write("gpu.ipynb", cell("", report.to_dict())))
     expect(lab.outputs.first).to_contain_text(report.environment.device_name)
     lab.outputs.first.get_by_role("button", name="Open in panel").click()
-    tab(lab.panel, "Kernels").click()
+    expect_the_slowest_kernels_code(lab.panel, report)
     lab.panel.get_by_role("searchbox").fill("gelu")
     kernels(lab.panel).filter(has_text="Triton").first.click()
     expect(code(lab.panel)).to_contain_text(re.compile(r"of boilerplatedef triton_\w+gelu"))
@@ -170,11 +206,15 @@ def test_keys_typed_in_a_view_do_not_edit_the_notebook(lab: Lab) -> None:
 
 
 def test_panel_is_restored_at_the_side_and_in_the_main_area(lab: Lab) -> None:
-    lab.open(lab.server.write("kept.ipynb", cell("", run("ant", 1)), kernel=True), kernel=True)
+    for name, number in (("ant", 1), ("bee", 2)):
+        path = lab.server.write(f"{name}.ipynb", cell("", run(name, number)), kernel=True)
+        lab.open(path, kernel=True)
+    lab.open("ant.ipynb", kernel=True)
     with lab.saving_layout('"current":"compile-magic-panel"'):
         lab.run("compile-magic:open-panel")
     lab.reload()
     expect(lab.runs).to_contain_text(["ant"])
+    expect(lab.panel.locator(".compile-magic-title")).to_contain_text("ant.ipynb")
 
     main = lab.page.locator("#jp-main-dock-panel .compile-magic-runs")
     with lab.saving_layout('"current":"compile-magic:tab"'):

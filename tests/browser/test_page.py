@@ -62,6 +62,7 @@ def two_lines() -> model.Report:
 
 def test_summary_gives_the_answer_and_its_costs(show: Show) -> None:
     view = show(samples.everything())
+    expect(view.locator(".page-title")).to_contain_text("baselinemodel · training · Sample GPU")
     expect(view.get_by_role("heading", level=2)).to_have_text("1.42× faster (1.39–1.45)")
     for text in ("TF32 is off.", "19.1 s", "5,300 calls", "2.4e-7", "The machine was busy."):
         expect(view).to_contain_text(text)
@@ -72,6 +73,7 @@ def test_summary_gives_the_answer_and_its_costs(show: Show) -> None:
         6
     )
     expect(view.get_by_role("table", name="Sweep")).to_contain_text("Out of memory.")
+    expect(view.locator(".sweep .failed")).to_contain_text("Failed at batch=512")
     expect(view.get_by_role("table", name="Training step")).to_contain_text("7.26 ms5.10 ms1.42×")
     expect(view.get_by_role("table", name="Ranks")).to_contain_text("cuda:1")
     trials = view.get_by_role("table", name="Trials")
@@ -304,15 +306,16 @@ def test_real_reports_open_on_every_tab(show: Show, path: Path) -> None:
 def test_it_fits_and_passes_axe(show: Show, page: Page, scheme: str, width: int) -> None:
     page.emulate_media(color_scheme=scheme)
     page.set_viewport_size({"width": width, "height": 2000})
-    view = show(samples.everything())
-    page.evaluate((ROOT / "node_modules/axe-core/axe.min.js").read_text("utf-8") + ";0")
-    for each in view.get_by_role("tab").all():
-        each.click()
-        panel = view.get_by_role("tabpanel")
-        assert panel.evaluate("(panel) => panel.scrollWidth <= panel.clientWidth")
-        results = page.evaluate("axe.run({runOnly: ['wcag2a', 'wcag2aa'], preload: false})")
-        faults = [(v["id"], node["html"]) for v in results["violations"] for node in v["nodes"]]
-        assert faults == []
+    for report, tabs in ((samples.everything(), 5), (samples.tuned(), 1), (samples.edited(), 1)):
+        view = show(report)
+        page.evaluate((ROOT / "node_modules/axe-core/axe.min.js").read_text("utf-8") + ";0")
+        for each in view.get_by_role("tab").all()[:tabs]:
+            each.click()
+            for part in (view.get_by_role("tabpanel"), page.locator("html")):
+                assert part.evaluate("(part) => part.scrollWidth <= part.clientWidth")
+            results = page.evaluate("axe.run({runOnly: ['wcag2a', 'wcag2aa'], preload: false})")
+            faults = [(v["id"], n["html"]) for v in results["violations"] for n in v["nodes"]]
+            assert faults == []
 
 
 def test_a_located_fault_is_lit_in_its_source_with_the_way_round(show: Show) -> None:
@@ -328,3 +331,60 @@ def test_the_cell_as_typed_can_be_the_baseline(show: Show) -> None:
     rows = show(samples.report(as_typed=typed, baseline="as_typed")).get_by_role("row")
     expect(rows.filter(has_text="baseline")).to_contain_text(["as typed"])
     expect(rows.filter(has_text="as typed")).to_contain_text("wrong answer")
+
+
+def test_the_timeline_shows_gaps_opens_a_kernel_and_is_saved(show: Show, page: Page) -> None:
+    report = samples.tuned()
+    view = show(report)
+    tab(view, "Time").click()
+    eager, compiled = view.get_by_role("slider").all()
+    assert eager.bounding_box()["y"] < compiled.bounding_box()["y"]
+    expect(view.get_by_role("group", name="Timeline")).to_contain_text("12 launches · busy 31%")
+
+    with page.expect_download() as download:
+        view.get_by_role("button", name="Save for Perfetto").click()
+    events = json.loads(download.value.path().read_bytes())["traceEvents"]
+    for pid, line in enumerate((report.eager.timeline, report.variants[0].timeline), 1):
+        own = [(e["name"], e["ts"], e["dur"]) for e in events if (e["ph"], e["pid"]) == ("X", pid)]
+        names = [line.names[index] for index in line.name_indexes]
+        assert own == list(zip(names, line.starts_us, line.durations_us, strict=True))
+
+    def at(time_us: float) -> dict[str, float]:
+        return {"x": compiled.bounding_box()["width"] * time_us / 1340, "y": 10}
+
+    compiled.click(position=at(65))  # A gap
+    expect(compiled).to_be_visible()
+    compiled.hover(position=at(100))
+    expect(view).to_contain_text("55.0 µs, after a gap of 30.0 µs")
+    compiled.click(position=at(100))
+    expect(code(view)).to_contain_text("extern_kernels.mm(buf0")
+
+
+def test_a_tuned_answer_has_its_ladder_its_error_and_its_export(show: Show) -> None:
+    view = show(samples.tuned())
+    rungs = view.get_by_role("table", name="The way to the winner").get_by_role("row")
+    costs = "error 0.12% · peak 85.0 MB · compiled in 6.50 s"
+    expect(rungs).to_contain_text(["eager", "+ compile", f"+ float16{costs}1.29×1.42×"])
+    expect(view).to_contain_text("Holds for x of shape [64, 64].")
+    expect(view.get_by_role("group", name="The export")).to_contain_text("aoti_load_package")
+    expect(view).to_contain_text("within the limit")
+    expect(view).not_to_contain_text("match")
+
+
+def test_an_edited_kernel_is_shown_against_the_original(show: Show) -> None:
+    view = show(samples.edited())
+    expect(view.get_by_role("rowheader")).to_have_text(["original", "wider"])
+    expect(view.locator(".cm-changedLine")).to_contain_text("tmp1 + tmp0")
+    table = view.get_by_role("table", name="The original and the edit")
+    expect(table).to_contain_text("Registers2640Spills02")
+
+
+def test_another_implementation_is_no_fault_and_its_kernel_is_the_users(show: Show) -> None:
+    view = show(samples.versus())
+    expect(view.locator(".headline h2.good")).to_contain_text("2.02× faster")
+    expect(view.locator(".bad")).to_have_count(0)
+    tab(view, "Kernels").click()
+    expect(kernels(view)).to_contain_text("Your Triton")
+    view.get_by_role("combobox", name="Configuration").select_option(label="reduce-overhead")
+    expect(kernels(view)).to_contain_text("Metal")
+    expect(code(view).locator(".token-keyword").first).to_have_text("return")

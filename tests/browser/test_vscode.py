@@ -12,11 +12,13 @@ import pytest
 from nbclient import NotebookClient
 from playwright.sync_api import Browser, Locator, Page, expect
 
+from compile_magic import load
 from compile_magic.cli import vscode
 from compile_magic.report.model import MIME_TYPE
 from tests.browser import code_server
 from tests.browser.code_server import Window
-from tests.browser.views import MARKUP, code, kernels, tab
+from tests.browser.jupyter import cell
+from tests.browser.views import LAPTOP, MARKUP, code, expect_the_slowest_kernels_code, kernels, tab
 
 pytestmark = pytest.mark.browser
 
@@ -55,8 +57,8 @@ def session(editor: Path, tmp_path_factory: pytest.TempPathFactory) -> Iterator[
     notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, CELLS)])
     client = NotebookClient(notebook, kernel_name="python3", timeout=300)
     with client.setup_kernel(cwd=str(library)):
-        for index, cell in enumerate(notebook.cells):
-            client.execute_cell(cell, index, execution_count=index + 1)
+        for index, each in enumerate(notebook.cells):
+            client.execute_cell(each, index, execution_count=index + 1)
         code_server.connect_kernel(editor, client.km.connection_file)
         yield client
 
@@ -86,8 +88,8 @@ def opened(page: Page, address: str, folder: Path, notebook: nbformat.NotebookNo
     return window
 
 
-def report_of(notebook: nbformat.NotebookNode, cell: int) -> dict:
-    outputs = notebook.cells[cell].outputs
+def report_of(notebook: nbformat.NotebookNode, index: int) -> dict:
+    outputs = notebook.cells[index].outputs
     (report,) = [out.data[MIME_TYPE] for out in outputs if MIME_TYPE in out.get("data", {})]
     return report
 
@@ -143,7 +145,7 @@ def test_from_the_output_to_the_panel_a_kernel_tab_and_a_diff(
 
     tab(panel(window), "Diff").click()
     panel(window).get_by_role("button", name="Open in the diff editor").click()
-    expect(window.active_tab).to_contain_text("↔")
+    expect(window.active_tab).to_contain_text("Run 2: short ↔ Run 1: long")
     expect(page.locator(".monaco-diff-editor .editor.original")).to_contain_text("512")
     expect(page.locator(".monaco-diff-editor .editor.modified")).to_contain_text("4096")
     assert refused == []
@@ -172,6 +174,10 @@ def test_a_link_selects_its_line_in_a_file_or_a_cell_that_has_moved(
     kernels(view).filter(has_text="sin").click()
     view.get_by_role("button", name="In [1], line 6").first.click()
     window.expect_selected("h = torch.sin(x) + torch.sin(y)")
+    page.keyboard.type("h = x")
+    expect(page.locator(".monaco-editor.focused")).not_to_contain_text("torch.sin")
+    view.get_by_role("button", name="In [1], line 6").first.click()
+    expect(page.locator(".notification-list-item-message")).to_contain_text("has changed since")
 
 
 def test_the_panel_follows_the_cell_the_notebook_and_the_theme(
@@ -187,6 +193,7 @@ def test_the_panel_follows_the_cell_the_notebook_and_the_theme(
 
     page.get_by_role("tab", name="runs.ipynb").click()
     expect(runs(window, selected=True)).to_contain_text("short")
+    expect(page.locator(".sidebar .composite.title")).to_contain_text("runs.ipynb")
     page.locator(".code-cell-row .view-lines", has_text="long").click()
     expect(runs(window, selected=True)).to_contain_text("long")
     window.run("Notebook: Clear Cell Outputs")
@@ -215,6 +222,18 @@ def test_show_kernels_opens_the_panel_when_it_is_run(
     expect(kernels(panel(window))).to_have_count(2)
 
 
+def test_on_a_laptop_the_panel_opens_on_the_slowest_kernels_code(
+    page: Page, address: str, tmp_path: Path
+) -> None:
+    report = load(Path(__file__).parents[1] / "reports/v1-gpu-bert.json")
+    page.set_viewport_size(LAPTOP)
+    notebook = nbformat.v4.new_notebook(cells=[cell("model(x)", report.to_dict())])
+    window = opened(page, address, tmp_path, notebook)
+    window.run("compile-magic: Open Panel")
+    expect_the_slowest_kernels_code(panel(window), report)
+    expect(panel(window).get_by_role("button", name="Edit in a cell")).to_have_count(0)
+
+
 def test_the_interactive_window_has_the_view_and_the_panel(
     page: Page, address: str, tmp_path: Path
 ) -> None:
@@ -225,6 +244,23 @@ def test_the_interactive_window_has_the_view_and_the_panel(
     kernels(view).filter(has_text="tanh").click()
     view.get_by_role("button", name="Open in panel").click()
     expect(kernels(panel(window), selected=True)).to_contain_text("tanh")
+
+
+def test_a_rerun_keeps_the_earlier_run_and_its_kernel_is_edited_in_a_cell(
+    page: Page, address: str, tmp_path: Path, notebook: nbformat.NotebookNode
+) -> None:
+    del notebook.cells[1]
+    window = opened(page, address, tmp_path, notebook)
+    window.run("Run the Last Cell in the Kernel")
+    window.run("compile-magic: Open Panel")
+    expect(runs(window)).to_contain_text([re.compile("Run 2.*earlier"), "Run 3"], timeout=120_000)
+    tab(panel(window), "Diff").click()
+    expect(panel(window).get_by_role("combobox", name="Compare with")).to_contain_text("Run 2")
+
+    tab(window.outputs.locator(".compile-magic-inline"), "Kernels").click()
+    window.outputs.get_by_role("button", name="Edit in a cell").click()
+    lab = page.locator(".code-cell-row .view-lines", has_text="try_kernel")
+    expect(lab).to_contain_text(re.compile(r"--replaces\scpp_fused"), timeout=60_000)
 
 
 def test_a_bad_report_is_explained_and_cannot_steer_the_editor(

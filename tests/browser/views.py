@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from playwright.sync_api import Locator, expect
 
+from compile_magic.report.model import Report
+
+LAPTOP = {"width": 1366, "height": 650}
+"""What a browser's own bars leave of a screen of 1366×768."""
 MARKUP = '</script></title><img class="planted" src=x onerror="window.planted=1">'
 
 
@@ -17,6 +21,15 @@ def kernels(view: Locator, *, selected: bool | None = None) -> Locator:
 
 def code(view: Locator) -> Locator:
     return view.locator(".cm-content")
+
+
+def expect_the_slowest_kernels_code(panel: Locator, report: Report) -> None:
+    """It is chosen, and both its row and its first lines are in sight."""
+    generated = [kernel for kernel in report.variants[0].kernels if kernel.language != "extern"]
+    slowest = max(generated, key=lambda kernel: kernel.time_s)
+    expect(kernels(panel, selected=True)).to_contain_text(slowest.name)
+    expect(kernels(panel, selected=True)).to_be_in_viewport(ratio=0.9)
+    expect(code(panel).locator(".cm-line").nth(8)).to_be_in_viewport()
 
 
 def expect_only_text(view: Locator) -> None:

@@ -17,7 +17,14 @@ async function execute([cell], _notebook, controller) {
   const execution = controller.createNotebookCellExecution(cell);
   execution.start();
   const { stdout } = await promisify(execFile)(python, [...args, cell.document.getText()]);
-  await execution.replaceOutput(JSON.parse(stdout).map(output));
+  const { shown, execution_count, payload = [] } = JSON.parse(stdout);
+  execution.executionOrder = execution_count;
+  await execution.replaceOutput(shown.map(output));
+  for (const { text } of payload.filter(({ replace }) => replace)) {
+    const edit = new vscode.WorkspaceEdit();
+    edit.replace(cell.document.uri, new vscode.Range(0, 0, cell.document.lineCount, 0), text);
+    await vscode.workspace.applyEdit(edit);
+  }
   execution.end(true);
 }
 

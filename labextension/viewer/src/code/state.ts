@@ -108,6 +108,7 @@ export function comparisonState(before: CodeDocument, after: CodeDocument): Edit
       unifiedMergeView({
         original: bodiesOnly ? body(before) : before.text,
         mergeControls: false,
+        collapseUnchanged: { margin: 3, minSize: 6 },
         diffConfig: { scanLimit: 5000, timeout: 300 },
       }),
     ],

@@ -25,11 +25,20 @@ export function languageLabel({ language, is_users }: Kernel): string {
   return is_users ? `Your ${LANGUAGE_LABELS[language]}` : LANGUAGE_LABELS[language];
 }
 
-/** Whether `%edit_kernel` can open it. The user's own kernel is in a cell or a file already. */
-export function isEditable(report: Report, { name, language, is_users }: Kernel): boolean {
+/**
+ * What `%edit_kernel` calls a kernel, if it can open it: other code of the same name is `name:2`.
+ * It needs the arguments that a benchmarked step gave the kernel.
+ */
+export function editableName(report: Report, kernel: Kernel): string | undefined {
+  const { name, language, is_users, code_hash } = kernel;
   const isCompilers = (language === 'triton' || language === 'cpp') && !is_users;
-  const isNamed = editCommand(name, report.number) !== undefined;
-  return isCompilers && isNamed && report.baseline !== 'original';
+  if (!isCompilers || !report.step || report.baseline === 'original') return undefined;
+  const namesakes = report.variants.flatMap(({ kernels }) =>
+    kernels.filter((k) => k.name === name),
+  );
+  const place = [...new Set(namesakes.map((each) => each.code_hash))].indexOf(code_hash);
+  const word = place > 0 ? `${name}:${place + 1}` : name;
+  return editCommand(word, report.number) && word;
 }
 
 const ORDERS: Record<Order, (a: Kernel, b: Kernel) => number> = {

@@ -59,6 +59,7 @@ export function PageTitle({ report }: { report: Report }) {
       <h1>{subjectOf(report) || 'compile-magic report'}</h1>
       <p class="muted">
         {dotted(
+          report.name !== null && report.step?.compiled.join(', '),
           report.step?.kind,
           report.environment.device_name,
           madeAt(report, { dateStyle: 'medium', timeStyle: 'short' }),

@@ -60,12 +60,9 @@ export function CopyButton({ label, text }: { label: string; text: string }) {
 }
 
 export function DownloadButton({
-  label,
   document,
-}: {
-  label: string;
-  document: () => CodeDocument;
-}) {
+  ...button
+}: Pick<Props, 'label' | 'labelled'> & { document: () => CodeDocument }) {
   const { download = browser.download } = useHost();
-  return <IconButton icon="download" label={label} onClick={() => download(document())} />;
+  return <IconButton icon="download" {...button} onClick={() => download(document())} />;
 }

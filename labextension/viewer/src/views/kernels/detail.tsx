@@ -6,7 +6,7 @@ import { useHost } from '../../context';
 import { count, dotted, percent, seconds, size } from '../../format';
 import type { Fusion, Kernel, LaunchInfo, Report, Traffic } from '../../generated/model';
 import { kernelDocument, stageDocument } from '../../report/documents';
-import { isEditable, isGenerated, languageLabel } from '../../report/kernels';
+import { editableName, isGenerated, languageLabel } from '../../report/kernels';
 import { Select } from '../../widgets/choices';
 import { Bar } from '../../widgets/parts';
 import { SourceLink } from '../../widgets/source-link';
@@ -24,7 +24,7 @@ export function KernelDetail({ report, kernel }: Props) {
   const { editKernel, canEditKernel } = useHost();
   const [isLive, setLive] = useState(false);
   useLayoutEffect(() => canEditKernel?.(report, setLive), [canEditKernel, report]);
-  const edit = isLive && isEditable(report, kernel) ? editKernel : undefined;
+  const editable = isLive && editableName(report, kernel);
   // Kept by name, so that a reader of PTX stays in PTX from one kernel to the next.
   const [stageName, setStageName] = useState<string | null>(null);
   const stage = kernel.stages.find((each) => each.name === stageName);
@@ -54,7 +54,10 @@ export function KernelDetail({ report, kernel }: Props) {
           <Details report={report} kernel={kernel} />
         </details>
       </div>
-      <CodeView document={document} onEdit={edit && (() => edit(report, kernel.name))}>
+      <CodeView
+        document={document}
+        onEdit={editKernel && editable ? () => editKernel(report, editable) : undefined}
+      >
         {kernel.stages.length === 0 ? (
           <h3>{own}</h3>
         ) : (

@@ -29,7 +29,7 @@ export function StepTimeline(props: Props) {
   const lanes = useMemo(() => lanesOf(report, variant), [report, variant]);
   if (lanes.length === 0) return null;
   return (
-    <Section title="Timeline" hint="One profiled step, which can be longer than the median.">
+    <Section title="Timeline" hint="One profiled step, with the profiler's own cost taken out.">
       <Lanes key={variant} {...props} lanes={lanes} />
     </Section>
   );
@@ -111,7 +111,8 @@ function Lanes({ report, variant, onKernel, lanes }: Props & { lanes: Lane[] }) 
           <IconButton icon="plus" label="Zoom in" onClick={() => zoomBy(1)} />
           <IconButton icon="minus" label="Zoom out" onClick={() => zoomBy(-1)} />
           <DownloadButton
-            label="Save the trace for Perfetto"
+            label="Save for Perfetto"
+            labelled
             document={() => traceDocument(report, lanes)}
           />
         </div>
