@@ -7,12 +7,12 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 from compile_magic.backends.choose import configs_of
 from compile_magic.benchmark.dispatch import run_as_asked
 from compile_magic.benchmark.history import HISTORY
-from compile_magic.compiler.dynamo.frames import original
 from compile_magic.errors import SettingsError, StepError
 from compile_magic.report.files import check_destination
 from compile_magic.report.model import Report
@@ -22,6 +22,7 @@ from compile_magic.settings import Settings
 from compile_magic.settings.flags import flags_of
 from compile_magic.state.guard import StateGuard
 from compile_magic.step.definition import Step, StepSource, call_step, split_inputs
+from compile_magic.step.naming import name_of, others_in
 
 
 def _callers_variables() -> Mapping[str, Any]:
@@ -29,17 +30,6 @@ def _callers_variables() -> Mapping[str, Any]:
     while frame is not None and frame.f_globals.get("__name__") == __name__:
         frame = frame.f_back
     return dict(collections.ChainMap(dict(frame.f_locals), frame.f_globals)) if frame else {}
-
-
-def _name_of(target: Any, variables: Mapping[str, Any]) -> str:
-    """What the caller calls it, so that the code to paste fits their script."""
-    for name, value in variables.items():
-        if value is target and not name.startswith("_"):
-            return name
-    if inspect.ismethod(target):
-        return f"{_name_of(target.__self__, variables)}.{target.__name__}"
-    name = getattr(original(target), "__name__", "model")
-    return name if name.isidentifier() else "function"
 
 
 def _step(
@@ -53,6 +43,10 @@ def _step(
     named.update(kwargs or {})
     usage = ", ".join(["*args"] * bool(positional) + ["**kwargs"] * bool(named))
     return call_step(name, target, positional, named, code=f"{name}({usage})", names=variables)
+
+
+def _no_text(text: str) -> Any:
+    raise SettingsError(f"vs= takes the function or module itself. Try: vs={text}")
 
 
 def bench(
@@ -82,20 +76,25 @@ def bench(
     configs = configs_of(parsed, variables.get)
     if parsed.save is not None:
         check_destination(parsed.save)
-    name = _name_of(target, variables)
+    name = name_of(target, variables)
     if parsed.sweep is not None and not callable(args):
         raise SettingsError(
             "With sweep=, args is a function from the value to the inputs. Try: "
             'bench(model, lambda batch: torch.randn(batch, 8), sweep={"batch": [1, 8]})'
         )
 
+    others = others_in(parsed.vs, variables, _no_text)
+
+    def step_with(inputs: Any) -> Step:
+        return replace(_step(name, target, inputs, kwargs, variables), others=others)
+
     def as_given() -> AbstractContextManager[Step]:
-        return contextlib.nullcontext(_step(name, target, args, kwargs, variables))
+        return contextlib.nullcontext(step_with(args))
 
     @contextlib.contextmanager
     def at(value: Any) -> Iterator[Step]:
         with StateGuard([], []):  # making the inputs may draw random numbers
-            yield _step(name, target, args(value), kwargs, variables)
+            yield step_with(args(value))
 
     progress = silent if parsed.quiet else with_forecasts(silent)
     result = run_as_asked(StepSource(as_given, at), parsed, configs, progress)

@@ -19,6 +19,8 @@ from compile_magic.accuracy.stages import Judge
 from compile_magic.accuracy.track import CheckFailed, CompiledCallFailed, Timed, Track
 from compile_magic.accuracy.values import Tolerance
 from compile_magic.backends.as_typed import AsTyped
+from compile_magic.backends.config import Config
+from compile_magic.backends.others import own_names
 from compile_magic.backends.protocol import CompiledRunner, Runner
 from compile_magic.compiler.captured import Graph
 from compile_magic.compiler.uncharted import UnchartedRun
@@ -40,16 +42,20 @@ class Checker:
     def __init__(self, prepared: PreparedStep, settings: Settings, progress: Progress) -> None:
         self._prepared, self._settings, self._progress = prepared, settings, progress
 
-    def _track(self, runner: Runner, timed: Timed, *, cuda_graphs: bool) -> tuple[Track, Judge]:
-        prepared = self._prepared
+    def _track(
+        self, runner: Runner, timed: Timed, *, cuda_graphs: bool, config: Config | None = None
+    ) -> tuple[Track, Judge]:
+        prepared, settings = runner.prepared, self._settings
+        is_lossy = config is not None and config.rewrites.is_lossy
+        ignored = own_names(prepared, config.other) if config and config.other else ()
         dtypes = prepared.eager_run.float_dtypes or {torch.float32}
         judge = Judge(
-            Tolerance(self._settings.rtol, self._settings.atol),
+            Tolerance(settings.rtol, settings.atol, (settings.max_error or 0.0) * is_lossy),
             prepared.ranks if prepared.eager_run.has_collective else Ranks(),
             max(torch.finfo(dtype).eps for dtype in dtypes),
             self._progress,
         )
-        return Track(runner, judge, timed, cuda_graphs=cuda_graphs), judge
+        return Track(runner, judge, timed, cuda_graphs=cuda_graphs, ignored=ignored), judge
 
     def _walk(
         self, runner: Runner, track: Track, most_steps: int, *, dropout: bool = True
@@ -62,7 +68,7 @@ class Checker:
             stack.callback(guard.restore)
             run = stack.enter_context(runner.active(track.wrap))
             guard.reset()
-            stack.enter_context(_held_in_eval([] if dropout else guard.objects))
+            stack.enter_context(held_in_eval([] if dropout else guard.objects))
             while True:
                 compiles, is_later = runner.compiles, track.steps > 0
                 try:
@@ -94,6 +100,7 @@ class Checker:
             values=tuple(track.values.values()),
             steps=track.steps,
             calls=track.calls,
+            shapes=tuple(track.shapes),
             fails_on_another_rank=ranks.any(track.has_fault) and not track.has_fault,
             **ended,
         )
@@ -127,9 +134,11 @@ class Checker:
 
         def timed(work: Callable[[], object]) -> bool:
             ran = set(map(id, runner.graphs_run(work)))
-            return bool(ran) and ran <= known
+            return (bool(ran) or not runner.config.is_compiled) and ran <= known
 
-        track, judge = self._track(runner, timed, cuda_graphs=runner.config.wants_cuda_graphs)
+        track, judge = self._track(
+            runner, timed, cuda_graphs=runner.config.wants_cuda_graphs, config=runner.config
+        )
         check = replace(
             self._walk(runner, track, most_steps), draws=judge.draws, drops_casts=judge.saw_cast
         )
@@ -148,7 +157,9 @@ class Checker:
         """Dropout is off, since kernels lay its masks out in many ways. Other draws are eager's."""
         self._progress(Update(Doing.COMPILING_FOR_CHECK))
         second = runner.afresh({"fallback_random": True})
-        track, judge = self._track(second, _any_code, cuda_graphs=runner.config.wants_cuda_graphs)
+        track, judge = self._track(
+            second, _any_code, cuda_graphs=runner.config.wants_cuda_graphs, config=runner.config
+        )
         judge.tests_draws = False
         with contextlib.closing(second):
             second.build()
@@ -184,7 +195,7 @@ def _root(error: BaseException) -> BaseException:
 
 
 @contextlib.contextmanager
-def _held_in_eval(objects: list[Any]) -> Iterator[None]:
+def held_in_eval(objects: list[Any]) -> Iterator[None]:
     """All but batch norm and RNNs, whose kernels differ in eval, even if the step calls train()."""
     with contextlib.ExitStack() as stack:
         for module in objects:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 
 from compile_magic.accuracy.call import Call, Function
 from compile_magic.accuracy.draws import Redo
-from compile_magic.accuracy.effects import Effects, Memory
+from compile_magic.accuracy.effects import GRADIENT, IN_PLACE, Effects, Memory
 from compile_magic.accuracy.nearby_weights import is_movable
 from compile_magic.accuracy.stages import Judge, overflows
 from compile_magic.backends.as_typed import AsTyped, Stance
@@ -60,6 +60,10 @@ def _shapes(args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
     return torch.is_grad_enabled(), *((t.dtype, t.is_nested or t.shape) for t in found)
 
 
+def _described(tensor: torch.Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
 @dataclass(eq=False)
 class _Waiting:
     """A call that has been made, and the two ways to make it again."""
@@ -76,7 +80,19 @@ class _Waiting:
 class Track:
     """Pass ``wrap`` to the runner's ``active``, then call ``step`` with the function it gives."""
 
-    def __init__(self, runner: Runner, judge: Judge, timed: Timed, *, cuda_graphs: bool) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        judge: Judge,
+        timed: Timed,
+        *,
+        cuda_graphs: bool,
+        ignored: Collection[str] = (),
+    ) -> None:
+        """``ignored`` names the modules and weights that only eager has."""
+        self._ignored = set(ignored)
+        self.shapes: dict[tuple[str, ...], None] = {}
+        """Those that the first target was given in the first step."""
         self._runner, self._prepared = runner, runner.prepared
         self._judge, self._timed, self._cuda_graphs = judge, timed, cuda_graphs
         self._as_typed = isinstance(runner, AsTyped)
@@ -151,6 +167,9 @@ class Track:
     def _is_chosen(self, target: Target, args: Any, kwargs: dict[str, Any]) -> bool:
         self._numbers[target.name] += 1
         shapes = target.name, *_shapes(args, kwargs)
+        if self.steps == 1 and target is self._prepared.targets[0] and len(self.shapes) < 64:
+            given = tensors_in([*args, *kwargs.values()])
+            self.shapes[tuple(_described(t) for t in given if not t.is_nested)] = None
         is_new = shapes not in self._shapes and self._new_shapes < _MOST_NEW_SHAPES
         in_spread = _is_in_spread(self._numbers[target.name], self.steps)
         chosen = self._judge.ranks.any(in_spread or is_new) and not self._judge.ranks.any(
@@ -206,9 +225,14 @@ class Track:
                 values += self._judge.of_moved_weights(call, compiled, eager)
         self.calls += 1
         self.timed_calls += ran_timed[0]
-        for value in values:
+        for value in filter(self._counts, values):
             value = replace(value, step=waiting.step, call=waiting.number)
             self.values[value.name] = max(self.values.get(value.name, value), value, key=_weight)
+
+    def _counts(self, value: Value) -> bool:
+        name = value.name.removesuffix(IN_PLACE).removesuffix(GRADIENT)
+        is_attribute = value.kind is Kind.STATE and name.rpartition(".")[0] in self._ignored
+        return not (name in self._ignored or (is_attribute and name == value.name))
 
     def _without_overflow(self, call: Call, eager: Redo) -> Effects:
         """A scaler's first gradients overflow on purpose. Scaled down, they can be compared."""

@@ -35,6 +35,8 @@ class Tolerance:
 
     rtol: float | None = None
     atol: float | None = None
+    excused: float = 0.0
+    """A relative RMS error that the user has allowed. A larger one is judged as usual."""
 
     @property
     def is_given(self) -> bool:
@@ -75,6 +77,8 @@ def against_eager(
         is_close = torch.equal(actual, expected.to(actual.device))
     if is_close:
         return judged(Judgement.CLOSE), apart
+    if is_inexact(expected) and apart.rms <= tolerance.excused * apart.size and tolerance.excused:
+        return judged(Judgement.WITHIN_BOUND), apart
     return judged(Judgement.DIFFERS, apart.beyond or apart.finite, apart.finite), apart
 
 

@@ -12,8 +12,10 @@ from compile_magic.backends.config import Config
 from compile_magic.backends.protocol import CompiledRunner
 from compile_magic.backends.torch_compile import TorchCompile
 from compile_magic.backends.torchscript import TorchScript
+from compile_magic.backends.uncompiled import Uncompiled
 from compile_magic.compiler.inductor.options import check_mode, checked_options
 from compile_magic.errors import SettingsError, unknown
+from compile_magic.report.files import writable
 from compile_magic.settings import Settings
 from compile_magic.settings.values import Backend
 from compile_magic.step.prepare import PreparedStep
@@ -35,7 +37,7 @@ def _kind(backend: Backend) -> type[TorchScript | TorchCompile]:
 
 
 def runner_for(prepared: PreparedStep, config: Config) -> CompiledRunner:
-    return _kind(config.backend)(prepared, config)
+    return (_kind(config.backend) if config.is_compiled else Uncompiled)(prepared, config)
 
 
 def _resolved(backend: Backend, lookup: Lookup | None) -> tuple[Backend, str]:
@@ -60,6 +62,8 @@ def _resolved(backend: Backend, lookup: Lookup | None) -> tuple[Backend, str]:
 
 def configs_of(settings: Settings, lookup: Lookup | None = None) -> list[Config]:
     """Each backend, and Inductor in each mode. ``lookup`` finds a user's backend by name."""
+    if settings.export is not None:
+        writable(settings.export)
     for mode in settings.mode:
         check_mode(mode)
     configs = []

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from compile_magic.backends.rewrites import Rewrites
 from compile_magic.compiler.inductor.edits import Edit
 from compile_magic.compiler.inductor.options import mode_options
+from compile_magic.report.labels import NO_BACKEND
 from compile_magic.settings.values import Backend
+from compile_magic.step.definition import Call
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,14 +28,31 @@ class Config:
     blocks: bool = False
     """Whether only the model's repeated blocks are compiled."""
     edits: tuple[Edit, ...] = ()
+    rewrites: Rewrites = field(default_factory=Rewrites)
+    subject: str | None = None
+    """Under ``--vs``, the name of the implementation."""
+    other: Call | None = None
+    """And that implementation, unless it is the step's own."""
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.backend != NO_BACKEND
+
+    def rewritten(self, **rewrites: Any) -> Config:
+        return replace(self, rewrites=replace(self.rewrites, **rewrites))
+
+    def uncompiled(self) -> Config:
+        return Config(backend=NO_BACKEND, backend_name=NO_BACKEND, rewrites=self.rewrites)
 
     @property
     def label(self) -> str:
-        parts = [self.backend_name]
+        parts = [self.subject] if self.subject else []
+        parts.append(self.backend_name if self.is_compiled else "uncompiled")
         if self.mode not in (None, "default"):
             parts.append(str(self.mode))
         parts += [key if value is True else f"{key}={value}" for key, value in self.options.items()]
         parts += ["channels-last"] * self.channels_last + ["blocks only"] * self.blocks
+        parts += self.rewrites.labels
         if self.dynamic is not None:
             parts.append("dynamic" if self.dynamic else "static")
         parts += [f"with {edit.name}" for edit in self.edits]

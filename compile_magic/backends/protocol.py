@@ -48,7 +48,7 @@ class CompiledRunner(Runner, Protocol):
         """The compiled graphs that are seen to run in ``run``. Call this while it is active."""
 
     def pooled_bytes(self) -> int:
-        """The device memory that it keeps between calls, beyond its tensors."""
+        """The device memory that it keeps beyond its tensors, less the weights that it replaces."""
 
     def recipe(self) -> Recipe:
         """How the user would compile the same."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from compile_magic.backends.rewrites import Rewrites
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,7 +14,8 @@ class CompileCall:
     target: str
     in_place: bool = False
     """Whether it is the module's ``forward`` that is replaced."""
-    compiler: str = "torch.compile"
+    compiler: str | None = "torch.compile"
+    """None where the target is only wrapped."""
     arguments: tuple[str, ...] = ()
     """Those after the first, as they are typed."""
     needs_frame: bool = False
@@ -21,6 +24,8 @@ class CompileCall:
     """Whether that ``forward`` is a bound method, which a copy of the module binds anew."""
     definition: str | None = None
     usage: str | None = None
+    is_loss: bool = False
+    """Whether ``usage`` is a line that the user puts in their step."""
     traced_after: str | None = None
     """The error of ``torch.jit.script``, where it was traced instead."""
 
@@ -35,3 +40,8 @@ class Recipe:
     freezes: bool = False
     wrappers: tuple[str, ...] = ()
     """The variables that hold a ``torch.compile``d module, which must first be taken out."""
+    rewrites: Rewrites = field(default_factory=Rewrites)
+    models: tuple[str, ...] = ()
+    """What the rewrites apply to."""
+    optimizers: tuple[str, ...] = ()
+    edits: tuple[str, ...] = ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -171,13 +172,17 @@ class Experiment:
             label=config.label,
             backend=config.backend_name,
             mode=config.mode,
+            dynamic=config.dynamic,
+            is_another=config.other is not None,
             options=scalars(config.options),
             wants_cuda_graphs=config.wants_cuda_graphs,
             status="not_compiled",
         )
         return Live(runner_for(self.prepared, config), measured)
 
-    def compile(self, config: Config, update: Update | None = None) -> LiveVariant:
+    def compile(
+        self, config: Config, update: Update | None = None, *, timeout_s: float = math.inf
+    ) -> LiveVariant:
         """Compile, warm up, and confirm that compiled code runs."""
         variant = self.variant(config)
         switches = self._ranks.gather(disabling_switch(self.prepared.unavailable))
@@ -191,9 +196,8 @@ class Experiment:
         self._compiled.callback(variant.runner.close)
         with self._failures_end(variant):
             # A slow step's own calls are no part of the compile.
-            with deadline(
-                self.settings.compile_timeout + 4 * self.eager.measured.guess_s, CompileTooLong
-            ):
+            own_limit_s = self.settings.compile_timeout + 4 * self.eager.measured.guess_s
+            with deadline(min(own_limit_s, timeout_s), CompileTooLong):
                 variant.runner.build()
                 warm_up = self.warm_up(variant.runner, cuda_graphs=config.wants_cuda_graphs)
             status, graphs, failure = confirmed(variant.runner)
@@ -367,15 +371,25 @@ class Experiment:
             if prepared.changes_state and self._ranks.size == 1 and not self._is_slow:
                 variant.note(in_use=recompile_in_use(variant.runner))
 
+    def weigh(
+        self,
+        side: Live[Any, Any],
+        unavailable: list[Unavailable],
+        pooled_bytes: Callable[[], int] = int,
+    ) -> None:
+        """Once, since later variants add to what the process holds."""
+        is_wanted = self.prepared.accelerators or self.settings.tune
+        if is_wanted and side.measured.peak_memory_bytes is None:
+            with optional("Peak memory", unavailable):
+                side.note(peak_memory_bytes=costs.peak_memory_bytes(side.runner, pooled_bytes))
+
     def _costs(
         self,
         side: Live[Any, Any],
         unavailable: list[Unavailable],
         pooled_bytes: Callable[[], int] = int,
     ) -> None:
-        if self.prepared.accelerators:
-            with optional("Peak memory", unavailable):
-                side.note(peak_memory_bytes=costs.peak_memory_bytes(side.runner, pooled_bytes))
+        self.weigh(side, unavailable, pooled_bytes)
         if self.prepared.kind == "training":
             with optional("The split of the training step", unavailable):
                 side.note(training=costs.training_split(side.runner))
@@ -400,6 +414,7 @@ class Experiment:
             name=settings.name,
             stages=settings.stage,
             precision=settings.precision,
+            max_error=settings.max_error,
             profiled=settings.profile,
             random_check=settings.random_check,
             tracer_stays_attached=settings.profile and stays_attached(prepared.device),

@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from compile_magic.backends.config import Config
+from compile_magic.backends.others import with_others
 from compile_magic.benchmark.experiment import Experiment, LiveVariant, experiment_on
+from compile_magic.benchmark.export import export
 from compile_magic.benchmark.keep import keep
 from compile_magic.benchmark.locate import locate
 from compile_magic.errors import SettingsError
@@ -47,9 +49,10 @@ def benchmark(
 ) -> Result:
     """Measure one variant for each configuration against eager. The user's state is put back."""
     with experiment_on(step, settings, progress) as experiment:
-        if settings.locate and experiment.prepared.ranks.size > 1:
-            raise SettingsError("--locate works in one process. Run the step without torchrun.")
-        variants = [experiment.compile(config) for config in configs]
+        if (settings.locate or settings.export) and experiment.prepared.ranks.size > 1:
+            flag = "--locate" if settings.locate else "--export"
+            raise SettingsError(f"{flag} works in one process. Run the step without torchrun.")
+        variants = list(map(experiment.compile, with_others(configs, experiment.prepared)))
         if shares_machine:  # warming up beside other jobs would size the samples wrongly
             experiment.time(variants, repeat=2)
         experiment.time(variants, repeat=settings.repeat, budget_s=settings.time)
@@ -72,10 +75,13 @@ def ranked(variants: Sequence[LiveVariant]) -> list[LiveVariant]:
 
 
 def concluded(experiment: Experiment, variants: Sequence[LiveVariant], **more: Any) -> Result:
-    """Keep the first variant if that was asked for, and word the report."""
+    """Export or keep the first variant if that was asked for, and word the report."""
     measurements, value = replace(experiment.measurements(variants), **more), None
+    if (path := experiment.settings.export) is not None:
+        measurements = replace(measurements, exported=export(experiment, variants[0], path))
     if (name := experiment.settings.keep) is not None:
-        value, kept = keep(experiment, variants[0])
+        edited = (v for v in variants if v.runner.config.edits and v.measured.is_correct)
+        value, kept = keep(experiment, next(edited, variants[0]))
         measurements = replace(measurements, kept=(name, kept))
     experiment.progress(Update(Doing.REPORTING))
     measurements = replace(measurements, differences=tuple(experiment.finish()))

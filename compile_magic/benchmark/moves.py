@@ -11,13 +11,16 @@ from dataclasses import dataclass, replace
 from compile_magic.backends import layout
 from compile_magic.backends.config import Config
 from compile_magic.benchmark.shares import Shares
+from compile_magic.measure.step_facts import abilities_of
+from compile_magic.report.units import count
 from compile_magic.settings import Settings
 from compile_magic.step import blocks
 from compile_magic.step.prepare import PreparedStep
 
 _WITH_GRAPHS = {None: "reduce-overhead", "max-autotune-no-cudagraphs": "max-autotune"}
 _WITH_AUTOTUNING = {None: "max-autotune-no-cudagraphs", "reduce-overhead": "max-autotune"}
-_NOT_KEPT = "--keep cannot bind it without changing your own model."
+_AUTOTUNING_S_PER_SHAPE = 6.0
+NOT_KEPT = "--keep cannot bind it without changing your own model."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,11 @@ class Move:
     evidence: Callable[[Shares], str]
     cost: float = 1.0
     """In plain compiles."""
+    more_s: Callable[[Shares], float] = lambda shares: 0.0
+    """What it takes beyond those."""
+    is_listed: Callable[[PreparedStep, Settings], bool] = lambda prepared, settings: True
+    """False if it has nothing to do with this kind of step, or was not asked for."""
+    saves_memory: bool = False
 
 
 def _with_option(config: Config, option: str) -> Config | None:
@@ -54,7 +62,7 @@ def _with_autotuning(config: Config) -> Config | None:
     return replace(config, mode=_WITH_AUTOTUNING[config.mode], options=options)
 
 
-def _needs_gpu(prepared: PreparedStep, settings: Settings) -> str | None:
+def needs_gpu(prepared: PreparedStep, settings: Settings) -> str | None:
     return None if prepared.device.type == "cuda" else "It needs a CUDA GPU."
 
 
@@ -67,7 +75,7 @@ def _needs_fixed_weights(prepared: PreparedStep) -> str | None:
     return None
 
 
-def _freezing_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
+def needs_inference(prepared: PreparedStep, settings: Settings) -> str | None:
     if prepared.kind != "training" and prepared.eager_run.builds_autograd_graph:
         return "It needs gradients off: put the call in torch.no_grad()."
     return _needs_fixed_weights(prepared)
@@ -76,27 +84,35 @@ def _freezing_obstacle(prepared: PreparedStep, settings: Settings) -> str | None
 def _layout_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
     if not layout.convertible(prepared):
         return "The model has no convolution weights to convert."
-    return _needs_fixed_weights(prepared) or (_NOT_KEPT if settings.keep else None)
+    return _needs_fixed_weights(prepared) or (NOT_KEPT if settings.keep else None)
 
 
 def _blocks_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
     if not blocks.stacks_of(prepared):
         return "The model is not made of repeated blocks of one shape."
-    return _NOT_KEPT if settings.keep else None
+    return NOT_KEPT if settings.keep else None
+
+
+def _autotuning_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
+    if not abilities_of(prepared.device).autotunes_products:
+        return "Inductor does not autotune matrix products on a GPU with fewer than 68 SMs."
+    if prepared.device.type == "cpu" and needs_inference(prepared, settings):
+        return "On a CPU, Inductor autotunes only products with frozen weights."
+    return None
 
 
 def _overhead(shares: Shares) -> str:
     return f"Python and launches take {shares.overhead:.0%} of the step."
 
 
-def _products(shares: Shares) -> str:
+def products_text(shares: Shares) -> str:
     return f"Matrix products and convolutions take {shares.products:.0%} of the step."
 
 
 CUDA_GRAPHS = Move(
     name="CUDA graphs",
     apply=_with_graphs,
-    obstacle=_needs_gpu,
+    obstacle=needs_gpu,
     gain=lambda shares: shares.overhead,
     evidence=_overhead,
 )
@@ -104,18 +120,25 @@ BLOCKS = Move(
     name="blocks only",
     apply=lambda config: None if config.blocks else replace(config, blocks=True),
     obstacle=_blocks_obstacle,
-    gain=lambda shares: 0.0,  # the tuner turns to it when the whole model will not compile
-    evidence=lambda shares: "It only shortens the compile.",
+    gain=lambda shares: 0.0,  # it comes last, or when the whole model will not compile
+    evidence=lambda shares: "It shortens the compile.",
     cost=0.4,
+)
+DYNAMIC = Move(
+    name="dynamic shapes",
+    apply=lambda config: replace(config, dynamic=True) if config.dynamic is None else None,
+    is_listed=lambda prepared, settings: prepared.kind != "generation",
+    gain=lambda shares: 0.1 * (shares.input_shapes > 1),
+    evidence=lambda shares: f"The step's inputs come in {count(shares.input_shapes, 'shape')}.",
 )
 MOVES = (
     CUDA_GRAPHS,
     Move(
         name="freezing",
         apply=lambda config: _with_option(config, "freezing"),
-        obstacle=_freezing_obstacle,
+        obstacle=needs_inference,
         gain=lambda shares: 0.3 * shares.products + 0.15 * (shares.products > 0),
-        evidence=_products,
+        evidence=products_text,
     ),
     Move(
         name="channels-last",
@@ -135,7 +158,7 @@ MOVES = (
     Move(
         name="coordinate descent",
         apply=lambda config: _with_option(config, "coordinate_descent_tuning"),
-        obstacle=_needs_gpu,
+        obstacle=needs_gpu,
         gain=lambda shares: 0.15 * shares.fusible,
         evidence=lambda shares: f"Generated kernels take {shares.fusible:.0%} of the step.",
         cost=2.5,
@@ -143,9 +166,13 @@ MOVES = (
     Move(
         name="max-autotune",
         apply=_with_autotuning,
+        obstacle=_autotuning_obstacle,
         gain=lambda shares: 0.15 * shares.matmul + 0.05 * (shares.convolution + shares.fusible),
-        evidence=_products,
-        cost=5.0,
+        evidence=lambda shares: (
+            f"{products_text(shares)} They have {count(shares.product_shapes, 'shape')} to tune."
+        ),
+        cost=2.5,
+        more_s=lambda shares: _AUTOTUNING_S_PER_SHAPE * shares.product_shapes,
     ),
     BLOCKS,
 )

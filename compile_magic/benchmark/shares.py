@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compile_magic.compiler.observed import TracedOp
 from compile_magic.explain.kernels import category_of
@@ -20,6 +20,14 @@ class Shares:
     convolution: float = 0.3
     fusible: float = 0.3
     """Pointwise ops and reductions, for which Inductor writes its own kernels."""
+    attention: float = 0.0
+    optimizer: float = 0.0
+    outside: float = 0.0
+    """Eager ops outside the targets and the optimizer, such as the loss."""
+    product_shapes: int = 0
+    """The distinct matrix products and convolutions, each of which autotuning would time."""
+    input_shapes: int = 1
+    """The sets of shapes that one step gives the target."""
 
     @property
     def products(self) -> float:
@@ -39,19 +47,31 @@ def _shares(times_s: Iterable[tuple[str, float]], step_s: float) -> Shares:
         overhead=1 - kernel_s / whole_s,
         matmul=matmul_s / whole_s,
         convolution=convolution_s / whole_s,
+        attention=attention_s / whole_s,
         fusible=(kernel_s - matmul_s - convolution_s - attention_s) / whole_s,
     )
 
 
 def of_eager(ops: Sequence[TracedOp], step_s: float) -> Shares:
-    return _shares(((category_of(op.name), op.span.time_s) for op in ops), step_s)
+    shares = _shares(((category_of(op.name), op.span.time_s) for op in ops), step_s)
+    return replace(shares, outside=sum(op.span.time_s for op in ops if not op.in_target) / step_s)
 
 
-def of_variant(variant: Variant) -> Shares | None:
-    """None if its kernels were not timed."""
+def of_variant(variant: Variant, before: Shares, before_s: float) -> Shares:
+    """``before`` are those of a step that took ``before_s``. They stay where nothing was timed."""
     times_s = [(k.category, k.time_s) for k in variant.kernels if k.time_s is not None]
     if not times_s or variant.median_s is None:
-        return None
+        return before
     known_s = sum(time_s for _, time_s in times_s)
     left_eager_s = max(((variant.split and variant.split.kernel_s) or 0) - known_s, 0)
-    return _shares([*times_s, ("other", left_eager_s)], variant.median_s)
+    optimizer = 0.0
+    if (parts := variant.training) and parts.optimizer_s:
+        optimizer = parts.optimizer_s / (parts.forward_s + parts.backward_s + parts.optimizer_s)
+    outside = (before.outside + before.optimizer) * before_s / variant.median_s
+    return replace(
+        _shares([*times_s, ("other", left_eager_s)], variant.median_s),
+        optimizer=optimizer,
+        outside=min(max(outside - optimizer, 0.0), 1 - optimizer),
+        product_shapes=sum(k.category in ("matmul", "convolution") for k in variant.kernels),
+        input_shapes=before.input_shapes,
+    )

@@ -28,7 +28,18 @@ def _scalar(value: Any) -> Scalar:
     plain = isinstance(value, str | int | None) or (
         isinstance(value, float) and math.isfinite(value)
     )
-    return value if plain else str(value)
+    if plain:
+        return value  # type: ignore[no-any-return]
+    return getattr(value, "__name__", type(value).__name__) if callable(value) else str(value)
+
+
+def _shown(values: Sequence[Any]) -> list[Scalar]:
+    """Two lambdas, or two modules of one class, are told apart by their place in the list."""
+    names = list(map(_scalar, values))
+    return [
+        f"{name} [{index}]" if callable(value) and names.count(name) > 1 else name
+        for index, (name, value) in enumerate(zip(names, values, strict=True))
+    ]
 
 
 class _Compiles:
@@ -67,17 +78,14 @@ def _twins(configs: Sequence[Config]) -> list[Twins]:
     ]
 
 
-def _results(result: Result, configs: Sequence[Config], compiles: _Compiles) -> list[SweepResult]:
-    """In the order of the configurations, which is the same at every point."""
+def _results(result: Result, order: list[str], compiles: _Compiles) -> list[SweepResult]:
+    """In ``order``, which is the same at every point. It learns the labels that it lacks."""
     measured = {variant.label: variant for variant in result.measurements.variants}
+    order += sorted(measured.keys() - set(order))
     return [
-        point_result(
-            result.measurements,
-            result.report,
-            config.label,
-            compiles.needed_by(measured[config.label]),
-        )
-        for config in configs
+        point_result(result.measurements, result.report, label, compiles.needed_by(measured[label]))
+        for label in order
+        if label in measured
     ]
 
 
@@ -93,10 +101,10 @@ def sweep(
     differences: list[Difference] = []
     last: tuple[Result, Scalar] | None = None
     every, compiles, interrupted = _with_static_twins(configs), _Compiles(), False
+    order = [config.label for config in every]
     # One empty cache for all the points, or no point could reuse another's code.
     with isolation.empty_caches() if settings.cold else contextlib.nullcontext():
-        for value in swept.values:
-            shown = _scalar(value)
+        for value, shown in zip(swept.values, _shown(swept.values), strict=True):
 
             def at_point(update: Update, shown: Scalar = shown) -> None:
                 progress(replace(update, point=f"{swept.name}={shown}"))
@@ -105,7 +113,7 @@ def sweep(
                 at_point(Update(Doing.PREPARING))
                 with source.at(value) as step:
                     result = benchmark(step, replace(settings, cold=False), every, at_point)
-                results = _results(result, every, compiles)
+                results = _results(result, order, compiles)
             except (RankError, SettingsError):
                 raise
             except Exception as error:

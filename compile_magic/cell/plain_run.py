@@ -23,6 +23,7 @@ from compile_magic.runtime import interrupts
 from compile_magic.settings import Settings
 from compile_magic.state.modes import Modes
 from compile_magic.step.definition import Call, Step
+from compile_magic.step.naming import others_in
 
 
 class PlainRun:
@@ -69,6 +70,7 @@ class PlainRun:
                 self._read(settings, stack),
                 own_compiles=self._own_compiles,
                 taken=self._recorder.taken,
+                others=others_in(settings.vs, self._names, lambda t: self._evaluate("--vs", t)),
             )
 
     def _evaluate(self, flag: str, text: str) -> Any:

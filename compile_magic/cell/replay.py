@@ -39,21 +39,21 @@ from compile_magic.compiler.dynamo.frames import original
 from compile_magic.errors import StepError
 from compile_magic.state.iterators import is_consumable, stand_in_for
 from compile_magic.state.nested import holds_tensor
-from compile_magic.step.definition import Call, Line, RunStep, Step, as_input, is_state
+from compile_magic.step.definition import (
+    Bind,
+    Call,
+    Line,
+    RunStep,
+    Step,
+    WithLoss,
+    as_input,
+    is_state,
+)
+from compile_magic.step.functions import code_of
+from compile_magic.step.loss import cut_out
 from compile_magic.step.names import module_names
 
 _WRITING = ("write", "writerow", "writerows", "writelines", "send", "execute", "post")
-
-
-def _function(
-    name: str, parameters: Sequence[str], body: list[ast.stmt], filename: str
-) -> types.CodeType:
-    definition: Any = ast.parse(f"def {name}({', '.join(parameters)}): pass").body[0]
-    ast.increment_lineno(definition, body[0].lineno - 1)
-    definition.body, definition.end_lineno = body, max(s.end_lineno or 0 for s in body)
-    module = ast.fix_missing_locations(ast.Module([definition], []))
-    consts = compile(module, filename, "exec", dont_inherit=True).co_consts
-    return next(const for const in consts if isinstance(const, types.CodeType))
 
 
 def _name(identifier: str, at: ast.AST) -> ast.Name:
@@ -297,7 +297,7 @@ class Replay(ast.NodeTransformer):
         body: list[ast.stmt] = [
             ast.copy_location(ast.Return(copy.deepcopy(expression)), expression)
         ]
-        code = _function("expression", parameters, body, self._cell.filename)
+        code = code_of("expression", parameters, body, self._cell.filename)
         scope = {name: reads[name] for name in names if name not in parameters}
         function = types.FunctionType(
             code, {**scope, "__name__": "__main__", "__builtins__": builtins}
@@ -349,13 +349,7 @@ class Replay(ast.NodeTransformer):
         ]
         for start in starts:
             ast.increment_lineno(start, body[0].lineno - 1)
-        stand_ins = [f"__call_{index}__" for index in range(len(self._calls))]
-        code = _function("step", [*stand_ins, *values], [*starts, *body], self._cell.filename)
-        scope = {"__builtins__": builtins, "__cycle__": itertools.cycle}
-
-        def bind(callees: Sequence[Callable[..., Any]]) -> RunStep:
-            return types.FunctionType(code, scope, "step", (*callees, *values.values()))
-
+        bind = self._binder([*starts, *body], values, len(self._calls))
         source = self._cell.source.split("\n")
         data = [value for value in values.values() if not isinstance(value, types.ModuleType)]
         return Step(
@@ -371,6 +365,50 @@ class Replay(ast.NodeTransformer):
             names={**names, **self._reads()},
             only=only,
             notes=self._notes,
+            with_loss=self._with_loss(copy.deepcopy([*starts, *body]), values),
+        )
+
+    def _binder(self, body: list[ast.stmt], values: Mapping[str, Any], calls: int) -> Bind:
+        stand_ins = [f"__call_{index}__" for index in range(calls)]
+        code = code_of("step", [*stand_ins, *values], body, self._cell.filename)
+        scope = {"__builtins__": builtins, "__cycle__": itertools.cycle}
+
+        def bind(callees: Sequence[Callable[..., Any]]) -> RunStep:
+            return types.FunctionType(code, scope, "step", (*callees, *values.values()))
+
+        return bind
+
+    def _with_loss(self, body: list[ast.stmt], values: Mapping[str, Any]) -> WithLoss | None:
+        """Changes ``body``."""
+        indexes = {f"__call_{index}__": index for index in range(len(self._calls))}
+        scope = {n: v for n, v in values.items() if isinstance(v, types.ModuleType)}
+        inside: set[int] = set()
+
+        def calls_model(node: ast.AST) -> bool:
+            return isinstance(node, ast.Call) and getattr(node.func, "id", None) in indexes
+
+        def typed(node: ast.expr) -> str | None:
+            name = node.func if isinstance(node, ast.Call) and not node.args else node
+            if not isinstance(name, ast.Name) or not isinstance(name.ctx, ast.Load):
+                return None
+            if name.id in self._series or (name is node and name.id in self._values):
+                return " ".join((ast.get_source_segment(self._cell.source, node) or "").split())
+            if name is not node or name.id in scope:
+                return None
+            if name.id in indexes:
+                inside.add(indexes[name.id])
+                return self._calls[indexes[name.id]].name
+            return name.id if name.id in values or not hasattr(builtins, name.id) else None
+
+        count = len(self._calls)
+        if (cut := cut_out(body, f"__call_{count}__", calls_model, typed, self._cell.tree)) is None:
+            return None
+        scope |= {"__builtins__": builtins}
+        return WithLoss(
+            call=cut.call({**scope, "__name__": "__main__"}, self._cell.filename),
+            bind=self._binder(body, values, count + 1),
+            inside=frozenset(inside),
+            is_one_call=cut.is_one_call,
         )
 
 

@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import collections
+from dataclasses import replace
 
-from compile_magic.measure.checked import Check, Draws, Gap, Judgement, Value
+from compile_magic.measure.checked import (
+    Agreement,
+    Check,
+    Deviation,
+    Draws,
+    Gap,
+    Judgement,
+    Terms,
+    Value,
+)
 from compile_magic.report.model import Accuracy, OutputCheck
-from compile_magic.report.units import count
+from compile_magic.report.units import count, percent
 
 _MOST_LISTED = 400
 _SECOND_COMPILE = "compile for the check alone (`--no-random-check` skips it)"
 _REASONS = {
     Judgement.WITHIN_ROUNDING: "Within what rounding explains.",
+    Judgement.WITHIN_BOUND: "Within `--max-error`.",
     Judgement.AT_NEARBY_WEIGHTS: "Rounding crossed a corner, such as ReLU's: it matches at "
     "weights 0.1% away.",
     Judgement.ZEROS_FOR_NONE: "It is zeros, where eager leaves None.",
@@ -95,6 +106,8 @@ def _matched(check: Check) -> str:
     text += f" of {check.steps} steps in a row" * (check.steps > 1)
     if rounded := results[Judgement.WITHIN_ROUNDING]:
         text += f", {rounded:,} within what rounding explains"
+    if bounded := results[Judgement.WITHIN_BOUND]:
+        text += f", {bounded:,} within `--max-error`"
     if nearby := results[Judgement.AT_NEARBY_WEIGHTS]:
         text += f", {nearby:,} at weights 0.1% away"
     untold = sum(value.result.passed is None for value in check.values)
@@ -145,6 +158,25 @@ def accuracy_of(check: Check | None, *, random_check: bool = True) -> Accuracy |
         outputs=outputs,
         reason=reason_of(check, random_check=random_check),
     )
+
+
+def with_deviation(accuracy: Accuracy | None, found: Deviation | None) -> Accuracy | None:
+    """For a variant that changes the answer on purpose."""
+    if accuracy is None or found is None or not accuracy.passed:
+        return accuracy
+    text = f"Against the cell as typed, its relative RMS error is {percent(found.error)}"
+    text += ", run eagerly with dropout off." if found.is_uncompiled else "."
+    if (same := found.agreement) is not None:
+        text += f" {agreement_text(same).capitalize()}."
+    reason = f"{text} Against the same changes run eagerly: {accuracy.reason}"
+    return replace(accuracy, traded_error=found.error, reason=reason)
+
+
+def agreement_text(agreement: Agreement) -> str:
+    same, total = agreement.same, agreement.total
+    if agreement.terms is Terms.TOKENS:
+        return "the same tokens" if same == total else f"{same:,} of {total:,} tokens the same"
+    return "the same top class" + f" in {same:,} of {total:,} rows" * (same < total)
 
 
 def advice_on(check: Check, backend: str, *, is_located: bool) -> str:

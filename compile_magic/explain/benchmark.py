@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from compile_magic.explain import notes, timeline, tuning
 from compile_magic.explain.accuracy import accuracy_of, advice_on
+from compile_magic.explain.export import export_of
 from compile_magic.explain.failures import can_be_located
 from compile_magic.explain.findings import Facts, findings
 from compile_magic.explain.kernels import category_of
@@ -71,7 +72,10 @@ def _facts(
         on_gpu=step.on_accelerator,
         training=step.kind == "training",
         tuned=run.tuning is not None,
-        against_eager=run.baseline is run.eager,
+        may_trade_error=run.max_error is not None or run.precision is not None,
+        has_memory_limit=run.max_memory_bytes is not None,
+        against_eager=run.baseline is run.eager and not run.variants[0].is_another,
+        has_others=any(variant.is_another for variant in run.variants),
         on_a_wrong_answer=advice_on(
             check, first.variant.backend, is_located=bool(first.variant.fault)
         )
@@ -127,8 +131,9 @@ def explain(run: Measurements) -> Run:
         as_typed=as_typed,
         baseline=run.baseline_name,
         variants=variants,
-        tuning=run.tuning and tuning.summed_up(run.tuning, variants, run.baseline_name),
+        tuning=run.tuning and tuning.summed_up(run.tuning, variants, run),
+        export=export_of(run, first.variant.snippet, texts.places),
         sources=texts.sources,
         files=texts.places.files(),
     )
-    return Run(report, first.graphs, first.artifacts)
+    return Run(report, first.graphs, first.artifacts, [(o.graphs, o.artifacts) for o in others])

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from compile_magic.explain.notes import is_disturbed
 from compile_magic.measure.measurements import Abilities
+from compile_magic.report.labels import NO_BACKEND
 from compile_magic.report.model import Finding, Kernel, LineTime, Timing, Variant
 from compile_magic.report.units import count, place, seconds, size
 
@@ -23,6 +24,8 @@ class Facts:
     on_gpu: bool
     training: bool = False
     tuned: bool = False
+    may_trade_error: bool = False
+    has_memory_limit: bool = False
     against_eager: bool = True
     """False if the speed-up is against the cell as typed, of which there is no profile."""
     on_a_wrong_answer: str = ""
@@ -33,6 +36,8 @@ class Facts:
     abilities: Abilities = field(default_factory=Abilities)
     can_fuse_optimizer: bool = True
     can_locate: bool = False
+    has_others: bool = False
+    """Whether `--vs` gave other implementations."""
     others: Sequence[Variant] = ()
     lines_are_known: bool = True
     fused_attention: Mapping[tuple[str, int], str] = field(default_factory=dict)
@@ -66,7 +71,7 @@ def _wrong_other(facts: Facts) -> Finding | None:
         text=f"`{wrong.label}` gives a wrong answer. {wrong.accuracy.reason}",
         suggestion=wrong.fault.summary
         if wrong.fault
-        else facts.unless_tuned("Add `--locate` to find the line."),
+        else facts.unless_tuned("Add `--locate` to find the line." * (not facts.has_others)),
     )
 
 
@@ -213,7 +218,7 @@ def _optimizer(facts: Facts) -> Finding | None:
     if parts is None or not parts.optimizer_s:
         return None
     share = parts.optimizer_s / (parts.forward_s + parts.backward_s + parts.optimizer_s)
-    if share < 0.25:
+    if share < 0.25 or facts.tuned:
         return None
     return Finding(
         text=f"The optimizer is not compiled, and takes {share:.0%} of the step.",
@@ -227,6 +232,7 @@ def _tf32(facts: Facts) -> Finding | None:
     products_s = sum(k.time_s or 0 for k in facts.variant.kernels if k.category == "matmul")
     if (
         not (facts.tf32_off and facts.abilities.tf32)
+        or facts.tuned
         or products_s < 0.3 * facts.compiled_s
         or not products_s
     ):
@@ -235,7 +241,36 @@ def _tf32(facts: Facts) -> Finding | None:
         text=f"TF32 is off, and float32 matrix products take "
         f"{min(products_s / facts.compiled_s, 1):.0%} of the step.",
         suggestion='`torch.set_float32_matmul_precision("high")` speeds up eager and compiled '
-        "alike, at some cost in precision.",
+        "alike, at some cost in precision. `--tune --max-error 1%` measures that cost.",
+    )
+
+
+def _has_fast_16_bits(facts: Facts) -> bool:
+    has_them = facts.abilities.bfloat16 or (facts.abilities.float16 and not facts.training)
+    return facts.float32 and has_them and not facts.may_trade_error
+
+
+def _precision(facts: Facts) -> Finding | None:
+    """After a search, which had to keep the answer as it is."""
+    products = ("matmul", "convolution", "attention")
+    products_s = sum(k.time_s or 0 for k in facts.variant.kernels if k.category in products)
+    if not (facts.tuned and _has_fast_16_bits(facts)) or products_s < 0.4 * facts.compiled_s:
+        return None
+    return Finding(
+        text="Matrix products, convolutions and attention in float32 take "
+        f"{min(products_s / facts.compiled_s, 1):.0%} of the step, and this device has faster "
+        "16-bit ones.",
+        suggestion="If a small error will do, add `--max-error 1%`.",
+    )
+
+
+def _memory(facts: Facts) -> Finding | None:
+    peak, whole = facts.variant.peak_memory_bytes, facts.abilities.memory_bytes
+    if not (facts.training and peak and whole) or facts.has_memory_limit or peak < 0.7 * whole:
+        return None
+    return Finding(
+        text=f"The step's peak, {size(peak)}, is {peak / whole:.0%} of the device's memory.",
+        suggestion="`--tune --max-memory 60%` trades some speed for room.",
     )
 
 
@@ -247,7 +282,7 @@ def _products(facts: Facts) -> Finding | None:
     share = min(share, 0.99)
     options = ["`--mode max-autotune`"] * facts.abilities.autotunes_products
     options = options if facts.on_gpu or facts.training else ["`--tune`"]
-    options += ["`--precision bf16`"] * (facts.float32 and facts.abilities.bfloat16)
+    options += ["`--tune --max-error 1%`"] * _has_fast_16_bits(facts)
     advice = f"To change those too, try {' or '.join(options)}."
     return Finding(
         text=f"Matrix products, convolutions and attention take {share:.0%} of eager's time. They "
@@ -305,7 +340,10 @@ def _loss(facts: Facts) -> Finding | None:
 
 
 _OF_ANY = (_wrong_answer, _wrong_other, _failure, _graph_break, _recompiles)
-_OF_A_SPEED_UP = (_cuda_graphs, _slower_line, _overhead, _optimizer, _tf32, _products, _gain)
+_OF_A_SPEED_UP = (
+    *(_precision, _cuda_graphs, _slower_line, _overhead, _memory),
+    *(_optimizer, _tf32, _products, _gain),
+)
 
 
 def findings(facts: Facts) -> list[Finding]:
@@ -313,7 +351,7 @@ def findings(facts: Facts) -> list[Finding]:
     rules: list[Callable[[Facts], Finding | None]] = [*_OF_ANY]
     disturbed = is_disturbed(facts.eager) or is_disturbed(facts.variant)
     is_explained = facts.against_eager and not disturbed
-    if facts.variant.speedup is not None:
+    if facts.variant.speedup is not None and facts.variant.backend != NO_BACKEND:
         rules += [_cuda_graphs] if disturbed else _OF_A_SPEED_UP
     if not facts.against_eager:
         rules = [rule for rule in rules if rule not in (_slower_line, _products, _gain)]

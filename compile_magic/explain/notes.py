@@ -215,9 +215,12 @@ def of_variant(
         )
     if measured.runs and measured.options.get("freezing"):
         yield warning("Freezing bakes the weights in: the compiled model ignores later updates.")
+    if measured.is_correct and measured.recipe.rewrites.loss:
+        yield warning("This needs an edit of your step: see the last lines of the code to paste.")
     if measured.runs and measured.own_compile is not None:
         yield Note(
-            text="The compile time is that of the cell's own `torch.compile`, which came first."
+            text="The compile time is that of the cell's own `torch.compile` or an earlier trial, "
+            "which made the same code first."
         )
     if variant.cache_hit:
         yield Note(text="A cache served this compile. `--cold` shows the first-ever cost.")

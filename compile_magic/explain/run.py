@@ -19,3 +19,5 @@ class Run:
     """Those of the report's first variant; none for a report that was loaded from a file."""
     artifacts: Sequence[Artifact] = ()
     """One for each of that variant's kernels, or none."""
+    others: Sequence[tuple[Sequence[Graph], Sequence[Artifact]]] = ()
+    """The same two for each of the report's other variants, or none."""

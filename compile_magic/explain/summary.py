@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from compile_magic.explain.accuracy import agreement_text
+from compile_magic.measure.checked import Agreement
 from compile_magic.report import labels
 from compile_magic.report.headline import joined
 from compile_magic.report.model import Variant
-from compile_magic.report.units import count, seconds
+from compile_magic.report.units import count, percent, seconds
 
 _ANSWERS = {True: "outputs match", None: "outputs not checked"}
 
@@ -27,15 +29,22 @@ def verdict_text(
 
 
 def summary_parts(
-    variant: Variant, baseline_s: float, *, gradients: bool, as_typed: bool
+    variant: Variant,
+    baseline_s: float,
+    *,
+    gradients: bool,
+    as_typed: bool,
+    agreement: Agreement | None = None,
 ) -> list[str]:
     """The answer, then its details."""
     baseline = labels.BASELINE["as_typed" if as_typed else "eager"]
     if variant.median_s is None:
         lead = "Not compiled" if variant.status == "not_compiled" else "Compile failed"
+        lead = "Failed" if variant.backend == labels.NO_BACKEND else lead
         return [lead, f"{'the cell ' * as_typed}{baseline} takes {seconds(baseline_s)}"]
     if variant.speedup is None:
-        times = f"{baseline} {seconds(baseline_s)}, compiled {seconds(variant.median_s)}"
+        own = "this" if variant.backend == labels.NO_BACKEND else "compiled"
+        times = f"{baseline} {seconds(baseline_s)}, {own} {seconds(variant.median_s)}"
         return ["Wrong answer", "no speed-up is given", times]
     passed = variant.accuracy.passed if variant.accuracy else None
     parts = [
@@ -43,6 +52,10 @@ def summary_parts(
         f"{seconds(baseline_s)} → {seconds(variant.median_s)}",
         "outputs and gradients match" if passed and gradients else _ANSWERS[passed or None],
     ]
+    if variant.accuracy and (error := variant.accuracy.traded_error) is not None:
+        parts[-1] = f"error {percent(error)}" + (
+            f", {agreement_text(agreement)}" if agreement else ""
+        )
     if variant.status == "partial":
         breaks = len(variant.graph_breaks)
         parts.append(
@@ -71,6 +84,7 @@ def kernels_summary(variant: Variant) -> str:
         for language, noun in (
             ("triton", "Triton kernel"),
             ("cpp", "C++ kernel"),
+            ("metal", "Metal kernel"),
             ("extern", "library call"),
         )
         if (number := languages.count(language))

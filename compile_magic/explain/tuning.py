@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -12,33 +13,46 @@ from compile_magic.measure.measurements import Measurements, VariantMeasurements
 from compile_magic.report import labels
 from compile_magic.report.headline import joined
 from compile_magic.report.model import Note, Tuning, Variant
-from compile_magic.report.units import count, seconds
+from compile_magic.report.units import count, seconds, size
 
 
-def _summary(tuning: Tuning, variants: Sequence[Variant], baseline: str) -> str:
+def summed_up(tuning: Tuning, variants: Sequence[Variant], run: Measurements) -> Tuning:
     tried = sum(trial.outcome != "skipped" for trial in tuning.trials)
     effort = f"{count(tried, 'configuration')} in {seconds(tuning.spent_s)}"
     lead = f"Interrupted after {effort}" if tuning.interrupted else f"Tried {effort}"
+    limit = run.max_memory_bytes
     if tuning.winner is None:
-        return (
-            f"{lead}. None was shown to be both right and faster than {labels.BASELINE[baseline]}."
-        )
+        wanted = f"both right and faster than {labels.BASELINE[run.baseline_name]}"
+        if limit is not None:
+            wanted = f"right{', faster' * _eager_fits(run)} and within {size(limit)}"
+        return replace(tuning, summary=f"{lead}. None was shown to be {wanted}.")
     winner, *others = variants
     default = next((v for v in others if v.mode is None and v.median_s and v.speedup), None)
-    gain = ""
+    text = f"{lead}. The winner was timed afresh"
     if default is not None and default.median_s and winner.median_s:
-        gain = f", and is {default.median_s / winner.median_s:.2f}× as fast as the default mode"
-    return f"{lead}. The winner was timed afresh{gain}."
+        text += f", and is {default.median_s / winner.median_s:.2f}× as fast as `{default.label}`"
+    if limit is not None and winner.peak_memory_bytes and run.eager.peak_memory_bytes:
+        text += (
+            f". Its peak is {size(winner.peak_memory_bytes)}, where eager's is "
+            f"{size(run.eager.peak_memory_bytes)} and the limit {size(limit)}"
+        )
+    return replace(tuning, summary=f"{text}.")
 
 
-def summed_up(tuning: Tuning, variants: Sequence[Variant], baseline: str) -> Tuning:
-    return replace(tuning, summary=_summary(tuning, variants, baseline))
+def _eager_fits(run: Measurements) -> bool:
+    return (run.eager.peak_memory_bytes or 0) <= (run.max_memory_bytes or math.inf)
 
 
 def stay_eager(best: Variant, its_answer: str, run: Measurements) -> str:
     """The headline of a search that has no winner."""
     unsure = best.verdict == "inconclusive" and (best.speedup or 0) > 1
     lead = "No clear winner" if unsure else labels.STAY[run.baseline_name].capitalize()
+    if run.max_memory_bytes is not None and not _eager_fits(run):
+        peaks = [t.peak_memory_bytes for t in run.tuning.trials] if run.tuning else []
+        least = min(filter(None, [*peaks, run.eager.peak_memory_bytes]))
+        return joined(
+            f"Nothing fits in {size(run.max_memory_bytes)}", f"the least peak is {size(least)}"
+        )
     whose = "eager" if run.baseline is run.eager else "as typed it"
     return joined(
         lead, f"{whose} takes {seconds(run.baseline.guess_s)}", f"{best.label}: {its_answer}"

@@ -9,11 +9,12 @@ from typing import Any
 from compile_magic.compiler.captured import Graph
 from compile_magic.explain import notes, obstacles, stages, timeline
 from compile_magic.explain import work as working
-from compile_magic.explain.accuracy import accuracy_of
+from compile_magic.explain.accuracy import accuracy_of, with_deviation
 from compile_magic.explain.failures import error_of
 from compile_magic.explain.fault import fault_of, gain_of
 from compile_magic.explain.kernels import Artifact, listing
 from compile_magic.explain.rollup import rolled_up
+from compile_magic.explain.shapes import holds_for
 from compile_magic.explain.snippet import snippet
 from compile_magic.explain.summary import summary_parts
 from compile_magic.explain.texts import Texts
@@ -72,18 +73,22 @@ def _split(
     return time_split(samples.median_s, sum(times_s), len(times_s), profile.trace.guards_s)
 
 
-def _speed_fields(measured: VariantMeasurements) -> dict[str, Any]:
+def _compile_fields(measured: VariantMeasurements) -> dict[str, Any]:
     if (compile_s := measured.compile_s) is None:
         return {}
     capture = measured.own_compile or measured.capture
     phases_s = dict(capture.phases_s)
     if (rest_s := compile_s - sum(phases_s.values())) > 0:
         phases_s["First calls: loading, autotuning, recording"] = rest_s
-    fields: dict[str, Any] = {
+    return {
         "compile_s": compile_s,
         "compile_phases_s": phases_s,
         "cache_hit": capture.cache_hits > 0,
     }
+
+
+def _speed_fields(measured: VariantMeasurements) -> dict[str, Any]:
+    fields = _compile_fields(measured)
     if (result := measured.comparison) is not None:
         fields["verdict"], fields["speedup"] = result.verdict, result.speedup
         fields["speedup_interval"] = list(result.interval) if result.interval else None
@@ -111,6 +116,7 @@ def headline_of(variant: Variant, measured: VariantMeasurements, run: Measuremen
         run.baseline.guess_s,
         gradients=bool(measured.check and measured.check.of_kind(Kind.GRADIENT)),
         as_typed=run.baseline is not run.eager,
+        agreement=measured.deviation.agreement if measured.deviation else None,
     )
     if way := measured.located and measured.located.way_round:
         return [lead, f"right with the way round below: {gain_of(way, run)}"]
@@ -137,7 +143,11 @@ def described(
         snippet=snippet(measured.recipe, run),
         error=error and places.cleaned(error),
         error_detail=places.cleaned(measured.failure.traceback) if measured.failure else None,
-        accuracy=accuracy_of(measured.check, random_check=run.random_check),
+        accuracy=with_deviation(
+            accuracy_of(measured.check, random_check=run.random_check),
+            measured.deviation if measured.recipe.rewrites.is_lossy else None,
+        ),
+        holds_for=holds_for(measured, step),
         fault=fault_of(measured.located, run, places),
         graphs=sum(graph.buckets or 1 for graph in graphs),
         graph_breaks=obstacles.graph_breaks(capture, places),
@@ -154,6 +164,7 @@ def described(
     )
     if (
         eager.ops
+        and not measured.is_another
         and working.has_launches(work)
         and all(item.time_s is not None for item in own_work)
     ):

@@ -19,6 +19,7 @@ class Judgement(Enum):
 
     CLOSE = auto()
     WITHIN_ROUNDING = auto()
+    WITHIN_BOUND = auto()
     AT_NEARBY_WEIGHTS = auto()
     ZEROS_FOR_NONE = auto()
 
@@ -107,6 +108,8 @@ class Check:
     fails_on_another_rank: bool = False
     drops_casts: bool = False
     """Whether the call rounds by a cast of its own, which Inductor may leave out."""
+    shapes: Sequence[tuple[str, ...]] = ()
+    """Each set of tensors that the first target was given in one step, as ``float32[8, 4]``."""
 
     def of_kind(self, kind: Kind) -> list[Value]:
         return [value for value in self.values if value.kind is kind]
@@ -126,3 +129,30 @@ class Check:
         if self.gap is not None or Judgement.RANDOM in results:
             return None
         return all(any(v.result.passed for v in group) for group in self.evidence) or None
+
+
+class Terms(Enum):
+    TOP_CLASS = auto()
+    TOKENS = auto()
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """A deviation in the user's terms."""
+
+    terms: Terms
+    same: int
+    total: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deviation:
+    """How far a configuration's answer is from that of the cell as typed."""
+
+    error: float
+    """The relative RMS error of the output that has most, or of all gradients together."""
+    update_error: float = 0.0
+    """That of what the optimizer does to the weights, given the same gradients."""
+    agreement: Agreement | None = None
+    is_uncompiled: bool = False
+    """Whether it is that of the rewrites alone, as where compiled code draws other numbers."""

@@ -39,7 +39,7 @@ def confirmed(runner: CompiledRunner) -> tuple[Status, list[Graph], Failure | No
                 graphs,
                 Failure(Stop.ERROR, text, text, rank if ranks.size > 1 else None),
             )
-    if ranks.any(not graphs):
+    if ranks.any(not graphs) and runner.config.is_compiled:
         return "not_compiled", graphs, None
     is_partial = ranks.any(bool(capture.breaks) or capture.hit_limit)
     return "partial" if is_partial else "ok", graphs, None

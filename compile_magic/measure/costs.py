@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from compile_magic.backends.protocol import Runner
+from compile_magic.compiler import tensors
+from compile_magic.compiler.memory import most_allocated
 from compile_magic.integrations.transformers import tokens_generated
 from compile_magic.measure.clock import clock_for
 from compile_magic.measure.profiles import passes
@@ -14,10 +16,17 @@ from compile_magic.runtime import devices, interrupts
 
 
 def peak_memory_bytes(runner: Runner, pooled_bytes: Callable[[], int] = int) -> int | None:
-    """All that the process holds during one step, but for the state guard's copies."""
+    """All that the process holds on its accelerator during one step, but for the guard's copies.
+
+    On a CPU it is what the step's own tensors hold.
+    """
     prepared = runner.prepared
     with runner.active() as run:
         prepared.guard.reset()
+        if not prepared.accelerators:
+            parts = (part for t in prepared.guard.tensors for part in tensors.dense_parts(t))
+            held = {tensors.storage_id(part): part.untyped_storage().nbytes() for part in parts}
+            return sum(held.values()) + most_allocated(lambda: interrupts.allowed(run))
         peak = devices.peak_bytes(prepared.device, lambda: interrupts.allowed(run))
         return None if peak is None else peak + pooled_bytes() - prepared.copies_bytes()
 

@@ -15,10 +15,12 @@ from compile_magic.compiler.captured import Capture, Disabled, Graph, Position, 
 from compile_magic.compiler.features import Unavailable
 from compile_magic.compiler.observed import Binary, CompiledProfile, Launched, Trace, TracedOp
 from compile_magic.integrations.trainers import Trainer
-from compile_magic.measure.checked import Check
+from compile_magic.measure.checked import Check, Deviation
+from compile_magic.measure.exported import Exported
 from compile_magic.measure.located import Located
 from compile_magic.measure.statistics import Comparison, break_even_calls, compare
 from compile_magic.measure.timing import Samples, WarmUp
+from compile_magic.report.labels import NO_BACKEND
 from compile_magic.report.model import (
     Environment,
     RankTiming,
@@ -114,6 +116,10 @@ class VariantMeasurements(Costs):
     own_compile: Capture | None = None
     """The cell's own compile, if that made the same code first."""
     located: Located | None = None
+    deviation: Deviation | None = None
+    dynamic: bool | None = None
+    is_another: bool = False
+    """Whether it runs another implementation than the step's own."""
     out_of_time: bool = False
     """Whether a search ended before this, its first compile, did."""
 
@@ -135,7 +141,7 @@ class VariantMeasurements(Costs):
     @property
     def compile_s(self) -> float | None:
         """What the user waited for."""
-        if not self.runs or self.warm_up is None:
+        if not self.runs or self.warm_up is None or self.backend == NO_BACKEND:
             return None
         return max(self.warm_up.extra_s, sum((self.own_compile or Capture()).phases_s.values()))
 
@@ -157,6 +163,9 @@ class Abilities:
     tf32: bool = True
     bfloat16: bool = True
     autotunes_products: bool = True
+    float16: bool = True
+    float8: bool = False
+    memory_bytes: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -219,6 +228,9 @@ class Measurements:
     kept: tuple[str, Kept] | None = None
     """The variable's name, and what it holds."""
     tuning: Tuning | None = None
+    max_error: float | None = None
+    max_memory_bytes: int | None = None
+    exported: Exported | None = None
     precision_alone: tuple[Samples, Samples, Comparison] | None = None
     """Eager without ``--precision``, with it, and the gain."""
 

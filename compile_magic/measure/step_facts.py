@@ -14,18 +14,23 @@ from compile_magic.state.stand_ins import Replaying
 from compile_magic.step.prepare import PreparedStep
 
 
-def _abilities(device: torch.device) -> Abilities:
+def abilities_of(device: torch.device) -> Abilities:
     if device.type != "cuda":
-        return Abilities(tf32=False, bfloat16=device.type == "cpu" and cpu_has_bfloat16())
+        is_cpu = device.type == "cpu"
+        return Abilities(tf32=False, bfloat16=is_cpu and cpu_has_bfloat16(), float16=not is_cpu)
     gpu = torch.cuda.get_device_properties(device)
     is_recent = gpu.major >= 8
     # Inductor does not autotune matrix products on a smaller GPU.
     return Abilities(
-        tf32=is_recent, bfloat16=is_recent, autotunes_products=gpu.multi_processor_count >= 68
+        tf32=is_recent,
+        bfloat16=is_recent,
+        autotunes_products=gpu.multi_processor_count >= 68,
+        float8=(gpu.major, gpu.minor) >= (8, 9),
+        memory_bytes=gpu.total_memory,
     )
 
 
-def _can_fuse(objects: Iterable[Any]) -> bool:
+def can_fuse(objects: Iterable[Any]) -> bool:
     """Whether an optimizer has a fused form that it does not use."""
     optimizers = (value for value in objects if isinstance(value, torch.optim.Optimizer))
     return any(not optimizer.defaults.get("fused", True) for optimizer in optimizers)
@@ -52,8 +57,8 @@ def facts_of(prepared: PreparedStep) -> StepFacts:
         matmul_precision=step.modes.values["matmul_precision"],
         compiles_itself=prepared.names.get(id(generator), "model") if compiles_itself else None,
         replayed=tuple(v.name for v in prepared.guard.objects if isinstance(v, Replaying)),
-        abilities=_abilities(prepared.device),
-        can_fuse_optimizer=_can_fuse(prepared.guard.objects),
+        abilities=abilities_of(prepared.device),
+        can_fuse_optimizer=can_fuse(prepared.guard.objects),
         sharded=bool(prepared.sharded),
         trainer=step.trainer,
         warnings=tuple(step.notes),

@@ -46,7 +46,9 @@ def outline(report: Report, budget: Budget) -> list[Block]:
         blocks += findings
     blocks += _part("the sweep", search_sections.sweep, report, budget)
     blocks += _part("the timings", _timings, report, budget)
+    blocks += _part("the ladder", search_sections.ladder, report, budget)
     blocks += _part("the code to paste", _winning_snippet, report)
+    blocks += _part("the export", search_sections.export, report)
     blocks += _part("the search", search_sections.tuning, report, budget)
     for variant in report.variants[:1]:
         if report.kind == "bench":
@@ -153,7 +155,8 @@ def _timings(report: Report, budget: Budget) -> list[Block]:
 def _snippet(variant: Variant) -> list[Block]:
     if not (variant.snippet and is_valid(variant)):
         return []
-    return excerpt(variant.snippet, "python", "For the same result", room=4000)
+    limits: list[Block] = [Paragraph(variant.holds_for, "muted")] if variant.holds_for else []
+    return excerpt(variant.snippet, "python", "For the same result", room=4000) + limits
 
 
 def _winning_snippet(report: Report) -> list[Block]:

@@ -46,6 +46,8 @@ def accuracy(variant: Variant, budget: Budget) -> list[Block]:
     ]
     largest = _error_size(result.max_abs_error)
     hint = listed(labels.CHECK[result.passed], largest and f"largest error {largest}")
+    if result.traded_error is not None:
+        hint = f"error {units.percent(result.traded_error)}"
     reason = [Paragraph(result.reason)] if result.reason else []
     blocks = [*reason, *table(columns, rows), *more]
     return fold("Accuracy", hint, blocks, is_open=result.passed is False)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from compile_magic.render.blocks import Block, Column, Curves, Paragraph, fold, table
-from compile_magic.render.budget import Budget
+from compile_magic.render.budget import Budget, excerpt
 from compile_magic.render.results import duration, is_valid, listed, ratio, result_text
 from compile_magic.report import labels, units
-from compile_magic.report.model import Report, Sweep
+from compile_magic.report.model import Report, Sweep, Trial
 
 _MOST_CURVES = 6
 _MOST_POINTS = 64
@@ -54,19 +54,42 @@ def sweep(report: Report, budget: Budget) -> list[Block]:
     return summary + _curves(report.sweep, baseline) + table(columns, shown) + more
 
 
+def _costs(trial: Trial) -> list[str]:
+    error = "" if trial.error is None else units.percent(trial.error)
+    memory = "" if trial.peak_memory_bytes is None else units.size(trial.peak_memory_bytes)
+    return [error, memory, duration(trial.compile_s)]
+
+
+_COSTS = [Column(title, "number") for title in ("Error", "Peak memory", "Compile")]
+
+
+def ladder(report: Report, budget: Budget) -> list[Block]:
+    """What each line of the winner's code buys."""
+    if report.tuning is None or report.tuning.winner is None:
+        return []
+    rungs, more = budget.first([t for t in report.tuning.trials if t.is_rung], "rung")
+    rows = [
+        [f"{'+ ' * bool(index)}{rung.move}", ratio(rung.gain), ratio(rung.speedup), *_costs(rung)]
+        for index, rung in enumerate(rungs)
+    ]
+    columns = [Column("Rung"), Column("Gain", "number"), Column("In all", "number"), *_COSTS]
+    return table(columns, rows) + more if len(rows) > 1 else []
+
+
 def tuning(report: Report, budget: Budget) -> list[Block]:
     """What the tuner tried, and why each candidate won or lost."""
     result = report.tuning
     if result is None:
         return []
     trials, more = budget.first(sorted(result.trials, key=lambda t: t.outcome != "winner"), "trial")
-    columns = [Column("Configuration"), Column("Outcome"), Column("Short timing", "number")]
+    columns = [Column("Configuration"), Column("Outcome"), Column("Speed-up", "number"), *_COSTS]
     columns += [Column("Spent", "number"), Column("Why")]
     rows = [
         [
             trial.label,
             trial.outcome,
             ratio(trial.speedup) if trial.outcome in ("winner", "slower") else "",
+            *_costs(trial),
             duration(trial.spent_s),
             trial.reason,
         ]
@@ -80,3 +103,17 @@ def tuning(report: Report, budget: Budget) -> list[Block]:
     )
     summary = _unless_headline(result.summary, report)
     return summary + fold("Search", hint, table(columns, rows) + more)
+
+
+def export(report: Report) -> list[Block]:
+    """What ``--export`` wrote and the lines that load it, or why it wrote nothing."""
+    if (result := report.export) is None:
+        return []
+    blocks: list[Block] = [Paragraph(result.summary, "plain" if result.written else "error")]
+    if result.error:
+        at = result.origin
+        where = f" That is at {units.place(at.file, at.line)}: `{at.code}`" if at else ""
+        blocks.append(Paragraph(result.error + where, "warning" if result.written else "error"))
+    return blocks + (
+        excerpt(result.snippet, "python", "To load it", room=4000) if result.snippet else []
+    )

@@ -180,6 +180,12 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
         raise ReportError(
             f"Cannot save as {str(named)!r}. End the name in .json (data) or .html (a page)."
         )
+    return writable(path)
+
+
+def writable(path: str | os.PathLike[str]) -> Path:
+    """Return the file behind a path, or say why it cannot be written."""
+    named = Path(os.path.expanduser(path))
     file = Path(os.path.realpath(named))  # Write through a link, and keep the link.
     if os.path.isdir(file):
         raise ReportError(f"Cannot save to {named}: it is a folder. Choose another name.")

@@ -16,3 +16,5 @@ CHECK = {
     False: _ALL["check"]["failed"],
     None: _ALL["check"]["unchecked"],
 }
+NO_BACKEND = "none"
+"""The backend of a variant in which another implementation runs eagerly."""

@@ -35,3 +35,10 @@ def place(file: str | None, line: int | None) -> str:
     if file is None:
         return "an unknown line"
     return file if line is None else f"{file}, line {line}"
+
+
+def percent(fraction: float) -> str:
+    """``0.12%``: two figures, and none of a fraction that is only rounding."""
+    if fraction < 1e-5:
+        return "under 0.001%" if fraction else "0%"
+    return f"{fraction * 100:.2g}%" if fraction < 0.99 else f"{fraction:.0%}"

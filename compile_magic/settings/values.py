@@ -121,7 +121,8 @@ def parse_sweep(value: Any) -> Swept:
         raise SettingsError(f"A sweep takes at most {MAX_SWEEP_POINTS} values. Give fewer.")
     if not given or any(isinstance(item, str) and "=" in item for item in given):
         raise expected
-    return Swept(name, tuple({repr(item): item for item in given}.values()))
+    distinct = {id(item) if callable(item) else repr(item): item for item in given}
+    return Swept(name, tuple(distinct.values()))
 
 
 def parse_count(least: int) -> Callable[[Any], int]:

@@ -17,6 +17,7 @@ from compile_magic.state.modes import Modes
 from compile_magic.state.stand_ins import Taken
 
 RunStep = Callable[[], Any]
+Bind = Callable[[Sequence[Callable[..., Any]]], RunStep]
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,24 @@ class Line:
 
 
 @dataclass(frozen=True, kw_only=True)
+class WithLoss:
+    """The same step, in which one new function calls the model and works out the loss."""
+
+    call: Call
+    """Its ``usage`` is the whole line that takes the place of its body."""
+    bind: Bind
+    """Takes a stand-in for the new function, after those for the step's own calls."""
+    inside: frozenset[int] = frozenset()
+    """The step's own calls that it makes."""
+    is_one_call: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Step:
     """The model's work, ready to be repeated."""
 
     calls: list[Call]
-    bind: Callable[[Sequence[Callable[..., Any]]], RunStep]
+    bind: Bind
     """Given a stand-in for each of ``calls``, returns a function that runs the step once."""
     code: str
     inputs: list[Any]
@@ -68,12 +82,15 @@ class Step:
     """By an iterator's id, what the plain run took from it."""
     trainer: Trainer | None = None
     """The library's loop that this is one step of."""
+    with_loss: WithLoss | None = None
+    others: Sequence[Call] = ()
+    """For ``--vs``: other implementations of its target."""
 
     @property
     def roots(self) -> list[tuple[str, Any]]:
         """Its inputs and state, each under the best name that it has."""
         names = {id(value): name for name, value in reversed(list(self.names.items()))}
-        names |= {id(call.callee): call.name for call in self.calls}
+        names |= {id(call.callee): call.name for call in (*self.others, *self.calls)}
         held = [*self.inputs, *self.state]
         return [(names.get(id(value), f"<{type(value).__name__}>"), value) for value in held]
 

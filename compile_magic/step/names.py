@@ -17,7 +17,7 @@ from compile_magic.step.definition import Step
 
 def _variables(step: Step, objects: list[Any]) -> Iterator[tuple[str, Any]]:
     """Names for objects, the best first."""
-    for call in filter(None, (*step.calls, step.only)):
+    for call in filter(None, (*step.calls, step.only, *step.others)):
         yield call.name, call.callee
         if "." in call.name and hasattr(call.callee, "__self__"):
             yield call.name.rpartition(".")[0], call.callee.__self__

@@ -29,7 +29,7 @@ from compile_magic.state.guard import StateGuard
 from compile_magic.state.reach import is_array, reachable
 from compile_magic.step import targets as targeting
 from compile_magic.step.added_backward import with_backward
-from compile_magic.step.definition import Step
+from compile_magic.step.definition import Bind, Step
 from compile_magic.step.names import names_of
 from compile_magic.step.own_compiled_code import OwnCompiledCode, own_compiled_code
 from compile_magic.step.refusals import refusing
@@ -70,6 +70,10 @@ class PreparedStep:
         """The modules behind the targets."""
         owners = (getattr(target.callee, "__self__", target.callee) for target in self.targets)
         return [owner for owner in owners if isinstance(owner, torch.nn.Module)]
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return [value for value in self.guard.objects if isinstance(value, torch.optim.Optimizer)]
 
     @property
     def sharded(self) -> list[torch.nn.Module]:
@@ -114,6 +118,10 @@ def _looked_up_late(callee: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: own.get(name, callee)(*args, **kwargs)
 
 
+def _looking_up_late(bind: Bind) -> Bind:
+    return lambda callees: bind(list(map(_looked_up_late, callees)))
+
+
 def _scales(objects: list[Any]) -> list[float]:
     return [value.get_scale() for value in objects if isinstance(value, torch.amp.GradScaler)]
 
@@ -134,11 +142,13 @@ def prepare(
 ) -> Iterator[PreparedStep]:
     """When the block ends the user's state is put back, or else added to ``differences``."""
     unavailable: list[Unavailable] = []
-    bind = step.bind
+    others = (original(other.callee) for other in step.others)
     step = replace(
         step,
-        bind=lambda callees: bind(list(map(_looked_up_late, callees))),
-        state=[*step.state, *hooks.of_all_modules_and_optimizers()],
+        bind=_looking_up_late(step.bind),
+        with_loss=step.with_loss
+        and replace(step.with_loss, bind=_looking_up_late(step.with_loss.bind)),
+        state=[*step.state, *others, *hooks.of_all_modules_and_optimizers()],
     )
     with contextlib.ExitStack() as stack:
         objects = reachable([*step.inputs, *step.state])

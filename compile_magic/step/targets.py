@@ -18,6 +18,7 @@ from compile_magic.integrations.transformers import decoding_with
 from compile_magic.step.definition import Call, Step
 
 _MOST_FORWARDS = 3
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 @dataclass(frozen=True)
@@ -32,18 +33,30 @@ class Target:
     usage: str | None = None
     eager_prefill: bool = False
     """Whether the call that makes a static cache stays eager, as transformers requires."""
+    inner: Wrapper | None = None
+    """What a rewrite puts around it inside the compiled code."""
+    outer: Wrapper | None = None
+    """And around the compiled code."""
 
     def reached_through(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """What stands in for the target, given its compiled ``function``."""
-        return decoding_with(compiled, self.callee.forward) if self.eager_prefill else compiled
+        if self.eager_prefill:
+            eager = self.callee.forward if self.inner is None else self.inner(self._plain)
+            compiled = decoding_with(compiled, eager)
+        return compiled if self.outer is None else self.outer(compiled)
 
     @property
-    def eager(self) -> Callable[..., Any]:
+    def _plain(self) -> Callable[..., Any]:
         if self.call is None:
             return (
                 past_compile(self.callee) if fsdp.is_wrapped(self.callee) else self.callee.forward
             )
         return self.callee  # type: ignore[no-any-return]
+
+    @property
+    def eager(self) -> Callable[..., Any]:
+        function = self._plain if self.inner is None else self.inner(self._plain)
+        return function if self.outer is None else self.outer(function)
 
     @property
     def is_sharded(self) -> bool:
@@ -58,7 +71,7 @@ class Target:
     @property
     def function(self) -> Callable[..., Any]:
         """What is handed to ``torch.compile``."""
-        function = self.eager
+        function = self._plain if self.inner is None else self.inner(self._plain)
         if not self.needs_frame:
             return function
         return functools.wraps(function, updated=())(_own_frame(function))
@@ -66,6 +79,8 @@ class Target:
     @property
     def needs_frame(self) -> bool:
         """A built-in ``forward`` is skipped by Dynamo unless other code calls it."""
+        if self.inner is not None:
+            return False
         if self.call is None:
             return needs_own_frame(self.callee.forward)
         return isinstance(self.callee, types.MethodType) and needs_own_frame(self.callee)

@@ -19,7 +19,7 @@ def main(folder: Path) -> None:
     args, kwargs = job["inputs"]
     torch.set_num_threads(job["threads"])
     torch.set_float32_matmul_precision(job["matmul_precision"] or "highest")
-    wait = torch.accelerator.synchronize if job["on_accelerator"] else lambda: None
+    wait: Any = torch.accelerator.synchronize if job["on_accelerator"] else lambda: None
     start = time.perf_counter()
     from torch._inductor import aoti_load_package
 

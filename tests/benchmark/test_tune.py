@@ -68,6 +68,7 @@ def test_a_budget_too_small_for_one_compile_says_so(shell):
     assert report.summary.startswith("Stay eager")
     assert "Raise --budget" in report.variants[0].error
     assert {trial.outcome for trial in report.tuning.trials} == {"skipped"}
+    assert "fp16" not in trials(report)
     assert "CUDA GPU" in trials(report)["CUDA graphs"].reason
 
 
@@ -114,7 +115,7 @@ def test_the_winners_code_runs_the_kernels_that_were_timed(shell, device):
     winner = report.variants[0]
     assert report.tuning.winner == winner.label
     assert trials(report)[winner.label].outcome == "winner"
-    assert trials(report)[winner.label].speedup != winner.speedup  # it was timed afresh
+    assert trials(report)[winner.label].speedup == winner.speedup
     assert (winner.accuracy.passed, winner.verdict) == (True, "faster")
     assert any("freezing" in t.label and t.outcome != "skipped" for t in report.tuning.trials)
     assert any(v.mode is None and "freezing" not in v.label for v in report.variants)

@@ -1,0 +1,64 @@
+"""Write a function as an AOTInductor package, and gather the caches that a compile fills."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map
+
+_NOT_IN_A_PACKAGE = ("triton.cudagraphs", "cpp_wrapper")
+
+
+class _Holder(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any], modules: Sequence[torch.nn.Module]) -> None:
+        super().__init__()
+        self.parts = torch.nn.ModuleList(modules)
+        vars(self)["function"] = function  # a module would be registered twice
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return vars(self)["function"](*args, **kwargs)
+
+
+def _varying(value: Any) -> Any:
+    is_tensor = isinstance(value, torch.Tensor)
+    return dict.fromkeys(range(value.dim()), torch.export.Dim.AUTO) if is_tensor else None
+
+
+def write_package(
+    function: Callable[..., Any],
+    modules: Sequence[torch.nn.Module],
+    inputs: tuple[tuple[Any, ...], dict[str, Any]],
+    path: str,
+    options: Mapping[str, Any],
+    *,
+    dynamic: bool,
+) -> None:
+    """``modules`` hold the function's weights."""
+    from torch._inductor import aoti_compile_and_package
+
+    shapes = None
+    if dynamic:
+        shapes = {"args": tree_map(_varying, inputs[0]), "kwargs": tree_map(_varying, inputs[1])}
+        shapes = {name: given for name, given in shapes.items() if given}
+    program = torch.export.export(
+        _Holder(function, modules), *inputs, dynamic_shapes=shapes, strict=False
+    )
+    configs = {name: value for name, value in options.items() if name not in _NOT_IN_A_PACKAGE}
+    aoti_compile_and_package(program, package_path=path, inductor_configs=configs)
+
+
+@contextlib.contextmanager
+def own_caches() -> Iterator[None]:
+    """In the block, ``save_cache_artifacts`` gives only what the block compiled."""
+    from torch.compiler._cache import CacheArtifactManager
+
+    with CacheArtifactManager.with_fresh_cache():
+        yield
+
+
+def depends_on_data(error: BaseException) -> bool:
+    """Whether an export failed because Python needs a tensor's value."""
+    return type(error).__name__ in ("GuardOnDataDependentSymNode", "DataDependentOutputException")

@@ -1,0 +1,42 @@
+"""Say which input shapes a result holds for, and what another costs."""
+
+from __future__ import annotations
+
+from compile_magic.measure.measurements import StepFacts, VariantMeasurements
+from compile_magic.report.labels import NO_BACKEND
+from compile_magic.report.units import seconds
+
+_MOST_TENSORS = 4
+
+
+def _listed(tensors: tuple[str, ...]) -> str:
+    more = len(tensors) - _MOST_TENSORS
+    return f"`{', '.join(tensors[:_MOST_TENSORS])}`" + (f" and {more} more" if more > 0 else "")
+
+
+def holds_for(variant: VariantMeasurements, step: StepFacts) -> str:
+    shapes = [tensors for tensors in (variant.check.shapes if variant.check else ()) if tensors]
+    is_dynamos = variant.backend not in ("jit", NO_BACKEND)
+    if not (shapes and variant.is_correct and is_dynamos) or variant.compile_s is None:
+        return ""
+    cost = f"compiles again, which took {seconds(variant.compile_s)} here"
+    if (variant.own_compile or variant.capture).cache_hits:
+        cost = "compiles again, and takes longer than this compile did from the cache"
+    graphs = " Each new shape also records a CUDA graph." * variant.wants_cuda_graphs
+    given = _listed(shapes[0])
+    if step.kind == "generation" and not any(c.eager_prefill for c in variant.recipe.calls):
+        return f"It holds for this batch size, and a cache that grows. Another size {cost}.{graphs}"
+    if step.kind == "generation":
+        return f"It holds for this batch size and cache length. Another size {cost}.{graphs}"
+    if variant.dynamic:
+        return (
+            f"It was compiled for varying sizes, and timed with {given}. Another dtype or rank, "
+            f"a size of 1, or a size that a guard rules out {cost}.{graphs}"
+        )
+    if len(shapes) > 1:
+        return (
+            f"It holds for the step's {len(shapes)} shapes, such as {given}. A change in a size "
+            f"that did not vary {cost}.{graphs}"
+        )
+    advice = " `--dynamic` compiles once for most sizes." * (variant.dynamic is None)
+    return f"It holds for inputs of {given}. Another shape {cost}.{graphs}{advice}"

@@ -1,0 +1,70 @@
+"""--export: a file that works in a fresh process, or the cause, and the older file as it was."""
+
+import pytest
+import torch
+
+MODEL = """
+    from collections import namedtuple
+    Out = namedtuple("Out", "scores total")
+    class Net(nn.Linear):
+        def forward(self, x, *, scale):
+            scores = super().forward(x).relu() * scale
+            if self.branches and scores.sum() > 0:
+                scores = scores + 1
+            return Out(scores, scores.sum())
+    net, x = Net(4, 8).eval().to(device), torch.randn(6, 4, device=device)
+    net.branches = False
+"""
+CALL = "with torch.no_grad():\n    net(x, scale=2)"
+FLAGS = "--repeat 3 --no-profile --export"
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--export net.onnx", ".pt2"),
+        ("--export missing/net.pt2", "no folder"),
+        ("--export net.pt2 --backend eager", "Leave out --backend"),
+        ("--max-error 1%", "Add --tune"),
+        ("--tune --max-error 1", "0.01 or 1%"),
+        ("--tune --max-memory 20", "20GB or 80%"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_the_cell_runs(shell, flags, words):
+    assert words in shell.refusal("ran = torch.ones(2).sin()", flags)
+    assert "ran" not in shell.names
+
+
+@pytest.mark.slow
+def test_a_package_replaces_a_file_only_once_it_is_seen_to_work(shell, device, tmp_path):
+    (file := tmp_path / "net's.pt2").write_text("older")
+    shell["path"] = str(file)
+    shell.run(MODEL + "    net.branches = True")
+    refused = shell.bench(CALL, f"{FLAGS} $path").report
+    assert refused.variants[0].accuracy.passed
+    assert not refused.export.written
+    assert "needs a tensor's value" in refused.export.error
+    assert refused.export.origin.code.startswith("if self.branches")
+    assert file.read_text() == "older"
+
+    shell.run("net.branches = False")
+    export = shell.bench(CALL, f"--dynamic {FLAGS} $path").report.export
+    assert (export.written, export.accuracy.passed) == (True, True), export.error
+    assert export.first_answer_s > export.median_s > 0
+    assert export.size_bytes == file.stat().st_size
+    assert list(tmp_path.iterdir()) == [file]
+    shell.run(f"{export.snippet}\ngot, want = exported(x[:3], scale=2), net(x[:3], scale=2)")
+    torch.testing.assert_close(shell["got"], tuple(shell["want"]))
+
+
+@pytest.mark.slow
+def test_training_is_shipped_as_caches_that_a_fresh_process_uses(shell, device, tmp_path):
+    shell.run(MODEL)
+    cell = "net(x, scale=2).total.backward()"
+    assert ".bin" in shell.bench(cell, f"{FLAGS} {tmp_path}/net.pt2").report.export.error
+    export = shell.bench(cell, f"{FLAGS} {tmp_path}/net.bin").report.export
+    assert (export.error, export.accuracy.passed) == (None, True)
+    assert [file.name for file in tmp_path.iterdir()] == ["net.bin"]
+    shell.run(f"{export.snippet}\n{cell}")
+    assert hasattr(shell["net"], "_orig_mod")
+    torch.compiler.reset()

@@ -1,0 +1,230 @@
+"""The rungs beyond the compiler's switches: their bounds, and that their code does the same."""
+
+import copy
+import math
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+
+from compile_magic.backends.config import Config
+from compile_magic.backends.rewrites import Attention, Optimizer, Precision, Quantization, Rewrites
+from compile_magic.benchmark import candidates
+from compile_magic.benchmark.moves import BLOCKS, Move
+
+pytestmark = pytest.mark.slow
+QUICK = Config(backend="aot_eager", backend_name="aot_eager")
+CLASSIFIER = """
+    import torch.nn.functional as F
+    model = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 16)).eval().to(device)
+    x, y = torch.randn(32, 64, device=device), torch.randint(16, (32,), device=device)
+    want = model(x).detach()
+"""
+CALL = "with torch.no_grad():\n    model(x)"
+STEP = """
+    opt.zero_grad()
+    out = model(x)
+    loss = F.cross_entropy(out, y) * 2
+    loss.backward()
+    opt.step()
+"""
+
+
+@pytest.fixture
+def search(shell, monkeypatch):
+    """A search among some rewrites alone, with a backend that compiles quickly."""
+
+    def run(cell, flags="", *, only=(), more=(), start=QUICK):
+        moves = [m for m in candidates.REWRITING_MOVES if m.name.startswith(tuple(only))]
+        monkeypatch.setattr("compile_magic.benchmark.search._MUCH_SLOWER", math.inf)
+        monkeypatch.setattr(candidates, "MOVES", tuple(more))
+        monkeypatch.setattr(candidates, "REWRITING_MOVES", moves)
+        monkeypatch.setattr("compile_magic.benchmark.cell.configs_of", lambda *_: [start])
+        report = shell.bench(cell, f"--tune --time 0.2 --no-profile {flags}").report
+        return report, {t.label.removeprefix("aot_eager, "): t for t in report.tuning.trials}
+
+    yield run
+    torch.compiler.reset()
+
+
+def with_rewrites(**rewrites):
+    return replace(QUICK, rewrites=Rewrites(**rewrites))
+
+
+def error(got, want):
+    return float((got.float() - want).norm() / want.norm())
+
+
+@pytest.mark.parametrize(
+    "rewrites",
+    [{"precision": Precision.BF16}, {"quantization": Quantization.INT8}],
+    ids=["bf16", "int8"],
+)
+def test_a_lossy_rung_gives_its_error_and_its_code_keeps_to_it(shell, device, search, rewrites):
+    pytest.importorskip("torchao")
+    shell.run(CLASSIFIER)
+    weight = shell["model"][0].weight
+    report, _ = search(CALL, "--max-error 5%", start=with_rewrites(**rewrites))
+    variant = report.variants[0]
+    assert 1e-4 < variant.accuracy.traded_error < 0.04
+    assert "outputs match" not in variant.summary
+    assert "the same top class" in variant.summary
+    assert shell["model"][0].weight is weight
+    assert "forward" not in vars(shell["model"])
+    shell.run(f"{variant.snippet}\nwith torch.no_grad():\n    got = model(x)")
+    assert shell["got"].dtype == torch.float32
+    assert error(shell["got"], shell["want"]) == pytest.approx(variant.accuracy.traded_error, 0.05)
+
+
+def test_nothing_lossy_is_tried_unasked_or_kept_beyond_the_bound(shell, device, search):
+    shell.run(CLASSIFIER)
+    assert "bf16" not in search(CALL, only=["bf16"])[1]
+    report, trials = search(CALL, "--max-error 0.01%", only=["bf16"])
+    assert trials["bf16"].outcome == "rejected"
+    assert trials["bf16"].error > 1e-4
+    assert all("bf16" not in variant.label for variant in report.variants)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "kind"), [("AdamW", Optimizer.FUSED), ("RMSprop", Optimizer.COMPILED)]
+)
+def test_the_pasted_loss_and_optimizer_train_as_the_cell_does(
+    shell, device, search, optimizer, kind
+):
+    shell.run(CLASSIFIER)
+    shell.run(f"opt = torch.optim.{optimizer}(model.parameters(), lr=1e-3)")
+    report, _ = search(STEP, start=with_rewrites(loss=True, optimizer=kind))
+    variant = report.variants[0]
+    assert variant.accuracy.passed
+    assert not shell["opt"].param_groups[0].get("fused")
+    assert "step" not in vars(shell["opt"])
+    assert "needs an edit of your step" in " ".join(note.text for note in variant.notes)
+    twins = copy.deepcopy((shell["model"], shell["opt"]))
+    shell.run(STEP)
+    want = shell["model"][0].weight.detach()
+    shell["model"], shell["opt"] = twins
+    line = variant.snippet.splitlines()[-1].lstrip("# ")
+    assert line == "loss = forward_and_loss(model, x, y)"
+    shell.run(f"{variant.snippet}\nopt.zero_grad()\n{line}\nloss.backward()\nopt.step();")
+    torch.testing.assert_close(shell["model"][0].weight.detach(), want)
+
+
+@pytest.mark.parametrize(
+    ("cell", "line"),
+    [
+        ("F.cross_entropy(model(x), y).backward()", "loss = forward_and_loss(model, x, y)"),
+        ("train_step(x, y)", "scores, loss = forward_and_loss(a, b)"),
+        (
+            "for a, b in [(x, y)] * 2:\n    out = model(a.float())\n    loss = criterion(out, b)\n"
+            "    loss.backward()\nprint(out.shape)",
+            "out, loss = forward_and_loss(",
+        ),
+    ],
+    ids=["one line", "a function", "a loop"],
+)
+def test_the_loss_is_found_wherever_it_is_typed(shell, device, search, cell, line):
+    shell.run(CLASSIFIER)
+    shell.run("""
+        model.insert(1, nn.Dropout(0.1))
+        criterion = nn.CrossEntropyLoss()
+        def train_step(a, b, scale=2.0):
+            scores = model(a)
+            loss = criterion(scores, b)
+            (loss * scale).backward()
+            return scores.argmax(1)
+    """)
+    report, trials = search(cell, start=with_rewrites(loss=True))
+    assert report.variants[0].accuracy.passed, trials
+    assert f"#     {line}" in report.variants[0].snippet
+
+
+def test_a_limit_on_memory_is_met_or_the_report_says_that_nothing_fits(shell, device, search):
+    shell.run("""
+        layers = [layer for _ in range(6) for layer in (nn.Linear(32, 32), nn.GELU())]
+        model, x = nn.Sequential(*layers).to(device), torch.randn(20_000, 32, device=device)
+    """)
+    cell, rungs = "model(x).sum().backward()", ["memory budget"]
+    assert not any("budget" in label for label in search(cell, only=rungs)[1])
+    limit = "80%" if device == "cpu" else "99%"  # a GPU's peak includes its libraries' workspaces
+    report, trials = search(cell, f"--max-memory {limit}", only=rungs)
+    winner = report.variants[0]
+    assert report.tuning.winner == winner.label
+    assert winner.peak_memory_bytes < float(limit[:-1]) / 100 * report.eager.peak_memory_bytes
+    assert "activation_memory_budget" in winner.snippet
+    assert trials["aot_eager"].outcome == "rejected"
+    assert torch._functorch.config.activation_memory_budget == 1
+    report, _ = search(cell, "--max-memory 1MB")
+    assert report.summary.startswith("Nothing fits in 1.00 MB")
+
+
+def test_a_static_cache_gives_the_same_tokens(shell, device, search):
+    pytest.importorskip("transformers")
+    shell.run("""
+        from transformers import LlamaConfig, LlamaForCausalLM
+        sizes = dict(hidden_size=32, intermediate_size=64, num_attention_heads=2, vocab_size=99)
+        model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, **sizes)).eval().to(device)
+        ids = torch.randint(3, 99, (1, 5), device=device)
+    """)
+    cell = "out = model.generate(ids, max_new_tokens=4, min_new_tokens=4, do_sample=False)"
+    start = with_rewrites(static_cache=True, precision=Precision.BF16)
+    report, trials = search(cell, "--max-error 5%", start=start)
+    variant, want = report.variants[0], shell["out"]
+    assert "the same tokens" in variant.summary, trials
+    assert shell["model"].generation_config.cache_implementation is None
+    shell.run(f"{variant.snippet}\n{cell}")
+    assert shell["model"].generation_config.cache_implementation == "static"
+    assert shell["out"].equal(want)
+
+
+def test_blocks_and_another_attention_kernel_go_together(shell, device, search):
+    shell.run("""
+        class Block(nn.Linear):
+            def forward(self, x):
+                return nn.functional.scaled_dot_product_attention(super().forward(x), x, x)
+        model = nn.Sequential(*(Block(8, 8) for _ in range(4))).eval().to(device)
+        x = torch.randn(1, 2, 16, 8, device=device)
+        want = model(x).detach()
+    """)
+    report, trials = search(CALL, start=with_rewrites(attention=Attention.MATH), more=[BLOCKS])
+    assert trials["blocks only, unfused attention"].outcome in ("slower", "winner")
+    shell.run(f"{report.variants[0].snippet}\nwith torch.no_grad():\n    got = model(x)")
+    torch.testing.assert_close(shell["got"], shell["want"])
+
+
+def hangs(graph, inputs):
+    time.sleep(600)
+
+
+def runs_out_of_memory(graph, inputs):
+    raise torch.OutOfMemoryError("out of memory")
+
+
+def test_a_trial_that_hangs_or_runs_out_of_memory_is_lost_alone(shell, device, search):
+    shell.run(CLASSIFIER)
+    moves = [
+        Move(
+            name=name,
+            apply=lambda config, b=backend, n=name: replace(config, backend=b, backend_name=n),
+            gain=lambda shares, gain=gain: gain,
+            evidence=lambda shares: "",
+        )
+        for backend, name, gain in (
+            (hangs, "hangs", 0.9),
+            (runs_out_of_memory, "full", 0.8),
+            ("eager", "eager", 0.7),
+        )
+    ]
+    _, trials = search(CALL, "--budget 30", more=moves)
+    assert "stopped, unfinished" in trials["hangs"].reason
+    assert trials["full"].outcome == "rejected"
+    assert trials["eager"].outcome in ("slower", "winner")
+
+
+def test_inputs_that_vary_get_code_for_dynamic_shapes(shell, device, search):
+    shell.run(CLASSIFIER)
+    report, _ = search("with torch.no_grad():\n    for n in (4, 8, 12):\n        model(x[:n])")
+    static, dynamic = sorted(report.variants, key=lambda variant: variant.label)
+    assert "dynamic=True" in dynamic.snippet
+    assert "varying sizes" in dynamic.holds_for
+    assert "3 shapes" in static.holds_for
