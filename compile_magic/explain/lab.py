@@ -1,8 +1,9 @@
-"""Word what ``%%try_kernel`` found as a report."""
+"""Word what an edit of a kernel does: alone, as a report, and to the step, as a finding."""
 
 from __future__ import annotations
 
 import difflib
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from compile_magic.explain.notes import warning
 from compile_magic.explain.summary import verdict_text
 from compile_magic.explain.texts import Texts, digest
 from compile_magic.measure.checked import Judgement
+from compile_magic.measure.measurements import Measurements
 from compile_magic.measure.statistics import Comparison, compare
 from compile_magic.measure.tried import Compared, Fault, Harm, Inputs, Side, Subject, Tried
 from compile_magic.report.headline import joined
@@ -192,12 +194,12 @@ def _is_on_gpu(subject: Subject) -> bool:
 def _findings(
     name: str, subject: Subject, tried: Tried, change: KernelChange, result: Comparison
 ) -> Iterator[Finding]:
-    old, new, kernel = change.before, change.after, subject.kernel
-    if kernel.share is not None and result.verdict == "faster":
-        saved = kernel.share * (1 - 1 / result.speedup)
+    old, new = change.before, change.after
+    if subject.share is not None and result.verdict == "faster":
+        saved = subject.share * (1 - 1 / result.speedup)
         yield Finding(
-            text=f"The original takes {kernel.share:.1%} of the step, so the same gain there would "
-            f"save {saved:.1%} of it.",
+            text=f"The original takes {subject.share:.1%} of the step, so the same gain there "
+            f"would save {saved:.1%} of it.",
             suggestion=f"Add `--use {name}` to the `%%compile_bench` cell to measure that.",
         )
     if old is None or new is None:
@@ -250,16 +252,36 @@ def _notes(subject: Subject, tried: Tried) -> Iterator[Note]:
         yield Note(text=f"Each launch is timed alone, {how}. In the step it may take another time.")
 
 
+def _verdict(result: Comparison, whose: str) -> str:
+    if result.verdict == "slower" and result.interval:
+        low, high = result.interval
+        return f"Slower: {result.speedup:.2f}× {whose} ({low:.2f}–{high:.2f})"
+    return verdict_text(result.verdict, result.speedup, result.interval)
+
+
+def gains_of_edits(run: Measurements) -> Iterator[Finding]:
+    """For ``--use``: each variant that has edits, against the same configuration without them."""
+    timed = [variant for variant in run.variants if variant.is_correct]
+    for edited, plain in itertools.product(timed, timed):
+        is_twin = plain.recipe == replace(edited.recipe, edits=()) and plain.mode == edited.mode
+        if edited.recipe.edits and is_twin and edited.samples and plain.samples:
+            result = compare(plain.samples.times_s, edited.samples.times_s)
+            names = _listed([f"`{name}`" for name in edited.recipe.edits])
+            times = f"{seconds(plain.samples.median_s)} → {seconds(edited.samples.median_s)}"
+            yield Finding(
+                text=f"Adding {names} to `{plain.label}`: {times}. "
+                f"{_verdict(result, 'the speed without')}.",
+                suggestion="Time for longer with `--time 10`." * (result.verdict == "inconclusive"),
+            )
+
+
 def _outcome(tried: Tried, result: Comparison | None) -> tuple[Status, str]:
     if tried.fault is not None and tried.fault.harm in _FAILURES:
         return "failed", _FAILURES[tried.fault.harm]
     old, new = tried.original.samples, tried.edit.samples
     if result is None or old is None or new is None:
         return "mismatch", joined("Wrong answer", "no speed-up is given")
-    lead = verdict_text(result.verdict, result.speedup, result.interval)
-    if result.verdict == "slower":
-        span = "{:.2f}–{:.2f}".format(*result.interval or (result.speedup,) * 2)
-        lead = f"Slower: {result.speedup:.2f}× the original's speed ({span})"
+    lead = _verdict(result, "the original's speed")
     answer = "outputs match" if tried.passed else "outputs not checked"
     return "ok", joined(lead, f"{seconds(old.median_s)} → {seconds(new.median_s)}", answer)
 

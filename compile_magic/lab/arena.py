@@ -9,7 +9,8 @@ import torch
 
 from compile_magic.measure.call import Buffer, Call, View
 
-_LEAST_GUARD, _MOST_GUARD = 2**16, 2**20
+LEAST_GUARD, _MOST_GUARD = 2**16, 2**20
+_NOISE_BYTES = 4099
 _ALIGNMENT = 256
 
 
@@ -22,14 +23,19 @@ def tile(target: torch.Tensor, pattern: torch.Tensor) -> None:
         target[whole:].copy_(pattern[: len(target) - whole])
 
 
+def same(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Whether two slabs' bytes are equal, read eight at a time."""
+    return torch.equal(left.view(torch.int64), right.view(torch.int64))
+
+
 class Slab:
     """One buffer and its guards, as bytes."""
 
     def __init__(self, buffer: Buffer) -> None:
         self.buffer = buffer
         self.dtype: torch.dtype = getattr(torch, buffer.dtype)
-        guard = min(max(buffer.size_bytes, _LEAST_GUARD), _MOST_GUARD)
-        length = buffer.size_bytes + 2 * guard + _ALIGNMENT
+        guard = min(max(buffer.size_bytes, LEAST_GUARD), _MOST_GUARD)
+        length = ((buffer.size_bytes + 2 * guard) // _ALIGNMENT + 2) * _ALIGNMENT
         self.bytes = torch.empty(length, dtype=torch.uint8, device=buffer.device)
         self.start = guard + (buffer.misalignment - self.bytes.data_ptr() - guard) % _ALIGNMENT
         self.end = self.start + buffer.size_bytes
@@ -41,8 +47,8 @@ class Slab:
 
     def renew_guards(self) -> None:
         """With noise: an overrun would copy one fixed pattern onto another, and leave no trace."""
-        self.bytes[: self.start].random_()
-        self.bytes[self.end :].random_()
+        for zone in (self.bytes[: self.start], self.bytes[self.end :]):
+            tile(zone, torch.empty(_NOISE_BYTES, dtype=torch.uint8).random_())
 
     def overrun(self, before: torch.Tensor, after: torch.Tensor) -> int | None:
         """The farthest byte that changed in a guard: from the end, or below 0, from the start."""

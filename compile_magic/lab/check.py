@@ -15,7 +15,7 @@ from compile_magic.accuracy.values import Tolerance, Yardstick, against_eager
 from compile_magic.compiler.inductor.editable import Use
 from compile_magic.errors import first_line
 from compile_magic.lab import inputs as filling
-from compile_magic.lab.arena import Arena, Slab
+from compile_magic.lab.arena import Arena, Slab, same
 from compile_magic.lab.inputs import bits
 from compile_magic.measure.checked import Judgement, Kind
 from compile_magic.measure.tried import Compared, Fault, Harm, Inputs
@@ -99,17 +99,16 @@ class Check:
             self._edit()
             for glimpse, spread in zip(glimpses, spreads, strict=True):
                 glimpse.copy_(spread)
-            self.left_threads |= _threads() > threads
+            # A GPU's driver starts threads of its own.
+            self.left_threads |= _threads() > threads and all(s.bytes.is_cpu for s in slabs)
         after = self._arena.copies()
         with blaming_the_edit(inputs):
             self._synchronize()
         time.sleep(_LINGER_S)
-        for slab, early, late in (
-            *zip(written, glimpses, spreads, strict=True),
-            *((slab, copy, slab.bytes) for slab, copy in zip(slabs, after, strict=True)),
-        ):
-            if not torch.equal(early, late):
-                raise Harmed(Fault(harm=Harm.WRITES_LATE, buffer=slab.buffer.name, inputs=inputs))
+        late = [s for s, a, b in zip(written, glimpses, spreads, strict=True) if not a.equal(b)]
+        late += [s for s, copy in zip(slabs, after, strict=True) if not same(copy, s.bytes)]
+        if late:
+            raise Harmed(Fault(harm=Harm.WRITES_LATE, buffer=late[0].buffer.name, inputs=inputs))
         for slab, start, end in zip(slabs, before, after, strict=True):
             if (offset := slab.overrun(start, end)) is not None:
                 name = slab.buffer.name
@@ -127,8 +126,8 @@ class Check:
         found: list[Compared] = []
         differing: dict[int, _Difference] = {}
         for slab, start, end in zip(self._arena.slabs, before, after, strict=True):
-            is_same = torch.equal(end, slab.bytes)
-            if slab.buffer.use is Use.SCRATCH or (is_same and torch.equal(start, end)):
+            is_same = same(end, slab.bytes)
+            if slab.buffer.use is Use.SCRATCH or (is_same and same(start, end)):
                 continue
             was = bits(slab.values(start))
             by_original, by_edit = bits(slab.values()) != was, bits(slab.values(end)) != was
@@ -188,7 +187,14 @@ def worst_of_each(compared: Iterable[Compared]) -> list[Compared]:
         rank = {None: 0, True: 1, False: 2}[value.result.passed]
         return rank, value.result is not Judgement.CLOSE, value.relative_error or 0.0
 
-    worst: dict[str, Compared] = {}
+    by_name: dict[str, list[Compared]] = {}
     for item in compared:
-        worst[item.value.name] = max(worst.get(item.value.name, item), item, key=badness)
-    return list(worst.values())
+        by_name.setdefault(item.value.name, []).append(item)
+    found = []
+    for rounds in by_name.values():
+        worst = max(rounds, key=badness)
+        if worst.value.result.passed:  # the largest error may be another round's
+            peak = max(item.value.max_abs_error or 0.0 for item in rounds)
+            worst = replace(worst, value=replace(worst.value, max_abs_error=peak))
+        found.append(worst)
+    return found

@@ -14,6 +14,7 @@ from typing import Any
 from compile_magic.compiler.inductor.edits import Edit
 from compile_magic.compiler.inductor.wrapper import Definition
 from compile_magic.errors import SettingsError, StepError, unknown
+from compile_magic.lab.arena import LEAST_GUARD
 from compile_magic.lab.messages import Load, Started, Task, Try, Unable
 from compile_magic.lab.subject import call_of
 from compile_magic.measure import arguments
@@ -22,7 +23,6 @@ from compile_magic.runtime.progress import Doing, Progress, Update, silent
 from compile_magic.settings.lab import TrySettings
 from compile_magic.workers.resident import Lost, Resident
 
-_LEAVES_THE_WORKER_SOUND = (Harm.DOES_NOT_BUILD, Harm.CHANGES_INPUT)
 _DOING = {
     Task.BUILDING: Update(Doing.BUILDING, "the edit"),
     Task.LAUNCHING: Update(Doing.CHECKING),
@@ -49,6 +49,16 @@ class _Loading:
 
 def _last_words(log: str) -> str:
     return log.rpartition("\n")[2].strip()[:300]
+
+
+def _spoils_the_worker(tried: Tried) -> bool:
+    """Whether its memory, its GPU context or a stray thread could fail the next edit."""
+    if tried.left_threads and tried.passed is False:
+        return True
+    if tried.fault is None or tried.fault.harm in (Harm.DOES_NOT_BUILD, Harm.CHANGES_INPUT):
+        return False
+    is_contained = abs(tried.fault.offset_bytes) < LEAST_GUARD // 2
+    return not (tried.fault.harm is Harm.WRITES_OUTSIDE and is_contained)
 
 
 class Lab:
@@ -175,9 +185,8 @@ class Lab:
         except BaseException:
             self._stop()
             raise
-        harm = tried.fault.harm if tried.fault else None
-        if harm not in (None, *_LEAVES_THE_WORKER_SOUND) or tried.left_threads:
-            self._stop()  # its memory, its GPU context or its threads would spoil the next try
+        if _spoils_the_worker(tried):
+            self._stop()
         self.warm(subject)
         edit = Edit(name=name, original=subject.original, text=text, folder=self.folder)
         self._by_name[name] = attempt = Attempt(subject, edit, tried)

@@ -53,7 +53,7 @@ def find(wanted: str, runs: Iterable[Run]) -> tuple[Run, str]:
             f"No kernel {wanted!r}, and that run generated none. Inductor is the backend that does."
         )
     holding = [name for name in generated if wanted in name]
-    if len(holding) == 1:
+    if len({kernels[name][0].code_hash for name in holding}) == 1:  # as in repeated layers
         return first, holding[0]
     if holding:
         listed = ", ".join(holding[:_MOST_LISTED]) + ", …" * (len(holding) > _MOST_LISTED)
@@ -82,11 +82,14 @@ def subject_in(run: Run, name: str) -> Subject:
             raise LookupError("its arguments were not seen; run it under %%compile_bench")
     except LookupError as reason:
         raise ReportError(f"{name} cannot be edited: {reason}.") from None
+    variant = next(v for v in report.variants if any(k is kernel for k in v.kernels))
+    shares = [k.share for k in variant.kernels if k.code_hash == kernel.code_hash and k.share]
     shown = {origin.file for origin in kernel.origins}
     return Subject(
         original=original,
         launched=launched,
         kernel=kernel,
+        share=sum(shares) if shares else None,
         run=report.number,
         environment=report.environment,
         files={label: file for label, file in report.files.items() if label in shown},

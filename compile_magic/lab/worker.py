@@ -119,8 +119,8 @@ class Bench:
         try:
             edit = building.build_edit(original, request.text, self._folder)
         except BuildError as error:
-            found = {"message": error.message, "line": error.line, "detail": error.detail}
-            return Tried(fault=Fault(harm=Harm.DOES_NOT_BUILD, **found))  # type: ignore[arg-type]
+            fault = Fault(harm=Harm.DOES_NOT_BUILD, message=error.message, line=error.line)
+            return Tried(fault=replace(fault, detail=error.detail))
         build_s = time.perf_counter() - start
         self._tell(Started(Task.COMPARING))
         tried = self._measure(edit, request)

@@ -22,7 +22,7 @@ from compile_magic.compiler.features import optional
 from compile_magic.compiler.inductor import editable
 from compile_magic.compiler.inductor.editable import Use
 from compile_magic.compiler.inductor.first_launch import FirstLaunch, wrapper_globals
-from compile_magic.compiler.inductor.probe import Probe
+from compile_magic.compiler.inductor.probe import Probe, described
 from compile_magic.compiler.inductor.wrapper import Definition, parse
 from compile_magic.compiler.observed import Launched
 from compile_magic.compiler.profiler import Marks
@@ -109,7 +109,7 @@ class Recording:
             return
         # The lab then falls back on random inputs, and says so.
         with optional("", []), tensors.plain():
-            call, memories = _described(definition, arguments)
+            call, memories = _call(definition, arguments)
             wanted = [i for i, buffer in enumerate(call.buffers) if buffer.use is not Use.WRITES]
             share = self._bytes_left // max(min(self._kernels_left, 4), 1)
             places = {}
@@ -133,9 +133,9 @@ class Recording:
         return replace(call, buffers=buffers)
 
 
-def _described(definition: Definition, arguments: Sequence[Any]) -> tuple[Call, list[_Memory]]:
+def _call(definition: Definition, arguments: Sequence[Any]) -> tuple[Call, list[_Memory]]:
     parameters, memories = editable.parameters(definition), _memories(arguments)
-    values, buffers = list(arguments), []
+    values, buffers = list(described(arguments)), []
     for number, memory in enumerate(memories):
         views = {
             index: View(

@@ -20,6 +20,8 @@ class Subject:
     original: Original
     launched: Launched
     kernel: Kernel
+    share: float | None = None
+    """Of the step, with every other kernel of the same code: ``--use`` replaces them all."""
     run: int | None
     environment: Environment
     files: Mapping[str, SourceFile]

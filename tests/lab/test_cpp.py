@@ -141,28 +141,6 @@ def test_a_kernel_that_writes_past_the_end(lab):
     assert_is_refused(lab, "past the end")
 
 
-def test_a_kernel_that_works_on_another_thread(lab):
-    body = f"std::thread([=] {{ usleep(3000); {LOOP} }}).detach();"
-    variant = attempt(lab, body, "#include <thread>\n#include <unistd.h>").variants[0]
-    assert (variant.status, variant.speedup) == ("mismatch", None)
-    assert_is_refused(lab, "not safe")
-
-
-def test_a_kernel_that_crashes(lab):
-    variant = attempt(lab, "*(volatile float*) 8 = 1;").variants[0]
-    assert variant.status == "failed"
-    assert "Segmentation fault" in variant.error
-    assert_is_refused(lab, "It crashed")
-
-
-def test_a_kernel_that_never_ends(lab):
-    variant = attempt(lab, "for (;;) *(volatile float*) out = 1;", flags="--timeout 0.5").variants[
-        0
-    ]
-    assert variant.status == "failed"
-    assert "--timeout" in variant.error
-
-
 def test_an_edit_in_the_model_reaches_its_own_variant_alone(lab):
     """The edit is wrong, so that its traces can be seen."""
     marker = f"// edited in process {os.getpid()}"
@@ -205,6 +183,13 @@ def test_an_edit_that_no_longer_fits_fails_with_the_reason(lab):
     assert opened(lab, f"{lab.kernel} small").partition("\n")[0].endswith("--run 1")
 
 
+def test_a_kernel_that_crashes(lab):
+    variant = attempt(lab, "*(volatile float*) 8 = 1;").variants[0]
+    assert variant.status == "failed"
+    assert "Segmentation fault" in variant.error
+    assert_is_refused(lab, "It crashed")
+
+
 def test_indexes_reductions_and_buffers_changed_in_place_forward_and_backward(lab):
     step = "table(ids).backward()"
     kernels = generated(lab.bench(step, QUICK).report)
@@ -224,12 +209,27 @@ def test_indexes_reductions_and_buffers_changed_in_place_forward_and_backward(la
     assert (edited.status, "// ahead" in shown, "// back" in shown) == ("ok", True, True)
 
 
+def test_a_kernel_that_works_on_another_thread(lab):
+    body = f"std::thread([=] {{ usleep(3000); {LOOP} }}).detach();"
+    variant = attempt(lab, body, "#include <thread>\n#include <unistd.h>").variants[0]
+    assert (variant.status, variant.speedup) == ("mismatch", None)
+    assert_is_refused(lab, "not safe")
+
+
 def test_a_kernel_of_the_users_own_compile_is_tried_on_random_inputs(lab):
     lab.run("torch.compile(lambda z: z.mul_(3).cos())(x[:100].clone());")
     variant = lab.run(opened(lab, "cos")).variant
     assert variant.accuracy.passed
     assert len(variant.accuracy.outputs) == 2
     assert "the floats are random" in variant.notes[0].text
+
+
+def test_a_kernel_that_never_ends(lab):
+    variant = attempt(lab, "for (;;) *(volatile float*) out = 1;", flags="--timeout 0.5").variants[
+        0
+    ]
+    assert variant.status == "failed"
+    assert "--timeout" in variant.error
 
 
 @pytest.mark.parametrize(
