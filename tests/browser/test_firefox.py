@@ -6,7 +6,6 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -14,13 +13,13 @@ from tests.browser.jupyter import Server, cell
 from tests.report import samples
 
 pytestmark = pytest.mark.browser
+webdriver = pytest.importorskip("selenium.webdriver")
 
 CSS = "css selector"
 
 
 @pytest.fixture
-def firefox(tmp_path: Path) -> Iterator[Any]:
-    webdriver = pytest.importorskip("selenium.webdriver")
+def firefox(tmp_path: Path) -> Iterator[webdriver.Firefox]:
     browser = shutil.which("firefox") or shutil.which("firefox-esr")
     driver = shutil.which("geckodriver")
     if not (browser and driver):
@@ -31,12 +30,12 @@ def firefox(tmp_path: Path) -> Iterator[Any]:
     service = webdriver.FirefoxService(driver, env=os.environ | {"HOME": str(tmp_path)})
     with webdriver.Firefox(options, service) as running:
         running.set_window_size(1366, 768)
-        running.implicitly_wait(90)
+        running.implicitly_wait(60)
         yield running
 
 
 def test_the_panel_shows_code_and_its_timeline_leads_to_a_kernel(
-    firefox: Any, server: Server
+    firefox: webdriver.Firefox, server: Server
 ) -> None:
     name = server.write("firefox.ipynb", cell("", samples.tuned().to_dict()), kernel=True)
     firefox.get(f"{server.url}lab/workspaces/firefox/tree/{name}?token={server.token}")
@@ -60,6 +59,7 @@ def test_the_panel_shows_code_and_its_timeline_leads_to_a_kernel(
     panel.find_element(CSS, "#tab-time").click()
     lane = panel.find_element(CSS, "[aria-label^='Launches: float16']")
     assert panel.find_element(CSS, ".lane path.compiled").rect["width"] > 10
-    lane.send_keys("\ue014")  # WebDriver's Right
-    panel.find_element(CSS, ".lane[aria-valuenow='2']").send_keys("\n")
+    from_centre = round(lane.rect["width"] * (100 / 1340 - 0.5))  # The first library call
+    pointer = webdriver.ActionChains(firefox)
+    pointer.move_to_element_with_offset(lane, from_centre, 0).click().perform()
     assert "extern_kernels.mm(buf0" in panel.find_element(CSS, ".cm-content").text

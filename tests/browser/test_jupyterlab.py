@@ -79,7 +79,7 @@ def test_from_running_a_cell_to_reopening_with_no_kernel(lab: Lab) -> None:
     lab.page.wait_for_function("getSelection().toString() === '    return torch.tanh(h)'")
     lab.page.keyboard.type("    return h")
     lab.panel.get_by_role("button", name="In [1], line 7").first.click()
-    expect(lab.page.get_by_text("That line has changed since the run.").first).to_be_visible()
+    expect(lab.page.get_by_text("That line has changed since the run").first).to_be_visible()
 
     lab.run("docmanager:save")
     lab.run("notebook:shutdown-kernel")

@@ -22,7 +22,7 @@ const TITLE = 'Compiled Kernels';
 const OPEN_PANEL = 'compile-magic:open-panel';
 const MOVE_TO_MAIN = 'compile-magic:move-to-main-area';
 const NO_CELL = 'That cell is not in the current notebook.';
-const CHANGED = 'That line has changed since the run. Run the cell again to update its report.';
+const CHANGED = 'That line has changed since the run, or is gone. Run its cell again.';
 
 function say(message: string): void {
   Notification.info(message, { autoClose: 5000 });
@@ -40,7 +40,7 @@ function activate(
   async function goTo(cellId: string | undefined, at?: SourceLocation) {
     const notebook = visible.current;
     if (!notebook || cellId === undefined) {
-      say(NO_CELL);
+      say(at ? CHANGED : NO_CELL);
       return;
     }
     shell.activateById(notebook.id);

@@ -10,7 +10,7 @@ import { identityOf, runsOf, runsOfCell } from './runs';
 import { findInCells, findInFile } from './source-lines';
 
 // A notification runs the command links in its text, so it never quotes a report.
-const CHANGED = 'That line has changed since the run. Run the cell again to update its report.';
+const CHANGED = 'That line has changed since the run, or is gone. Run its cell again.';
 const NO_FILE = 'That Python file is not on this machine. The report shows the lines that it used.';
 
 function visibleEditor(notebook: vscode.NotebookDocument): vscode.NotebookEditor | undefined {
