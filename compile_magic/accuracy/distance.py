@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from compile_magic.runtime.devices import CPU
+from compile_magic.runtime.devices import CPU, as_float64
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def _pieces(left: torch.Tensor, right: torch.Tensor) -> Iterator[tuple[torch.Ten
     device = right.device if left.device == CPU else left.device
     length = 2**16 if device == CPU else 2**22  # on a CPU, so that a piece stays in the cache
     for a, b in zip(flat(left).split(length), flat(right).split(length), strict=True):
-        yield a.to(device, torch.float64), b.to(device, torch.float64)
+        yield as_float64(a, device), as_float64(b, device)
 
 
 def distance(
@@ -72,7 +72,7 @@ def distance(
 def typical_size(tensor: torch.Tensor) -> float:
     """The size of an ordinary element. A few huge ones, as in a mask, must not hide the rest."""
     values = flat(tensor)
-    sample = values[:: max(1, values.numel() // 4099) | 1].to(CPU, torch.float64).abs()
+    sample = as_float64(values[:: max(1, values.numel() // 4099) | 1], CPU).abs()
     sample = sample[sample.isfinite() & (sample > 0)]
     if not sample.numel():
         return 0.0

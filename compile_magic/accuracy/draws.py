@@ -23,6 +23,7 @@ from compile_magic.accuracy.effects import GRADIENT, Effects, dense
 from compile_magic.accuracy.nearby_weights import is_movable
 from compile_magic.accuracy.structure import Pair
 from compile_magic.measure.checked import Judgement, Kind, Value
+from compile_magic.runtime.devices import as_float64
 from compile_magic.runtime.ranks import Ranks
 
 Redo = Callable[..., Effects]
@@ -53,7 +54,7 @@ def _corner(tensor: torch.Tensor) -> torch.Tensor:
     values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     rows = values.reshape(-1, values.shape[-1] if values.dim() else 1)
     rows = rows[: max(_SIDE, _SIDE**2 // rows.shape[1]), : max(_SIDE, _SIDE**2 // len(rows))]
-    return rows.to(torch.float64, copy=True)
+    return as_float64(rows).clone()
 
 
 def _traits(draw: torch.Tensor, centre: torch.Tensor) -> list[float]:
@@ -95,7 +96,7 @@ class _Sample:
 
     def __init__(self, pair: Pair, other: torch.Tensor) -> None:
         self.pair = pair
-        self._centre = (_corner(pair.expected) + _corner(other).to(pair.expected.device)) / 2
+        self._centre = (_corner(pair.expected) + _corner(other.to(pair.expected.device))) / 2
         self._traits: tuple[list[list[float]], list[list[float]]] = [], []
         self._not_finite = [0, 0]
 
@@ -158,7 +159,7 @@ def faults_of_distribution(
 def _objective(call: Call, effects: Effects) -> torch.Tensor:
     """The terms of the sum whose gradient the backward pass works out."""
     terms = [
-        (flat(value).double() * flat(dense(call.incoming[name])).to(value.device).double())
+        as_float64(flat(value)) * as_float64(flat(dense(call.incoming[name])), value.device)
         for name, value in effects.values.items()
         if name in call.incoming and getattr(value, "shape", None) == call.incoming[name].shape
     ]

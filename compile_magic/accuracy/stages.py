@@ -26,6 +26,7 @@ from compile_magic.compiler.jitter import Jitter
 from compile_magic.compiler.reference import Widening, in_float64
 from compile_magic.errors import CompileMagicError
 from compile_magic.measure.checked import Draws, Judgement, Kind, Value
+from compile_magic.runtime.devices import as_float64
 from compile_magic.runtime.progress import Doing, Progress, Update
 from compile_magic.runtime.ranks import Ranks
 
@@ -276,7 +277,7 @@ def _floor(name: str, expected: Effects) -> float:
     """A running mean is often zero but for rounding. Its scale is the deviation beside it."""
     mean, variance = f".running_mean{IN_PLACE}", f".running_var{IN_PLACE}"
     beside = expected.values.get(name.removesuffix(mean) + variance)
-    return 0.0 if beside is None else 1e-6 * float(beside.double().median().sqrt())
+    return 0.0 if beside is None else 1e-6 * float(as_float64(beside).median().sqrt())
 
 
 def _had_eagers_draws(actual: Effects, expected: Effects, other: Effects) -> bool:

@@ -29,8 +29,7 @@ class _Slot:
 
     @property
     def is_empty(self) -> bool:
-        made = self.content
-        return isinstance(made, Capture) and not (made.graphs or made.breaks or made.failures)
+        return isinstance(self.content, Capture) and self.content.is_empty
 
     @property
     def name(self) -> str | None:
@@ -47,7 +46,8 @@ class _Slot:
 
     def __str__(self) -> str:
         if isinstance(self.content, Capture):
-            return f"{self.number}: your own torch.compile"
+            only_launched = self.content.own_launches and not self.content.graphs
+            return f"{self.number}: your own {'kernels' if only_launched else 'torch.compile'}"
         label = f" ({self.name})" if self.name else ""
         return f"{self.number}{label}: {parts_of(self.content.report.summary)[0]}"
 

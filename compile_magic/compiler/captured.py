@@ -8,13 +8,18 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from compile_magic.compiler.features import Unavailable
 from compile_magic.report.model import Scalar
 
+if TYPE_CHECKING:
+    from compile_magic.compiler.observed import OwnLaunch
+
 Position = tuple[str, int]
 """A file, as Python knows it, and a line."""
+USERS_KERNEL_OP = "triton_kernel_wrapper"
+"""How the name starts of the op that launches a hand-written Triton kernel."""
 
 
 @dataclass(frozen=True)
@@ -151,12 +156,18 @@ class Capture:
     """Backend errors, also those that ``suppress_errors`` hid."""
     cuda_graph_skips: list[str] = field(default_factory=list)
     """Inductor's reasons for doing without CUDA graphs."""
+    own_launches: list[OwnLaunch] = field(default_factory=list)
+    """Under ``%%show_kernels``, of hand-written Triton kernels outside Inductor's wrappers."""
     hit_limit: bool = False
     compiles: int = 0
     cache_hits: int = 0
     cache_misses: int = 0
     phases_s: dict[str, float] = field(default_factory=dict)
     unavailable: list[Unavailable] = field(default_factory=list)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.graphs or self.breaks or self.failures or self.own_launches)
 
     def snapshot(self) -> Capture:
         """A copy that later compiles do not add to, and that holds no globals."""

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from compile_magic.compiler import tensors
 from compile_magic.compiler.captured import Position
 from compile_magic.compiler.dynamo.frames import is_compiled_entry, never_compile
-from compile_magic.compiler.observed import TracedOp
+from compile_magic.compiler.observed import OwnLaunch, TracedOp
 from compile_magic.compiler.positions import is_plumbing
 from compile_magic.compiler.profiler import Marks
 
@@ -67,7 +67,7 @@ class EagerMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
+        super().__init_subclass__()  # type: ignore[no-untyped-call]
         if own := vars(cls).get("__torch_dispatch__"):  # torch 2.8 would trace it inside torch.cond
             never_compile(inspect.unwrap(own))
 
@@ -195,10 +195,11 @@ class OpTrace(_Watcher):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if self._marks.is_open:  # Triton's interpreter copies a kernel's arguments
+            return op(*args, **(kwargs or {}))
         backward = in_backward()
         if backward:
-            node = torch._C._current_autograd_node()
-            place = self._forward.get(node._sequence_nr() if node else -1, (None, None, False))
+            place = self._place_of_forward()
         else:
             place = self._place()
             # Autograd has just made this op's node, if it needs one.
@@ -213,6 +214,17 @@ class OpTrace(_Watcher):
         else:
             self.idle_s.append(span.time_s)
         return result
+
+    def add(self, launch: OwnLaunch) -> None:
+        """Note a hand-written kernel, which no dispatch mode sees. Call this as it returns."""
+        _, module_id, in_target = self._place_of_forward() if launch.is_backward else self._place()
+        if launch.span is not None:
+            op = launch.name, launch.position, module_id, in_target, launch.is_backward
+            self.ops.append(TracedOp(*op, launch.span, is_users=True))
+
+    def _place_of_forward(self) -> tuple[Position | None, int | None, bool]:
+        node = torch._C._current_autograd_node()
+        return self._forward.get(node._sequence_nr() if node else -1, (None, None, False))
 
     def _place(self) -> tuple[Position | None, int | None, bool]:
         position = module_id = None

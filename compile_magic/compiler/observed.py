@@ -61,6 +61,12 @@ class TracedOp:
     """Whether it belongs to the code that is compiled, forward or backward."""
     is_backward: bool
     span: Span
+    is_users: bool = False
+    """Whether it is no op, but the launch of a hand-written Triton kernel."""
+
+    @property
+    def label(self) -> str:
+        return self.name if self.is_users else f"aten.{self.name}"
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,21 @@ class Binary:
 
 
 @dataclass(frozen=True)
+class OwnLaunch:
+    """One launch of a hand-written Triton kernel, straight from Python."""
+
+    name: str
+    source: str
+    position: Position | None
+    arguments: tuple[Any, ...]
+    binary: Binary
+    is_backward: bool = False
+    is_from_graph: bool = False
+    """Whether a captured graph launched it. ``position`` is then the call of the compiled code."""
+    span: Span | None = None
+
+
+@dataclass(frozen=True)
 class CompiledProfile:
     """One step of a variant."""
 
@@ -105,3 +126,4 @@ class CompiledProfile:
     others: list[DeviceKernel] = field(default_factory=list)
     """GPU kernels in that trace that no wrapper launched."""
     copied_bytes: int = 0
+    own_launches: Sequence[OwnLaunch] = ()

@@ -15,14 +15,15 @@ _IPYTHON = f"{os.sep}IPython{os.sep}core{os.sep}"
 
 
 @functools.cache
-def _torch_folder() -> str:
-    spec = importlib.util.find_spec("torch")
-    return os.path.dirname((spec and spec.origin) or "torch") + os.sep
+def folder_of(package: str) -> str:
+    spec = importlib.util.find_spec(package)
+    return os.path.join(os.path.dirname(spec.origin) if spec and spec.origin else package, "")
 
 
 def is_plumbing(filename: str) -> bool:
-    """Whether a file is torch's, IPython's or ours, so that a line of its caller says more."""
-    return filename.startswith((_torch_folder(), OUR_FOLDER, "<forward>")) or _IPYTHON in filename
+    """Whether a file is torch's, Triton's, IPython's or ours, so that its caller says more."""
+    ours = folder_of("torch"), folder_of("triton") + "runtime", OUR_FOLDER, "<forward>"
+    return filename.startswith(ours) or _IPYTHON in filename
 
 
 def position_in(traceback: str) -> Position | None:

@@ -24,26 +24,35 @@ _OP = re.compile(r"(\w+)::(\w+)")
 
 
 class Marks:
-    """Collects a Span for each stretch from ``begin`` to ``end``."""
+    """Collects a Span for each stretch from ``begin`` to ``end``, less the stretches inside it."""
 
     def __init__(self, *, on_device: bool = False) -> None:
         self.spans: list[Span] = []
         self._on_device = on_device
-        self._open: Any = None
-        self._start = 0.0
+        self._open: list[tuple[Span, Any, float]] = []
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._open)
 
     def begin(self) -> None:
+        span, record = Span(), None
         if self._on_device:
-            self._open = torch._C._profiler._RecordFunctionFast(f"{_MARK}{len(self.spans)}")
-            self._open.__enter__()
-        self._start = time.perf_counter()
+            record = torch._C._profiler._RecordFunctionFast(f"{_MARK}{len(self.spans)}")
+            record.__enter__()
+        self.spans.append(span)
+        self._open.append((span, record, time.perf_counter()))
 
     def end(self) -> Span:
-        elapsed_s = time.perf_counter() - self._start
-        if self._on_device:
-            self._open.__exit__(None, None, None)
-        self.spans.append(Span(0.0 if self._on_device else elapsed_s))
-        return self.spans[-1]
+        now = time.perf_counter()
+        span, record, start = self._open.pop()
+        if record is not None:
+            record.__exit__(None, None, None)
+            return span
+        span.time_s += now - start
+        if self._open:
+            self._open[-1][0].time_s -= now - start
+        return span
 
     def fill(self, trace: Trace) -> None:
         """Give each mark the device kernels that were launched inside it."""
@@ -88,6 +97,8 @@ def traced(work: Callable[[], object], device: torch.device) -> Trace:
     """Run ``work``, which must wait for the device, under torch's profiler."""
     if torch._C._autograd._profiler_enabled():
         raise RuntimeError("another profiler is running")
+    if not can_trace(device):
+        raise LookupError(f"torch's profiler sees no kernels on {device.type}")
     activities = [torch.profiler.ProfilerActivity.CPU]
     if device.type != "cpu":
         activities.append(getattr(torch.profiler.ProfilerActivity, device.type.upper()))
@@ -155,6 +166,17 @@ def _quickest_step(events: list[Any]) -> tuple[int, int] | None:
     return min(steps, key=lambda step: step[1] - step[0], default=None)
 
 
+def _enclosing(marks: list[tuple[int, int, int]]) -> list[int]:
+    """For each mark, the index of the one around it, or -1."""
+    outer: list[int] = []
+    for index, (start_ns, _, _) in enumerate(marks):
+        around = index - 1
+        while around >= 0 and marks[around][1] < start_ns:
+            around = outer[around]
+        outer.append(around)
+    return outer
+
+
 def read_events(events: list[Any], *, on_cpu: bool = False) -> Trace:
     """Tie each device kernel among the profiler's events to the mark that launched it."""
     marks, on_device, on_host = [], [], []
@@ -181,7 +203,7 @@ def read_events(events: list[Any], *, on_cpu: bool = False) -> Trace:
             elif on_cpu and step:
                 on_host.append((start_ns, event.end_ns(), name))
     marks.sort()
-    kernels = []
+    kernels, outer = [], _enclosing(marks)
     for event in sorted(on_device, key=lambda event: event.start_ns()):
         launched_ns, api = launches.get(event.correlation_id(), (0, ""))
         at_ns = launched_ns
@@ -190,7 +212,9 @@ def read_events(events: list[Any], *, on_cpu: bool = False) -> Trace:
         if not first_ns <= (at_ns or event.start_ns()) <= last_ns:
             continue
         index = bisect.bisect_right(marks, at_ns, key=lambda mark: mark[0]) - 1
-        mark = marks[index][2] if index >= 0 and at_ns <= marks[index][1] else None
+        while index >= 0 and at_ns > marks[index][1]:
+            index = outer[index]
+        mark = marks[index][2] if index >= 0 else None
         times_s = event.duration_ns() / 1e9, (event.start_ns() - first_ns) / 1e9
         kernels.append(DeviceKernel(event.name(), times_s[0], mark, "Graph" in api, times_s[1]))
     step_s = (last_ns - first_ns) / 1e9 if step else None

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from compile_magic.compiler import backward, tensors
 from compile_magic.compiler.eager_trace import EagerMode, in_backward, written
+from compile_magic.runtime.devices import has_float64
 
 _CASTS = ("to", "type", "type_as", "half", "bfloat16", "float")
 _PICK_KERNELS_BY_DTYPE = ("scaled_dot_product_attention", "flex_attention", "lstm", "gru")
@@ -30,8 +31,13 @@ def _as(dtype: torch.dtype, value: Any) -> Any:
     return value
 
 
+def _lacks_float64(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not has_float64(value.device)
+
+
 def _widen(value: Any) -> Any:
-    return _as(torch.float64, value)
+    """Apple's MPS has nothing wider than float32."""
+    return _as(torch.float32 if _lacks_float64(value) else torch.float64, value)
 
 
 def _is_narrow(value: Any) -> bool:
@@ -120,6 +126,7 @@ class _WideOps(EagerMode):
         kwargs, name = kwargs or {}, op.__name__.partition(".")[0]
         if not hasattr(op, "_schema") or tensors.are_traced(args):
             return op(*args, **kwargs)
+        self._widening.fell_back |= any(map(_lacks_float64, tensors.leaves(args)))
         # Autograd casts each gradient to its input's dtype, and checks that it got that dtype.
         if name == "_to_copy" and in_backward() and not torch.is_grad_enabled():
             return op(*args, **kwargs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from compile_magic.compiler.captured import Provenance, SourceOp
+from compile_magic.compiler.captured import USERS_KERNEL_OP, Provenance, SourceOp
 from compile_magic.compiler.inductor.wrapper import Launch
 
 
@@ -33,10 +33,17 @@ def inferred(launches: Sequence[Launch], ops: Sequence[SourceOp]) -> dict[int, P
 
 
 def _in_one_graph(launches: Sequence[Launch], ops: Mapping[int, SourceOp]) -> dict[int, Provenance]:
-    by_name = {op.name: index for index, op in ops.items()}
+    users = {op.name: index for index, op in ops.items() if op.op.startswith(USERS_KERNEL_OP)}
+    by_name = {op.name: index for index, op in ops.items() if op.name not in users}
     named = [[by_name[n] for n in launch.source_nodes if n in by_name] for launch in launches]
+    named = [[] if x.is_users else own for x, own in zip(launches, named, strict=True)]
     found = {}
     for number, launch in enumerate(launches):
+        if launch.is_users:  # its comment also names what computed its arguments
+            own = [users[name] for name in launch.source_nodes if name in users]
+            only = list(users.values()) if len(users) == 1 else []
+            found[launch.line] = Provenance(own[-1:] or only)
+            continue
         sources = named[number][-1:] if launch.language == "extern" else named[number]
         words = re.sub(r"^(cpp|triton_\w{3})_fused_?|_\d+$", "", launch.name)
         if not launch.source_nodes:  # C++ kernels carry no comment: look between their neighbours

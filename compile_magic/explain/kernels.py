@@ -52,6 +52,8 @@ def category_of(name: str) -> Category:
 def _category(work: Work, definition: Definition | None, ops: Sequence[str]) -> Category:
     if work.is_input_copy:
         return "copy"
+    if _is_users(work):
+        return "other"
     if definition is None:
         return category_of(work.name)
     if work.name.startswith("triton_poi"):
@@ -60,16 +62,24 @@ def _category(work: Work, definition: Definition | None, ops: Sequence[str]) -> 
         return "reduction"
     if work.name.startswith("triton_tem") or "micro_gemm" in definition.source:
         return category_of(" ".join(ops))
-    return "reduction" if "tmp_acc" in definition.source else "pointwise"
+    reduces = "tmp_acc" in definition.source or "group_pos" in definition.source
+    return "reduction" if reduces else "pointwise"
+
+
+def _is_users(work: Work) -> bool:
+    return bool(work.own or (work.launched and work.launched.launch.is_users))
 
 
 def _definition(work: Work) -> Definition | None:
+    if work.own is not None:
+        return Definition(work.name, "triton", work.own.source, "")
     return parse(work.launched.wrapper.code).definitions.get(work.name) if work.launched else None
 
 
 def _shapes(work: Work) -> str | None:
     launched = work.launched
     values = (*launched.arguments, *(value for _, value in launched.keywords)) if launched else ()
+    values = work.own.arguments if work.own else values
     tensors = [value for value in values if isinstance(value, Argument)]
     texts = [f"{_dtype(tensor.dtype)}{list(tensor.shape)}" for tensor in tensors[:_MOST_SHAPES]]
     return ", ".join(texts + ["…"] * (len(tensors) > _MOST_SHAPES)) or None
@@ -128,6 +138,12 @@ def _fusion(group: Sequence[Work]) -> Fusion | None:
     return Fusion(eager_ops=eager_ops, before=before, after=after, summary=summary)
 
 
+def _fingerprint(work: Work, definition: Definition | None, ops: Sequence[str]) -> str:
+    if _is_users(work):  # Inductor adds a number to its name
+        return digest(work.name if work.own else work.name.rpartition("_")[0])
+    return digest(*sorted(ops)) if definition else digest(work.name)
+
+
 def _kernel(
     group: Sequence[Work],
     binary: Binary | None,
@@ -155,13 +171,14 @@ def _kernel(
         share=min(time_s / step_s, 1.0) if time_s is not None and step_s else None,
         category=_category(first, definition, ops),
         shapes=shapes,
-        body_line=body_line(definition) if definition else 1,
-        fingerprint=digest(*sorted(ops)) if definition else digest(first.name),
+        body_line=body_line(definition) if definition and not first.own else 1,
+        fingerprint=_fingerprint(first, definition, ops),
         code_hash=digest(definition.source.replace(first.name, "") if definition else shapes),
         device_kernels=list(dict.fromkeys(n for work in group for n in work.device_kernels)),
         fusion=fusion,
         bandwidth_bytes_per_s=moved / time_s if moved and time_s else None,
         launch=binary.launch if binary else None,
+        is_users=_is_users(first),
     )
 
 
@@ -177,7 +194,8 @@ def listing(
     order = []
     for item in work:
         definition = _definition(item)
-        key = item.is_backward, item.name, definition.source if definition else _shapes(item)
+        code = definition.source if definition else _shapes(item)
+        key = item.is_backward, item.name, code, item.own and repr(item.own.binary)
         groups.setdefault(key, []).append(item)
         order.append(key)
     indexes: dict[Hashable, int] = {key: index for index, key in enumerate(groups)}
@@ -185,6 +203,7 @@ def listing(
     for group in groups.values():
         launched = group[0].launched
         binary = binaries.get((launched.wrapper.path, group[0].name)) if launched else None
+        binary = group[0].own.binary if group[0].own else binary
         kernels.append(_kernel(group, binary, step_s, names, texts))
         artifacts.append(Artifact(launched, binary))
     of_work = [indexes[key] for key in order]

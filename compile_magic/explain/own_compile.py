@@ -13,17 +13,24 @@ from compile_magic.explain.run import Run
 from compile_magic.explain.stages import graph_stages
 from compile_magic.explain.summary import kernels_summary
 from compile_magic.explain.texts import Texts
-from compile_magic.explain.work import of_launches
+from compile_magic.explain.work import of_launches, of_own_launches
 from compile_magic.measure.measurements import OwnCompile
+from compile_magic.report import labels
 from compile_magic.report.model import Note, Report, Status, StepInfo, Timing, Variant
 from compile_magic.report.stamp import stamp
+
+_FROM_OWN = "From your own `torch.compile`. `%%compile_bench` adds times and a check."
+_FIRST_LAUNCH = (
+    "A hand-written kernel's time is that of its first launch on the same arguments, counted for "
+    "each timed call. That launch finds the caches cold: `%%compile_bench` gives a steady figure."
+)
 
 
 def _status(capture: Capture) -> Status:
     if capture.failures:
         return "failed"
     if not capture.graphs:
-        return "not_compiled"
+        return "ok" if capture.own_launches else "not_compiled"
     return "partial" if capture.breaks or capture.hit_limit else "ok"
 
 
@@ -31,15 +38,19 @@ def explain_own(own: OwnCompile) -> Run:
     capture, texts, settings = own.capture, Texts(), own.capture.settings
     status = _status(capture)
     graphs = [] if status == "failed" else capture.graphs
-    kernels = listing(of_launches(own.launched), own.binaries, None, {}, texts)
-    backend = settings.get("backend", "unknown")
+    work = of_launches(own.launched) + of_own_launches(capture.own_launches)
+    kernels = listing(work, own.binaries, None, {}, texts)
+    only_launched = bool(capture.own_launches) and not (capture.graphs or capture.failures)
+    backend = settings.get("backend", labels.NO_BACKEND if only_launched else "unknown")
     own_notes = [*notes.of_graphs(graphs, backend), *notes.of_unavailable(capture.unavailable)]
     if any(wrapper.ahead_of_use for graph in graphs for wrapper in graph.wrappers):
         text = "Torch also loaded a backward pass. It is left out, as it has not run."
         own_notes.append(Note(text=text))
+    if any(launch.span for launch in capture.own_launches):
+        own_notes.append(Note(text=_FIRST_LAUNCH))
     failure = texts.places.cleaned(capture.failures[0]) if capture.failures else None
     variant = Variant(
-        label=backend,
+        label="launched by the cell" if only_launched else backend,
         backend=backend,
         options=settings.get("options", {}),
         status=status,
@@ -67,10 +78,7 @@ def explain_own(own: OwnCompile) -> Run:
         findings=findings(
             Facts(eager=Timing(), variant=variant, on_gpu=own.environment.device != "cpu")
         ),
-        step=StepInfo(
-            compiled=functions,
-            description="From your own `torch.compile`. `%%compile_bench` adds times and a check.",
-        ),
+        step=None if only_launched else StepInfo(compiled=functions, description=_FROM_OWN),
         variants=[variant],
         sources=texts.sources,
         files=texts.places.files(),

@@ -40,7 +40,7 @@ def _stages_of(variant: Variant) -> list[Stage]:
 
 
 def _with_stages(variant: Variant, run: Run, asked: tuple[str, ...], texts: Texts) -> Variant:
-    if run.graphs:
+    if run.graphs or run.artifacts:
         variant = replace(variant, stages=stages.graph_stages(run.graphs, asked, texts))
         return stages.with_kernel_stages(variant, run.artifacts, asked, texts)
     held = {stage.name for stage in _stages_of(variant)}

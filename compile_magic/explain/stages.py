@@ -54,7 +54,7 @@ def with_kernel_stages(
 
     def stages_of(kernel: Kernel, artifact: Artifact) -> Iterator[Stage]:
         nonlocal room
-        own = {"triton": TRITON_STAGES, "cpp": CPP_STAGES, "extern": {}}[kernel.language]
+        own = {"triton": TRITON_STAGES, "cpp": CPP_STAGES}.get(kernel.language, {})
         for name, (title, language) in own.items():
             if name not in asked and "all" not in asked:
                 continue

@@ -95,7 +95,7 @@ def _timeline(
 def of_eager(eager: EagerMeasurements) -> Timeline | None:
     """A GPU kernel goes by the name of the op that launched it."""
     ops = eager.ops or ()
-    known = ((name, _Owner(f"aten.{op.name}")) for op in ops for name in op.span.device_kernels)
+    known = ((name, _Owner(op.label)) for op in ops for name in op.span.device_kernels)
     found = _timeline(eager.trace, eager.guess_s, known) if eager.samples else None
     return found and replace(found, kernel_indexes=[])
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from compile_magic.compiler.captured import Graph, Position, Provenance, SourceOp
 from compile_magic.compiler.inductor.wrapper import parse
-from compile_magic.compiler.observed import DeviceKernel, Launched, TracedOp
+from compile_magic.compiler.observed import DeviceKernel, Launched, OwnLaunch, TracedOp
 from compile_magic.explain.inferred_lines import inferred
 from compile_magic.measure.measurements import EagerMeasurements, VariantMeasurements
 
@@ -29,6 +30,7 @@ class Work:
     provenance: Provenance | None = None
     is_input_copy: bool = False
     """Whether it copies an input into a CUDA graph's own buffer."""
+    own: OwnLaunch | None = None
 
 
 def of_launches(launched: Iterable[Launched]) -> list[Work]:
@@ -48,7 +50,7 @@ def of_launches(launched: Iterable[Launched]) -> list[Work]:
                 name=item.launch.name,
                 is_backward=wrapper.is_backward,
                 time_s=item.span.time_s if item.span else None,
-                ops=origin.aten_ops or item.launch.aten_ops,
+                ops=() if item.launch.is_users else origin.aten_ops or item.launch.aten_ops,
                 sources=[graph.ops[i] for i in origin.sources if i < len(graph.ops)],
                 device_kernels=item.span.device_kernels if item.span else (),
                 launched=item,
@@ -58,9 +60,36 @@ def of_launches(launched: Iterable[Launched]) -> list[Work]:
     return work
 
 
+def of_own_launches(launches: Sequence[OwnLaunch], eager: Sequence[TracedOp] = ()) -> list[Work]:
+    """A captured graph hides a launch's line, which the same launch in the eager step has."""
+    twins: dict[str, collections.deque[TracedOp]] = collections.defaultdict(collections.deque)
+    for op in eager:
+        twins[op.name].extend([op] * op.is_users)
+    times = collections.Counter(launch.name for launch in launches)
+    matching = {name for name, number in times.items() if len(twins[name]) == number}
+    work = []
+    for launch in launches:
+        twin = twins[launch.name].popleft() if launch.name in matching else None
+        position = twin.position if twin and launch.is_from_graph else launch.position
+        module_id = twin.module_id if twin else None
+        source = SourceOp(launch.name, launch.name, position, module_id, None)
+        work.append(
+            Work(
+                name=launch.name,
+                is_backward=launch.is_backward,
+                time_s=launch.span.time_s if launch.span else None,
+                sources=[source],
+                device_kernels=launch.span.device_kernels if launch.span else (),
+                own=launch,
+            )
+        )
+    return work
+
+
 def left_eager(ops: Sequence[TracedOp], graphs: Sequence[Graph], partial: bool) -> list[TracedOp]:
     """The ops of an eager step that also run in the compiled one, outside its graphs."""
     compiled: set[Position | None] = {op.position for graph in graphs for op in graph.ops}
+    ops = [op for op in ops if not op.is_users]  # those are seen in the compiled step itself
     return [op for op in ops if not op.in_target or (partial and op.position not in compiled)]
 
 
@@ -72,7 +101,7 @@ def of_ops(ops: Iterable[TracedOp]) -> list[Work]:
     """Eager ops, with the times that they took in the eager step."""
     return [
         Work(
-            name=f"aten.{op.name}",
+            name=op.label,
             is_backward=op.is_backward,
             time_s=op.span.time_s,
             ops=[op.name],
@@ -123,7 +152,7 @@ def of_variant(
     profile = measured.profile
     if profile is None:
         return []
-    work = of_launches(profile.launched)
+    work = of_launches(profile.launched) + of_own_launches(profile.own_launches, eager.ops or ())
     if not profile.is_timed:
         return [replace(item, time_s=None) for item in work]
     outside = left_eager(eager.ops or [], measured.capture.graphs, measured.status == "partial")
@@ -152,5 +181,5 @@ def has_launches(work: Sequence[Work]) -> bool:
 
 
 def listed(work: Sequence[Work]) -> Sequence[Work]:
-    """A backend that generates nothing has no kernels to list."""
-    return work if has_launches(work) else []
+    """A backend that generates nothing has no kernels to list, but for hand-written ones."""
+    return work if has_launches(work) else [item for item in work if item.own]

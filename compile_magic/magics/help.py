@@ -40,7 +40,7 @@ Show the kernels that torch.compile generated: Triton on a GPU, C++ on a CPU.
     %show_kernels after --diff before
 
     %%show_kernels
-    torch.compile(model)(x)            runs the cell, and shows what that compiled
+    torch.compile(model)(x)            runs the cell, and shows what that compiled or launched
 """
 
 

@@ -23,12 +23,14 @@ def _files(run: Run, bare: dict[str, str]) -> dict[str, str]:
         stem = f"{index + 1:03}_" + re.sub(r"\W", "_", kernel.name, flags=re.A)[:_MOST_NAME_CHARS]
         launched = run.artifacts[index].launched if run.artifacts else None
         try:
+            if kernel.language == "metal" or (kernel.is_users and launched is None):
+                raise LookupError("only what Inductor builds for a CPU or a CUDA GPU gets a script")
             if launched is None:
                 raise LookupError("a saved report holds no sample inputs")
             files[f"{stem}.py"] = file_text(launched)
         except LookupError as reason:
             if kernel.language != "extern" and kernel.source_id is not None:
-                name = f"{stem}.{'cpp' if kernel.language == 'cpp' else 'py'}"
+                name = f"{stem}.{'py' if kernel.language == 'triton' else kernel.language}"
                 files[name], bare[name] = report.sources[kernel.source_id], str(reason)
     return files
 

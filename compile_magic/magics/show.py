@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from compile_magic.benchmark.history import HISTORY
-from compile_magic.compiler import capture
+from compile_magic.compiler import capture, own_triton
 from compile_magic.compiler.captured import Capture, Graph
 from compile_magic.compiler.features import optional
 from compile_magic.compiler.inductor.probe import wrappers_called
@@ -53,16 +53,20 @@ def run_cell(shell: Any, source: Source, local: dict[str, Any]) -> Any:
             with optional("Evidence of which kernels ran", made.unavailable):
                 stack.enter_context(wrappers_called(keys))
                 watched = True
+            timer = stack.enter_context(own_triton.by_first_launch(made.unavailable))
+            note = made.own_launches.append
+            stack.enter_context(own_triton.watching(note, timer, made.unavailable))
             stack.enter_context(capture.into(made))
             stack.enter_context(users_errors(shell, source.filename))
             value = _execute(shell, source, local)
     finally:
         made.graphs = _that_ran(made, keys) if watched else made.graphs
         HISTORY.add_own(made)
-    if not (made.graphs or made.breaks or made.failures):
+    if made.is_empty:
         raise ReportError(
-            "The cell ran, but compiled nothing. Call the compiled function in it, as in "
-            "torch.compile(model)(x), or use %%compile_bench, which always compiles afresh."
+            "The cell ran, but compiled nothing and launched no Triton kernel. Call the compiled "
+            "function in it, as in torch.compile(model)(x), or use %%compile_bench, which "
+            "always compiles afresh."
         )
     return value
 

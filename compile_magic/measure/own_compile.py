@@ -10,6 +10,7 @@ from compile_magic.compiler.inductor import binaries, dry_run
 from compile_magic.compiler.inductor.probe import loaded_globals
 from compile_magic.compiler.inductor.wrapper import parse
 from compile_magic.compiler.observed import Binary, Launched
+from compile_magic.compiler.own_triton import device_of
 from compile_magic.measure.environment import environment
 from compile_magic.measure.measurements import OwnCompile
 
@@ -33,6 +34,8 @@ def read_own_compile(capture: Capture) -> OwnCompile:
             for wrapper in graph.wrappers:
                 launched += [] if wrapper.ahead_of_use else dry_run.launches_in(graph, wrapper)
     device = torch.device(capture.settings.get("device", "cpu"))
+    if capture.own_launches and not capture.graphs:
+        device = device_of(capture.own_launches[0].arguments)
     return OwnCompile(
         environment=environment(device, torch.get_num_threads()),
         capture=capture,

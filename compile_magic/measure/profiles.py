@@ -15,13 +15,21 @@ from typing import Any, TypeVar
 import torch
 
 from compile_magic.backends.protocol import CompiledRunner, Runner
-from compile_magic.compiler import profiler
+from compile_magic.compiler import own_triton, profiler
 from compile_magic.compiler.eager_trace import OpTrace
 from compile_magic.compiler.features import optional
 from compile_magic.compiler.inductor import binaries
 from compile_magic.compiler.inductor.probe import Probe
 from compile_magic.compiler.inductor.wrapper import parse
-from compile_magic.compiler.observed import Binary, CompiledProfile, Launched, Span, Trace, TracedOp
+from compile_magic.compiler.observed import (
+    Binary,
+    CompiledProfile,
+    Launched,
+    OwnLaunch,
+    Span,
+    Trace,
+    TracedOp,
+)
 from compile_magic.compiler.profiler import Marks
 from compile_magic.measure.clock import clock_for
 from compile_magic.measure.statistics import SLOW_STEP_S
@@ -148,7 +156,13 @@ def of_eager(eager: Runner, step_s: float) -> list[TracedOp]:
     def once() -> list[TracedOp]:
         marks = Marks(on_device=on_device)
         watcher = OpTrace(marks, lambda: depth > 0)
-        with eager.active(counting_depth) as run, _at_timed_speed(eager, run, marks, step_s):
+        with (
+            eager.active(counting_depth) as run,
+            _at_timed_speed(eager, run, marks, step_s),
+            own_triton.watching(
+                watcher.add, own_triton.by_marks(marks), eager.prepared.unavailable
+            ),
+        ):
             trace = _once(eager, lambda: watcher.run(run), traced=on_device)
         if trace is not None:
             marks.fill(trace)
@@ -174,25 +188,26 @@ def _guards_s(runner: Runner, run: Callable[[], object], trace: Trace, step_s: f
     return many.guards_s / 30 if many else 0.0
 
 
-def _launches(runner: Runner, probe: Probe, step_s: float | None) -> CompiledProfile:
+def _launches(runner: CompiledRunner, probe: Probe, step_s: float | None) -> CompiledProfile:
     """The launches of one compiled step, in order. Given the step's time, also what each took."""
     timed = step_s is not None
     on_device = timed and bool(runner.prepared.accelerators)
 
-    def once() -> list[Launched]:
-        marks = Marks(on_device=on_device)
+    def once() -> list[Launched | OwnLaunch]:
+        marks, own = Marks(on_device=on_device), list[OwnLaunch]()
         with (
             runner.active() as run,
             _at_timed_speed(runner, run, marks, step_s),
             probe.marking(marks),
+            own_triton.watching(own.append, own_triton.by_marks(marks), runner.capture.unavailable),
         ):
             trace = _once(runner, run, traced=on_device)
         if trace is not None:
             marks.fill(trace)
-        return probe.launched
+        return [*probe.launched, *own]
 
     if step_s is None:
-        return CompiledProfile(once())
+        return _of_launches(once())
 
     def traced(step_s: float) -> Trace:
         with runner.active() as run:
@@ -212,7 +227,18 @@ def _launches(runner: Runner, probe: Probe, step_s: float | None) -> CompiledPro
         known[_same_name(kernel.name, known)] -= 1
         if known[_same_name(kernel.name, known)] < 0:
             others.append(kernel)
-    return CompiledProfile(launched, True, trace, others, probe.copied_bytes)
+    return replace(
+        _of_launches(launched),
+        is_timed=True,
+        trace=trace,
+        others=others,
+        copied_bytes=probe.copied_bytes,
+    )
+
+
+def _of_launches(launched: list[Launched | OwnLaunch]) -> CompiledProfile:
+    own = [item for item in launched if isinstance(item, OwnLaunch)]
+    return CompiledProfile([x for x in launched if isinstance(x, Launched)], own_launches=own)
 
 
 def of_variant(

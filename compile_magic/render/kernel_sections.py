@@ -20,7 +20,7 @@ from compile_magic.report.model import (
     Variant,
 )
 
-_LANGUAGES = {"triton": "python", "cpp": "cpp", "extern": "python"}
+_LANGUAGES = {"triton": "python", "cpp": "cpp", "metal": "cpp", "extern": "python"}
 _LAUNCHER = re.compile(r"^ *def (call|partition_\d+)\(", re.MULTILINE)
 _MOST_ORIGINS = 4
 _MOST_LAUNCHES = 60
@@ -64,10 +64,12 @@ def kernels(report: Report, variant: Variant, budget: Budget, leads: bool) -> li
     if budget.show_code and report.sources and len(variant.launch_order) > len(every):
         order = _few([str(index + 1) for index in variant.launch_order], _MOST_LAUNCHES)
         blocks.append(Paragraph(f"Launch order: {order}.", "muted"))
-    generated = sum(kernel.language != "extern" for kernel in every)
-    library = len(every) - generated
+    library = sum(kernel.language == "extern" for kernel in every)
+    own = sum(kernel.is_users for kernel in every)
     calls = units.count(library, "library call") if library else None
-    hint = listed(f"{generated:,} generated", calls)
+    hint = listed(
+        f"{len(every) - library - own:,} generated", f"{own:,} hand-written" if own else None, calls
+    )
     return blocks if leads else fold("Kernels", hint, blocks)
 
 
@@ -83,6 +85,7 @@ def _omitted_code(without: list[Kernel], budget: Budget) -> list[Block]:
 
 def _row(number: int, kernel: Kernel, training: bool) -> list[str]:
     ops = list(dict.fromkeys(op.removeprefix("aten.") for op in kernel.ops))
+    ops = ["(hand-written)"] if kernel.is_users else ops
     return [
         str(number),
         kernel.name,
@@ -151,11 +154,18 @@ def _facts(kernel: Kernel, ceiling: float | None) -> list[Paragraph]:
     facts: list[tuple[str, str | None]] = []
     for origin in kernel.origins[:_MOST_ORIGINS]:
         place = listed(units.place(origin.file, origin.line), origin.module)
-        facts.append(("From", f"{place}: `{origin.code.strip()}`"))
+        facts.append(
+            ("Launched at" if kernel.is_users else "From", f"{place}: `{origin.code.strip()}`")
+        )
     if len(kernel.origins) > _MOST_ORIGINS:
         facts.append(("From", units.count(len(kernel.origins) - _MOST_ORIGINS, "more line")))
     category = None if kernel.category == "other" else kernel.category
-    facts.append(("Computes", listed(category, _few(kernel.ops, 12), kernel.shapes)))
+    facts.append(
+        (
+            "Takes" if kernel.is_users else "Computes",
+            listed(category, _few(kernel.ops, 12), kernel.shapes),
+        )
+    )
     if fusion := kernel.fusion:
         facts.append(("Fusion", fusion.summary))
         facts.append(("Replaces", _few(fusion.eager_ops, 12)))

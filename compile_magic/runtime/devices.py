@@ -26,7 +26,19 @@ def synchronizer(devices: Iterable[torch.device]) -> Callable[[], None]:
     return synchronize
 
 
+def has_float64(device: torch.device) -> bool:
+    return device.type != "mps"
+
+
+def as_float64(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+    """On that device or its own, or else on the host. It may be the tensor itself."""
+    device = device or tensor.device
+    return tensor.to(device if has_float64(device) else CPU).to(torch.float64)
+
+
 def device_name(device: torch.device) -> str:
+    if device.type == "mps":
+        return str(getattr(torch.backends.mps, "get_name", lambda: "Apple GPU")())
     if name := getattr(torch.get_device_module(device), "get_device_name", None):
         return str(name(device))
     with contextlib.suppress(OSError):

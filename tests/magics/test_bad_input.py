@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import threading
 import time
@@ -118,8 +119,8 @@ def test_an_empty_magic_is_shown_a_cell_that_works(shell):
 def test_an_exception_shows_the_users_traceback_alone(shell, magic):
     ran = shell.attempt(f"{magic}\ndef f(x):\n    return x.foo()\n\nf(torch.ones(3))")
     assert isinstance(ran.error, AttributeError)
-    assert "In[3], line 5" in ran.text
-    assert "In[3], line 3, in f" in ran.text
+    assert re.findall(r"-> (\d) ", ran.text) == ["5", "3"]
+    assert re.search(r"In\[3\], line 3, in f|<ipython-input-3-\w+> in f", ran.text)
     assert "compile_magic" not in ran.text
     assert "interactiveshell" not in ran.text
     assert ran.bundles == []
@@ -128,7 +129,7 @@ def test_an_exception_shows_the_users_traceback_alone(shell, magic):
 def test_a_syntax_error_looks_ordinary(shell):
     ran = shell.attempt("%%compile_bench\nran = True\nx = (")
     assert isinstance(ran.error, SyntaxError)
-    assert "In[3], line 3" in ran.text
+    assert re.search(r'(In\[3\]|<ipython-input-3-\w+>"), line 3', ran.text)
     assert "compile_magic" not in ran.text
     assert "ran" not in shell.names
     assert "showsyntaxerror" not in vars(shell.ipython)

@@ -7,12 +7,22 @@ import traceback
 
 from compile_magic.compiler.captured import Recompiled
 
+_UNNAMED_GUARD = "A guard fails, which this version of torch does not name."
+
+
+def _had_compiled(error: BaseException) -> bool:
+    """Torch 2.8 words a first compile and a recompile alike. Its callback got the cache's entry."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return next(iter(frame.f_locals.get("args", ())), None) is not None
+
 
 def refused_recompile(error: BaseException) -> Recompiled | None:
     """The guard that failed, if this is the error that the stance ``fail_on_recompile`` raises."""
     message = str(error)
-    if "fail_on_recompile" not in message or "guard failure" not in message:
+    if "fail_on_recompile" not in message:
         return None
+    if "guard failure" not in message:
+        return Recompiled(_UNNAMED_GUARD) if _had_compiled(error) else None
     found = re.search(r"filename: '(.*?)', function name: '(.*?)', line number: (\d+)", message)
     guards = message.partition("guard failure(s):")[2]
     return Recompiled(guards, found[2], (found[1], int(found[3]))) if found else Recompiled(guards)

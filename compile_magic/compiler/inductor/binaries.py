@@ -12,6 +12,8 @@ from compile_magic.report.model import LaunchInfo
 
 def describe(definition: Definition, kernel: Any) -> Binary:
     """Read a loaded kernel object."""
+    if definition.language == "metal":
+        return Binary(LaunchInfo(), None)
     if definition.language == "cpp":
         from torch._inductor.cpu_vec_isa import pick_vec_isa
 

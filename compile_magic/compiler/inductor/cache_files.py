@@ -32,7 +32,9 @@ def _file(folder: str, suffix: str) -> Path:
 
 def stage_text(binary: Binary, stage: str) -> str:
     """One stage of the binary that ran. Raises LookupError with the reason if it is not there."""
-    if binary.path is None or not os.path.exists(binary.path):
+    if binary.path is None:
+        raise LookupError("it has no built file, as under Triton's interpreter")
+    if not os.path.exists(binary.path):
         raise LookupError("torch's cache no longer holds it; run with --cold")
     if stage == "asm":
         return _assembly(binary.path)

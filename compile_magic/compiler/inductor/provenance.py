@@ -17,8 +17,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from compile_magic.compiler.captured import EagerOp, Provenance, SourceOp, Wrapper
-from compile_magic.compiler.dynamo.graph import innermost_module, module_path
+from compile_magic.compiler.captured import USERS_KERNEL_OP, EagerOp, Provenance, SourceOp, Wrapper
+from compile_magic.compiler.dynamo.graph import innermost_module, module_path, op_name
 from compile_magic.compiler.inductor import traffic
 from compile_magic.compiler.inductor.wrapper import Launch, parse
 from compile_magic.compiler.positions import position_in
@@ -55,6 +55,12 @@ def _read(path: Path) -> dict[int, Provenance] | None:
     }
 
 
+def _users_call(scheduled: Any) -> Any:
+    """The node of Inductor's graph that launches a hand-written Triton kernel, if this is one."""
+    parts = (part.node for part in scheduled.get_nodes())
+    return next((p.fx_node for p in parts if type(p).__name__ == "UserDefinedTritonKernel"), None)
+
+
 def _match(graph: Any, launches: Sequence[Launch]) -> list[list[Any]]:
     """The scheduler nodes of each launch.
 
@@ -63,9 +69,10 @@ def _match(graph: Any, launches: Sequence[Launch]) -> list[list[Any]]:
     """
     nodes = [n for n in graph.scheduler.nodes if type(n).__name__ != "NopKernelSchedulerNode"]
     writers = {name: index for index, n in enumerate(nodes) for name in n.get_buffer_names()}
-    owners: dict[int, int] = {}
+    users = [number for number, launch in enumerate(launches) if launch.is_users]
+    owners = dict(zip((i for i, n in enumerate(nodes) if _users_call(n)), users, strict=False))
     for number, launch in enumerate(launches):
-        for index in (writers[name] for name in launch.names if name in writers):
+        for index in (writers[n] for n in launch.names if n in writers and not launch.is_users):
             if nodes[index].is_extern() == (launch.language == "extern"):
                 owners.setdefault(index, number)
     for index, node in enumerate(nodes):
@@ -74,6 +81,7 @@ def _match(graph: Any, launches: Sequence[Launch]) -> list[list[Any]]:
         low = max((n for i, n in owners.items() if i < index), default=0)
         high = min((n for i, n in owners.items() if i > index), default=len(launches) - 1)
         between = [n for n in range(low, high + 1) if launches[n].language != "extern"]
+        between = [n for n in between if n not in users]
         idle = [n for n in between if n not in owners.values()]
         if between:
             owners[index] = idle[0] if idle else between[-1]
@@ -93,6 +101,8 @@ def _fx_nodes(scheduled: Sequence[Any], order: dict[Any, int]) -> list[Any]:
     found: set[Any] = set()
     for loop in (part for node in scheduled for part in node.get_nodes() if part.node is not None):
         origins = [o for o in loop.node.origins if o.op == "call_function" and o in order]
+        # What computes a hand-written kernel's argument bears that kernel's origin too.
+        origins = [o for o in origins if not op_name(o).startswith(USERS_KERNEL_OP)]
         # A weight that is laid out anew for a convolution bears the origins of its input too.
         if _only_copies(loop) and (working := [o for o in origins if not traffic.is_view(o)]):
             origins = [max(working, key=order.__getitem__)]
@@ -135,7 +145,10 @@ def _from_scheduler(
     sources = {node: finder.index(node) for node in order if node.op == "call_function"}
     eager = traffic.EagerGraph(sources, ops)
     scheduled = _match(graph, launches)
-    computed = [_fx_nodes(nodes, order) for nodes in scheduled]
+    computed = [
+        [] if launch.is_users else _fx_nodes(nodes, order)
+        for launch, nodes in zip(launches, scheduled, strict=True)
+    ]
 
     homes = _homes(launches, computed, eager)
 
@@ -145,6 +158,10 @@ def _from_scheduler(
 
     found = {}
     for number, launch in enumerate(launches):
+        if launch.is_users:
+            calls = (sources.get(_users_call(node)) for node in scheduled[number])
+            found[launch.line] = Provenance([source for source in calls if source is not None])
+            continue
         shown = working(computed[number])
         own = [group for group in shown if homes.get(group) == number]
         shares: dict[int, float] = collections.defaultdict(float)

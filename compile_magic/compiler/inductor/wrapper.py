@@ -5,13 +5,17 @@ from __future__ import annotations
 import ast
 import functools
 import re
+import textwrap
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compile_magic.report.model import Language
 
 _COMMENT = re.compile(r"Source Nodes: \[(.*?)\], Original ATen: \[(.*?)\]")
 _LIBRARIES = ("extern_kernels.", "torch.ops.", "aten.", "inductor_ops.", "_quantized.")
+_METAL = ("async_compile.metal", "compile_mps_shader")  # the second on older torch
+_METHOD = re.compile(r"\.(run|generated_kernel)$")
+_BODY = ("def ", 'extern "C"', "kernel void ")
 _NO_KERNEL = re.compile(
     r"aten\.(view|reshape|_unsafe_view|alias|set_|sym_\w+|_assert\w+|view_as_\w+)\b|resize_storage"
 )
@@ -26,6 +30,11 @@ class Definition:
     source: str
     setup: str
     """The statement that builds it."""
+
+    @property
+    def is_users(self) -> bool:
+        """Whether it is a hand-written Triton kernel, which Inductor only builds and launches."""
+        return "@triton_heuristics.user_autotune(" in self.source
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,7 @@ class Launch:
     """For one inside ``torch.cond`` or a nested region, the wrapper's function for that."""
     choices: tuple[str, ...] = ()
     """With ``triton.multi_kernel``, the kernels of which the quickest is run."""
+    is_users: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,14 +69,16 @@ class Parsed:
 
 def _definition(statement: ast.stmt, lines: list[str]) -> Definition | None:
     match statement:
-        case ast.Assign(
-            targets=[ast.Name(id=name)],
-            value=ast.Call(
-                func=ast.Attribute(value=ast.Name(id="async_compile"), attr=builder),
-                args=[*_, ast.Constant(value=str(source))],
-            ),
-        ):
-            language: Language = "cpp" if builder.startswith(("cpp", "cuda")) else "triton"
+        case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call(func=builder, args=args)):
+            built_by = ast.unparse(builder)
+            texts = [a.value for a in args if isinstance(a, ast.Constant)]
+            is_kernel = built_by.startswith("async_compile.") and "multi_kernel" not in built_by
+            if not ((is_kernel or built_by in _METAL) and texts and isinstance(texts[-1], str)):
+                return None
+            language: Language = "metal" if built_by in _METAL else "triton"
+            if built_by.startswith(("async_compile.cpp", "async_compile.cuda")):
+                language = "cpp"
+            source = textwrap.dedent(texts[-1]) if language == "metal" else texts[-1]
             setup = "\n".join(lines[statement.lineno - 1 : statement.end_lineno])
             return Definition(name, language, source.strip("\n") + "\n", setup)
     return None
@@ -96,7 +108,7 @@ def _comment_above(lines: list[str], line: int) -> tuple[tuple[str, ...], tuple[
         if found := _COMMENT.search(text):
             nodes, ops = (tuple(filter(None, part.split(", "))) for part in found.groups())
             return nodes, tuple(op.removeprefix("aten.") for op in ops)
-        if ".run(" in text or any(library in text for library in _LIBRARIES[:2]):
+        if any(start in text for start in (".run(", "generated_kernel", *_LIBRARIES[:2])):
             if "assert_" not in text:
                 break
     return (), ()
@@ -142,10 +154,11 @@ class _Reader:
                     callee,
                     subgraph,
                     choices,
+                    named[0] in self.definitions and self.definitions[named[0]].is_users,
                 )
 
     def _name(self, callee: str) -> tuple[str, Language] | None:
-        if definition := self.definitions.get(callee.removesuffix(".run")):
+        if definition := self.definitions.get(_METHOD.sub("", callee)):
             return definition.name, definition.language
         if callee.startswith(_LIBRARIES) and not _NO_KERNEL.search(callee):
             return callee.removeprefix("torch.ops.").removesuffix(".default"), "extern"
@@ -176,8 +189,9 @@ def _native(code: str, definitions: dict[str, Definition]) -> Parsed:
         else:
             continue
         names = tuple(re.findall(r"\bbuf\d+", text))
+        launch = Launch(number, name, language, text.strip(), names, *_comment_above(lines, number))
         launches.append(
-            Launch(number, name, language, text.strip(), names, *_comment_above(lines, number))
+            replace(launch, is_users=name in definitions and definitions[name].is_users)
         )
     return Parsed(definitions, launches, is_native=True)
 
@@ -194,6 +208,6 @@ def parse(code: str) -> Parsed:
 def body_line(definition: Definition) -> int:
     """The line where a kernel's imports and decorators end."""
     lines = definition.source.split("\n")
-    starts = (i for i, text in enumerate(lines, 1) if text.startswith(("def ", 'extern "C"')))
+    starts = (i for i, text in enumerate(lines, 1) if text.startswith(_BODY))
     own = (i for i, text in enumerate(lines, 1) if text.startswith(f"def {definition.name}"))
     return next(own, next(starts, 1))
