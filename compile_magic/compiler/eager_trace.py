@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from compile_magic.compiler import tensors
 from compile_magic.compiler.captured import Position
-from compile_magic.compiler.dynamo.frames import is_compiled_entry, never_compile
+from compile_magic.compiler.dynamo.frames import is_compiled_entry
 from compile_magic.compiler.observed import OwnLaunch, TracedOp
 from compile_magic.compiler.positions import is_plumbing
 from compile_magic.compiler.profiler import Marks
 
+_IN_MODE = "_is_in_non_infra_torch_dispatch_mode"
 _MODULE_FRAMES = ("_call_impl", "forward")
 
 
@@ -66,14 +68,16 @@ class EagerMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()  # type: ignore[no-untyped-call]
-        if own := vars(cls).get("__torch_dispatch__"):  # torch 2.8 would trace it inside torch.cond
-            never_compile(inspect.unwrap(own))
-
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+    def __enter__(self) -> Any:
+        """Torch 2.8 lacks that method. It would skip, for good, each frame that it met in here."""
+        if hasattr(TorchDispatchMode, "ignore_compile_internals"):
+            return super().__enter__()  # type: ignore[no-untyped-call]
+        with patch.object(_python_dispatch, _IN_MODE, getattr(_python_dispatch, _IN_MODE)):
+            return super().__enter__()  # type: ignore[no-untyped-call]
 
 
 class _Watcher(EagerMode):

@@ -137,7 +137,7 @@ def detaching(device: torch.device) -> Iterator[None]:
 @functools.cache
 def _is_idle(space: str, name: str) -> bool:
     """Whether an op by itself touches no data. ``reshape`` and ``to`` may call one that does."""
-    if name.startswith(NO_DATA_OPS):
+    if name.startswith(NO_DATA_OPS) or name in ("item", "result_type"):
         return True
     schemas = torch._C._jit_get_schemas_for_operator(f"{space}::{name}")
     aliases = (result.alias_info for schema in schemas for result in schema.returns)

@@ -47,6 +47,9 @@ def _with_shapes(graph: Graph, wrapper: Wrapper, scope: dict[str, Any]) -> list[
             scope[name] = lambda tensor: tensor
     scope.update(__launch__=launch, reinterpret_tensor=_view, rand_strided=_empty)
     code = wrapper.code.replace("from torch._dynamo.testing import rand_strided", "pass")
+    if "def get_args(" not in code:  # older torch makes them in the function that times the call
+        code = code.replace("def benchmark_compiled_module(", "def get_args(")
+        code = code.replace("fn = lambda: call(", "return (")
     define_marked(Wrapper(wrapper.path, code, "", False), scope)
     scope["call"](scope["get_args"]())
     return launched
