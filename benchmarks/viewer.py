@@ -66,6 +66,10 @@ import torch, transformers
 torch.set_grad_enabled(False)
 model = transformers.BertModel(transformers.BertConfig()).eval()
 tokens = torch.randint(1000, (1, 12))"""
+TRAINING = """\
+%%compile_bench --name training
+with torch.enable_grad():
+    model.train()(tokens).pooler_output.sum().backward()"""
 
 Row = tuple[str, str, bool | None]
 
@@ -139,7 +143,7 @@ def added_by(name: str, cell: nbformat.NotebookNode) -> Row:
 
 
 def cpu_notebook_size() -> Iterator[Row]:
-    sources = [BERT, "%%compile_bench\nmodel(tokens);", "%show_kernels"]
+    sources = [BERT, "%%compile_bench\nmodel(tokens);", "%show_kernels", TRAINING]
     cells = [nbformat.v4.new_code_cell(source) for source in sources]
     ran = NotebookClient(nbformat.v4.new_notebook(cells=cells), kernel_name="python3").execute()
     for cell in ran.cells[1:]:

@@ -1,5 +1,6 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
+import { deflateSync } from 'node:zlib';
 
 import { readReport } from '../src/report/read';
 import { storedText } from './reports';
@@ -22,5 +23,18 @@ void test('what cannot be opened is told why', () => {
     [changed({ variants: [{ label: 1 }] }), /damaged: variants\.0/],
   ] as const) {
     assert.match(readReport(data).error ?? '', words);
+  }
+});
+
+void test('packed parts are put back, but only in places that the report has', () => {
+  const packed = (path: string[], value: unknown, bytes?: number) => {
+    const parts = Buffer.from(JSON.stringify([[path, value]]));
+    const zlib = deflateSync(parts).toString('base64');
+    return readReport(changed({ packed: { bytes: bytes ?? parts.length, zlib } }));
+  };
+  assert.equal(packed(['variants', '0', 'label'], 'µ').report?.variants[0]?.label, 'µ');
+  assert.match(packed(['variants', '0', 'label'], 1).error ?? '', /damaged: variants\.0\.label/);
+  for (const { error } of [packed(['__proto__', 'id'], ''), packed(['id'], '', 1e9)]) {
+    assert.match(error ?? '', /packed parts/);
   }
 });

@@ -1,6 +1,7 @@
 import type { Report } from '../generated/model';
 import { validate } from '../generated/validate';
 import { upgrade } from './migrations';
+import { unpack } from './packing';
 
 export const MIME_TYPE = 'application/vnd.compile-magic.report+json';
 export const MAX_BYTES = 32_000_000;
@@ -57,6 +58,11 @@ function readText(text: string): Reading {
         `This report is of a newer version (${data.schema_version}) than this viewer reads ` +
         `(${SCHEMA_VERSION}). Upgrade compile-magic to open it.`,
     };
+  }
+  try {
+    unpack(data, MAX_BYTES);
+  } catch {
+    return damaged('its packed parts cannot be read');
   }
   if (!validate(data)) {
     const [first] = validate.errors ?? [];
