@@ -1,261 +1,192 @@
-"""How good is the tuner's winner, and how long does it take to find?
+"""What does the tuner's code give once it is pasted?
 
-For each model, one process tunes from empty caches. It then pastes the winner's code, and times
-it in a plain loop against eager, the default mode and reduce-overhead. Another process, also from
-empty caches, tries every candidate in turn until --limit. Times leave out the pauses in which
-another process was timing.
+One process tunes a cell from empty caches. A fresh one makes the model twice, pastes the code on
+one, and times both in a plain loop, in turns. It also measures the error on other inputs.
 
-    python benchmarks/tuner.py --jobs 6 --out results
+    python benchmarks/tuner.py --device cpu
+    python benchmarks/tuner.py vit llama-generate llama-train llama-train-half-memory
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import copy
 import json
 import os
-import random
+import re
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from compile_magic.measure.statistics import compare
-from compile_magic.models.spec import ModelSpec, Setup
-from compile_magic.report.units import seconds
-from compile_magic.runtime.progress import Doing
+from compile_magic.report.files import load
+from compile_magic.report.units import percent, seconds
 from compile_magic.suite.tables import markdown
-from compile_magic.workers.jobs import run_jobs
-from compile_magic.workers.turns import Turns
 
-if TYPE_CHECKING:  # torch is imported only once a worker has chosen its cache
-    from compile_magic.models.build import Built
-    from compile_magic.runtime.progress import Progress
-
-Data = dict[str, Any]
-
-MODELS = ["torchvision:resnet18", "hf:google-bert/bert-base-uncased", "timm:resnext101_32x8d"]
-ROUNDS = 30
-SAMPLE_S = 0.01
+ROUNDS = 20
+UNSEEN_INPUTS = 8
 
 
-def plain_loop(
-    models: dict[str, Callable[..., object]], args: tuple[Any, ...], kwargs: Data, turns: Turns
-) -> dict[str, list[float]]:
-    """Seconds a call for each model, interleaved, with nothing of the tuner's own timing."""
+@dataclass(frozen=True)
+class Case:
+    model: str
+    inputs: str
+    step: str
+    """It leaves its answer in ``answer``."""
+    flags: str = ""
+
+
+def llama(layers: int, vocabulary: int) -> str:
+    return f"""
+config = transformers.LlamaConfig(
+    num_hidden_layers={layers}, hidden_size=2048, intermediate_size=8192, num_attention_heads=32,
+    num_key_value_heads=8, vocab_size={vocabulary}, pad_token_id=0,
+)
+with torch.device(device):
+    model = transformers.LlamaForCausalLM(config)
+"""
+
+
+FORWARD = "with torch.no_grad():\n    answer = model(x)"
+IMAGES = "x = torch.randn({}, 3, 224, 224, device=device)"
+TRAINING = Case(
+    llama(4, 32000) + "opt = torch.optim.AdamW(model.parameters(), 1e-5)",
+    "x = torch.randint(32000, (8, 1024), device=device)",
+    """opt.zero_grad()
+with torch.autocast(device, dtype=torch.bfloat16):
+    logits = model(x, use_cache=False).logits
+    answer = torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), x.flatten())
+answer.backward()
+opt.step()""",
+)
+CASES = {
+    "resnet50": Case(
+        'model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval().to(device)',
+        IMAGES.format(1),
+        FORWARD,
+        "--max-error 2%",
+    ),
+    "bert": Case(
+        'name = "google-bert/bert-base-uncased"\n'
+        "model = transformers.AutoModel.from_pretrained(name).to(device)",
+        "x = torch.randint(2000, 9000, (1, 64), device=device)",
+        FORWARD + ".last_hidden_state",
+        "--max-error 2%",
+    ),
+    "vit": Case(
+        "config = transformers.ViTConfig(num_labels=1000)\n"
+        "model = transformers.ViTForImageClassification(config).eval().to(device)",
+        IMAGES.format(64),
+        FORWARD + ".logits",
+        "--max-error 1%",
+    ),
+    "llama-generate": Case(
+        llama(16, 128256) + "model = model.bfloat16().eval()",
+        "x = torch.randint(1, 128256, (1, 16), device=device)",
+        "answer = model.generate(x, max_new_tokens=64, min_new_tokens=64, do_sample=False)",
+    ),
+    "llama-train": TRAINING,
+    "llama-train-half-memory": replace(TRAINING, flags="--max-memory 50%"),
+}
+
+
+def setup(case: Case, device: str) -> str:
+    imports = ", ".join(["torch", *(n for n in ("timm", "transformers") if n in case.model)])
+    start = f"import {imports}\ndevice = {device!r}\ntorch.manual_seed(0)"
+    return f"{start}\n{case.model}\n{case.inputs}"
+
+
+def edited(step: str, snippet: str) -> str:
+    """The step as a user leaves it who follows the last lines of the code to paste."""
+    use = re.search(r"^#     (.* = forward_and_loss\(.*)$", snippet, re.MULTILINE)
+    return re.sub(r"logits = .*\n.*answer = .*", lambda _: use[1], step) if use else step
+
+
+def paste(case: Case, device: str, snippet: str) -> dict[str, Any]:
     import torch
 
-    def sample(model: Callable[..., object], calls: int) -> float:
+    typed: dict[str, Any] = {}
+    pasted: dict[str, Any] = {}
+    for scope in (typed, pasted):
+        exec(setup(case, device), scope)
+    precisions = [torch.get_float32_matmul_precision()]
+    exec(snippet, pasted)
+    precisions.append(torch.get_float32_matmul_precision())  # it holds for the whole process
+    steps = [compile(text, "<step>", "exec") for text in (case.step, edited(case.step, snippet))]
+
+    def run(side: int, calls: int = 1) -> float:
+        torch.set_float32_matmul_precision(precisions[side])
         start = time.perf_counter()
         for _ in range(calls):
-            model(*args, **kwargs)
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+            exec(steps[side], (typed, pasted)[side])
+        if device != "cpu":
+            torch.accelerator.synchronize()
         return (time.perf_counter() - start) / calls
 
-    turns.take()
-    calls = {
-        name: max(1, round(SAMPLE_S / min(sample(model, 1) for _ in range(3))))
-        for name, model in models.items()
-    }
-    times_s = {name: [] for name in models}
-    for _ in range(ROUNDS):
-        for name in random.sample(list(models), len(models)):
-            times_s[name].append(sample(models[name], calls[name]))
-    turns.give_back()
-    return times_s
-
-
-def tuned(request: Data, built: Built, spec: ModelSpec, turns: Turns, progress: Progress) -> Data:
-    import torch
-
-    from compile_magic.backends.choose import configs_of
-    from compile_magic.benchmark.tune import tune
-    from compile_magic.settings import Settings
-
-    step, shape = built.step(spec, train=False)
-    settings = Settings.parse({"tune": True, "budget": request["budget"]})
-    start_s = time.monotonic()
-    report = tune(step, settings, configs_of(settings), progress).report
-    span_s = start_s, time.monotonic()
-
-    snippets = {"eager": "", "default": "model = torch.compile(model)"}
-    if report.environment.device != "cpu":
-        snippets["reduce-overhead"] = 'model = torch.compile(model, mode="reduce-overhead")'
-    # The winner's goes last, since it may turn freezing on for the whole process.
-    snippets["winner"] = report.variants[0].snippet if report.tuning.winner else ""
-    args, kwargs = built.inputs(spec, train=False)
-    models = {}
-    for name, snippet in snippets.items():
-        scope = {"torch": torch, "model": copy.deepcopy(built.model)}
-        exec(snippet, scope)
-        models[name] = scope["model"]
-        with torch.no_grad():
-            for _ in range(4):
-                models[name](*args, **kwargs)
-    with torch.no_grad():
-        times_s = plain_loop(models, args, kwargs, turns)
-    return {
-        "span_s": span_s,
-        "input": shape,
-        "environment": asdict(report.environment),
-        "tuning": asdict(report.tuning),
-        "reported_speedup": report.variants[0].speedup if report.tuning.winner else 1.0,
-        "snippet": snippets["winner"],
-        "median_s": {name: statistics.median(own) for name, own in times_s.items()},
-        "against": {name: asdict(compare(own, times_s["winner"])) for name, own in times_s.items()},
-    }
-
-
-def every(request: Data, built: Built, spec: ModelSpec, turns: Turns, progress: Progress) -> Data:
-    """Each candidate gets only the tuner's short timing, which favours this side."""
-    from compile_magic.backends.config import Config
-    from compile_magic.benchmark.experiment import experiment_on
-    from compile_magic.benchmark.moves import MOVES, every_candidate
-    from compile_magic.benchmark.tune import SHORT_TIMING_S
-    from compile_magic.runtime.deadline import OutOfTime, deadline
-    from compile_magic.settings import Settings
-
-    step, settings, speedups = built.step(spec, train=False)[0], Settings(), {}
-    start_s = time.monotonic()
-    with experiment_on(step, settings, progress) as experiment, contextlib.suppress(OutOfTime):
-        moves = [move for move in MOVES if not move.obstacle(experiment.prepared, settings)]
-        candidates = every_candidate(Config(), moves)
-        for config in candidates:
-            with deadline(max(start_s + request["limit"] - time.monotonic(), 0)):
-                variant = experiment.compile(config)
-                experiment.check([variant], most_steps=1)
-            experiment.time([variant], budget_s=SHORT_TIMING_S)
-            measured = variant.measured
-            eager_s = experiment.eager.measured.samples.median_s
-            speedups[config.label] = eager_s / measured.guess_s if measured.matches else None
-            experiment.drop(variant)
-    return {
-        "span_s": (start_s, time.monotonic()),
-        "candidates": len(candidates),
-        "speedups": speedups,
-    }
-
-
-def work() -> None:
-    turns = Turns()
-    request = turns.request
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = request["cache"]
-    os.environ["TRITON_CACHE_DIR"] = os.path.join(request["cache"], "triton")
-    import torch
-
-    from compile_magic.models.build import build, device_of
-
-    spec = ModelSpec.parse(request["model"]).sized(**request["sizes"])
-    built = build(spec, Setup(device=request["device"]))
-    # Starting the compiler costs both sides the same, so it is in neither's time.
-    torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device_of(request["device"])))
-    side = {"tuned": tuned, "every": every}[request["side"]]
-    progress = turns.progress({Doing.TIMING, Doing.PROFILING})
-    turns.finish(lambda: side(request, built, spec, turns, progress))
-
-
-def ratio(comparison: Data) -> str:
-    low, high = comparison["interval"]
-    return f"{comparison['speedup']:.2f}× ({low:.2f}–{high:.2f})"
-
-
-def speed_table(results: Data) -> str:
-    names = [name for name in next(iter(results.values()))["against"] if name != "winner"]
-    rows = [
-        [
-            model,
-            own["input"],
-            own["tuning"]["winner"] or "stay eager",
-            seconds(own["median_s"]["winner"]),
-            f"{own['reported_speedup']:.2f}×",
-            *(ratio(own["against"][name]) for name in names),
-        ]
-        for model, own in results.items()
-    ]
-    means = [
-        statistics.geometric_mean(own["against"][name]["speedup"] for own in results.values())
-        for name in names
-    ]
-    rows.append(["Geometric mean", "", "", "", "", *(f"{mean:.2f}×" for mean in means)])
-    columns = ["Model", "Input", "Winner", "Pasted", "Reported", *(f"Against {n}" for n in names)]
-    return markdown(columns, rows)
-
-
-def effort_table(results: Data, others: Data) -> str:
-    rows = []
-    for model in filter(others.__contains__, results):
-        own, other = results[model], others[model]
-        whole = len(other["speedups"]) == other["candidates"]
-        tried = sum(trial["outcome"] != "skipped" for trial in own["tuning"]["trials"])
-        best = max(filter(None, other["speedups"].values()), default=None)
-        rows.append(
-            [
-                model,
-                f"{tried} in {own['active_s']:.0f} s",
-                f"{len(other['speedups'])} of {other['candidates']} in {other['active_s']:.0f} s",
-                f"{'' if whole else 'under '}{own['active_s'] / other['active_s']:.2f}",
-                f"{best:.2f}×" if best else "",
-            ]
+    errors = []
+    for seed in range(1, UNSEEN_INPUTS + 1):
+        for side, scope in enumerate((typed, pasted)):
+            torch.manual_seed(seed)
+            exec(case.inputs, scope)
+            run(side)
+        want, got = typed["answer"].detach(), pasted["answer"].detach()
+        assert got.dtype == want.dtype
+        is_tokens = not want.is_floating_point()
+        errors.append(
+            (got != want).float().mean() if is_tokens else (got - want).norm() / want.norm()
         )
-    columns = ["Model", "Tuner", "Every candidate", "Ratio of times", "Its best against eager"]
-    return markdown(columns, rows)
+    calls = [max(1, round(0.1 / run(side))) for side in (0, 1)]
+    rounds = [[run(side, calls[side]) for side in (0, 1)] for _ in range(ROUNDS)]
+    return {
+        "typed_s": statistics.median(typed_s for typed_s, _ in rounds),
+        "speedup": statistics.median(typed_s / pasted_s for typed_s, pasted_s in rounds),
+        "error": float(max(errors)),
+    }
 
 
-def as_text(results: Data) -> str:
-    parts = list(results["errors"])
-    if results["tuned"]:
-        place = next(iter(results["tuned"].values()))["environment"]
-        parts += [
-            f"{place['device_name']}, {place['threads']} threads, torch {place['torch']}",
-            speed_table(results["tuned"]),
-            effort_table(results["tuned"], results["every"]),
-        ]
-    return "\n\n".join(parts)
+def row(name: str, device: str, folder: Path) -> list[str]:
+    case, script, saved = CASES[name], folder / f"{name}.py", folder / f"{name}.json"
+    script.write_text(f"{setup(case, device)}\n{case.step}\n", "utf-8")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+        env = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache}
+        command = [sys.executable, "-m", "compile_magic", "bench", str(script), "--tune", "-q"]
+        subprocess.run([*command, *case.flags.split(), "--save", str(saved)], env=env)
+        report = load(saved)
+        winner = report.variants[0] if report.tuning.winner else None
+        command = [sys.executable, __file__, name, "--device", device, "--paste"]
+        snippet = winner.snippet if winner else ""
+        said = subprocess.check_output([*command, snippet], env=env, text=True)
+    loop = json.loads(said.splitlines()[-1])
+    return [
+        f"{name} {case.flags}".strip(),
+        winner.label if winner else "stay eager",
+        seconds(loop["typed_s"]),
+        f"{winner.speedup:.2f}×" if winner else "",
+        f"{loop['speedup']:.2f}×",
+        percent(loop["error"]),
+        f"{report.tuning.spent_s:.0f} s",
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("--device")
-    parser.add_argument("--batch-size", default=1)
-    parser.add_argument("--image-size", default=64)
-    parser.add_argument("--seq-len", default=12)
-    parser.add_argument("--budget", type=float, default=180, help="seconds for the tuner")
-    parser.add_argument("--limit", type=float, default=1e6, help="seconds for every candidate")
-    parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--out", type=Path, help="a folder for tuner.md and tuner.json")
+    parser.add_argument("cases", nargs="*", default=["resnet50", "bert"], help=", ".join(CASES))
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--out", type=Path, help="a folder for each cell and its report")
+    parser.add_argument("--paste", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    sizes = {name: getattr(options, name) for name in ("batch_size", "image_size", "seq_len")}
-    common = {name: getattr(options, name) for name in ("device", "budget", "limit")}
-    results = {"tuned": {}, "every": {}, "errors": []}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        requests = [
-            common | {"side": side, "model": model, "sizes": sizes, "cache": f"{caches}/{side}{i}"}
-            for side in ("tuned", "every")
-            for i, model in enumerate(options.models)
-        ]
-        command = [sys.executable, __file__, "--worker"]
-        with contextlib.closing(run_jobs(command, requests, at_once=options.jobs)) as finished:
-            for done in finished:
-                side, model = done.request["side"], done.request["model"]
-                if done.error:
-                    results["errors"].append(f"{model}, {side}: {done.error}")
-                else:
-                    active_s = done.active_s(*done.result.pop("span_s"))
-                    results[side][model] = done.result | {"active_s": active_s}
-                print(f"{model}, {side}: {done.error or 'done'}", file=sys.stderr, flush=True)
-                if options.out:
-                    options.out.mkdir(parents=True, exist_ok=True)
-                    (options.out / "tuner.json").write_text(json.dumps(results, indent=1))
-                    (options.out / "tuner.md").write_text(as_text(results) + "\n", "utf-8")
-    print(as_text(results))
+    if options.paste is not None:
+        print(json.dumps(paste(CASES[options.cases[0]], options.device, options.paste)))
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := options.out or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        rows = [row(name, options.device, folder) for name in options.cases]
+    columns = ["Cell", "Winner", "As typed", "Reported", "Pasted", "Largest error", "Search"]
+    print(markdown(columns, rows))
 
 
 if __name__ == "__main__":
-    work() if sys.argv[1:] == ["--worker"] else main()
+    main()

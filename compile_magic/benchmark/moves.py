@@ -5,7 +5,7 @@ Gains and costs are rough guesses. They only order the search: every figure show
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from compile_magic.backends import layout
@@ -176,14 +176,3 @@ MOVES = (
     ),
     BLOCKS,
 )
-
-
-def every_candidate(start: Config, moves: Sequence[Move]) -> list[Config]:
-    """All that the moves can make of ``start``, those with the fewest changes first."""
-    found = [start]
-    for config in found:  # it grows as we go
-        for move in moves:
-            if (made := move.apply(config)) is not None and made not in found:
-                if not (made.freezes and made.channels_last):
-                    found.append(made)
-    return found

@@ -43,14 +43,15 @@ torch.compiler.load_cache_artifacts(pathlib.Path({path!r}).expanduser().read_byt
 def _loading_package(found: Exported, run: Measurements) -> str:
     variant, name = run.variants[0], next(iter(run.step.targets))
     path = repr(without_home(found.path))
-    lines = ["import os.path"] * path.startswith("'~") + ["import torch._inductor"]
+    lines = ["import os.path"] * path.startswith("'~") + ["import torch._inductor.config"]
     path = f"os.path.expanduser({path})" if path.startswith("'~") else path
     is_tf32 = variant.recipe.rewrites.precision is Precision.TF32
     lines += [TF32] * (is_tf32 or run.step.matmul_precision == "high")
     shapes = ", ".join(next(iter(variant.check.shapes), ())) if variant.check else ""
     like = "of any size" if variant.dynamic else f"of {shapes}"
     lines += [
-        f"exported = torch._inductor.aoti_load_package({path})",
+        'with torch._inductor.config.patch({"cpp.vec_isa_ok": True}):  # spares a slow test',
+        f"    exported = torch._inductor.aoti_load_package({path})",
         f"# Call it as you call {' '.join(name.split())}, with inputs {like}.",
     ]
     return "\n".join(lines + ["# It returns plain dicts and tuples of tensors."] * found.is_plainer)

@@ -50,7 +50,7 @@ def _blocks(body: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
 
 
 def _backward_in(statement: ast.stmt) -> ast.Call | None:
-    call = statement.value if isinstance(statement, ast.Expr) else None
+    call = statement.value if isinstance(statement, ast.Expr | ast.Return) else None
     is_it = isinstance(call, ast.Call) and getattr(call.func, "attr", None) == "backward"
     return call if is_it and isinstance(call, ast.Call) else None
 
@@ -58,12 +58,13 @@ def _backward_in(statement: ast.stmt) -> ast.Call | None:
 def _name_the_loss(block: list[ast.stmt], calls_model: Callable[[ast.AST], bool]) -> list[str]:
     """Turn ``f(model(x)).backward()`` into two statements. Gives the line that then follows."""
     for index, statement in enumerate(block):
-        holder: Any = getattr(_backward_in(statement), "func", None)
-        if holder is not None and any(map(calls_model, ast.walk(holder.value))):
+        call = _backward_in(statement)
+        holder: Any = call and call.func
+        if call is not None and any(map(calls_model, ast.walk(holder.value))):
             named = ast.Assign([ast.Name("loss", ast.Store())], holder.value)
             block.insert(index, ast.fix_missing_locations(ast.copy_location(named, statement)))
             holder.value = ast.copy_location(ast.Name("loss", ast.Load()), statement)
-            return [ast.unparse(statement)]
+            return [ast.unparse(call)]
     return []
 
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from compile_magic.compiler.inductor.export import load_package
+
 _TIMING_S = 1.0
 _LEAST_CALLS = 3
 
@@ -21,9 +23,7 @@ def main(folder: Path) -> None:
     torch.set_float32_matmul_precision(job["matmul_precision"] or "highest")
     wait: Any = torch.accelerator.synchronize if job["on_accelerator"] else lambda: None
     start = time.perf_counter()
-    from torch._inductor import aoti_load_package
-
-    package = aoti_load_package(job["path"])
+    package = load_package(job["path"])
     outputs = package(*args, **kwargs)
     wait()
     first_answer_s = time.perf_counter() - start

@@ -1,5 +1,7 @@
 """--export: a file that works in a fresh process, or the cause, and the older file as it was."""
 
+import copy
+
 import pytest
 import torch
 
@@ -48,9 +50,11 @@ def test_a_package_replaces_a_file_only_once_it_is_seen_to_work(shell, device, t
     assert file.read_text() == "older"
 
     shell.run("net.branches = False")
+    options = copy.deepcopy(torch._inductor.config.get_config_copy())
     export = shell.bench(CALL, f"--dynamic {FLAGS} $path").report.export
     assert (export.written, export.accuracy.passed) == (True, True), export.error
     assert export.first_answer_s > export.median_s > 0
+    assert torch._inductor.config.get_config_copy() == options
     assert export.size_bytes == file.stat().st_size
     assert list(tmp_path.iterdir()) == [file]
     shell.run(f"{export.snippet}\ngot, want = exported(x[:3], scale=2), net(x[:3], scale=2)")

@@ -11,7 +11,7 @@ import torch
 from torch._inductor import config as inductor_config
 
 from compile_magic.backends.config import Config
-from compile_magic.benchmark.moves import MOVES, every_candidate
+from compile_magic.benchmark.moves import MOVES
 from compile_magic.benchmark.shares import Shares
 from compile_magic.runtime import interrupts
 from compile_magic.runtime.deadline import OutOfTime, deadline
@@ -26,6 +26,14 @@ CALL = "with torch.no_grad():\n    model(x)"
 
 def trials(report):
     return {trial.label: trial for trial in report.tuning.trials}
+
+
+def every_candidate(start, moves):
+    found = [start]
+    for config in found:  # it grows as we go
+        made = filter(None, (move.apply(config) for move in moves))
+        found += [new for new in made if new not in found]
+    return found
 
 
 def test_every_candidate_is_distinct_and_torch_accepts_it():

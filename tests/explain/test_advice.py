@@ -123,11 +123,13 @@ def test_fused_is_advised_only_where_the_optimizer_has_it(shell, name, fuses):
 
 
 def test_a_gpu_is_advised_only_what_it_has():
-    old = FLOAT32 | {"abilities": Abilities(tf32=False, bfloat16=False, autotunes_products=False)}
+    old = FLOAT32 | {
+        "abilities": Abilities(tf32=False, bfloat16=False, float16=False, autotunes_products=False)
+    }
     for step, is_advised in ((FLOAT32, True), (old, False)):
         report = report_of(0.95, ops=[op("mm", 0.9)], step=step, **profiled(0.6, 0.3))
         advice = " ".join(finding.suggestion for finding in report.findings)
-        assert [w in advice for w in ("matmul_precision", "bf16", "max-autotune")] == [
+        assert [w in advice for w in ("matmul_precision", "--max-error", "max-autotune")] == [
             is_advised
         ] * 3
 

@@ -47,7 +47,17 @@ def write_package(
         _Holder(function, modules), *inputs, dynamic_shapes=shapes, strict=False
     )
     configs = {name: value for name, value in options.items() if name not in _NOT_IN_A_PACKAGE}
+    # Torch writes into this option's dict, which would change every later cache key.
+    configs.setdefault("aot_inductor.metadata", {})
     aoti_compile_and_package(program, package_path=path, inductor_configs=configs)
+
+
+def load_package(path: str) -> Callable[..., Any]:
+    """As the lines in the report do. Torch would first test the CPU with the C++ compiler."""
+    from torch._inductor import aoti_load_package, config
+
+    with config.patch({"cpp.vec_isa_ok": True}):
+        return aoti_load_package(path)
 
 
 @contextlib.contextmanager
