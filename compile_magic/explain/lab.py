@@ -226,6 +226,12 @@ def _findings(
 
 
 def _notes(subject: Subject, tried: Tried) -> Iterator[Note]:
+    if tried.earlier_run is not None:
+        yield warning(
+            f"Run {subject.run} has other code under this kernel's name than run "
+            f"{tried.earlier_run}, where the edit was last tried. For that one, add "
+            f"`--run {tried.earlier_run}`."
+        )
     if tried.printed.strip():
         yield warning(f"Its first launch printed: {tried.printed.strip()}")
     if not tried.rounds:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import torch
@@ -37,9 +37,15 @@ class Slab:
         guard = min(max(buffer.size_bytes, LEAST_GUARD), _MOST_GUARD)
         length = ((buffer.size_bytes + 2 * guard) // _ALIGNMENT + 2) * _ALIGNMENT
         self.bytes = torch.empty(length, dtype=torch.uint8, device=buffer.device)
+        self.before = torch.empty_like(self.bytes)
+        """As ``Arena.save`` found it."""
         self.start = guard + (buffer.misalignment - self.bytes.data_ptr() - guard) % _ALIGNMENT
         self.end = self.start + buffer.size_bytes
         self.inside = self.bytes[self.start : self.end]
+
+    @functools.cached_property
+    def given(self) -> torch.Tensor:
+        return torch.frombuffer(bytearray(self.buffer.data), dtype=torch.uint8)
 
     def values(self, copy: torch.Tensor | None = None) -> torch.Tensor:
         """The buffer's elements, in the slab itself or in a copy of it."""
@@ -50,8 +56,9 @@ class Slab:
         for zone in (self.bytes[: self.start], self.bytes[self.end :]):
             tile(zone, torch.empty(_NOISE_BYTES, dtype=torch.uint8).random_())
 
-    def overrun(self, before: torch.Tensor, after: torch.Tensor) -> int | None:
+    def overrun(self) -> int | None:
         """The farthest byte that changed in a guard: from the end, or below 0, from the start."""
+        before, after = self.before, self.bytes
         for zone, base, pick in (
             (slice(self.end, None), 1, -1),
             (slice(None, self.start), -self.start, 0),
@@ -75,9 +82,10 @@ class Arena:
             for value in call.arguments
         ]
 
-    def copies(self) -> list[torch.Tensor]:
-        return [slab.bytes.clone() for slab in self.slabs]
+    def save(self) -> None:
+        for slab in self.slabs:
+            slab.before.copy_(slab.bytes)
 
-    def restore(self, copies: Sequence[torch.Tensor]) -> None:
-        for slab, copy in zip(self.slabs, copies, strict=True):
-            slab.bytes.copy_(copy)
+    def restore(self) -> None:
+        for slab in self.slabs:
+            slab.bytes.copy_(slab.before)

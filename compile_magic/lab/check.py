@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -41,11 +41,11 @@ def blaming_the_edit(inputs: Inputs | None) -> Iterator[None]:
         raise Harmed(fault) from None
 
 
-def _threads() -> int:
+def _threads() -> set[str]:
     try:
-        return len(os.listdir("/proc/self/task"))
+        return set(os.listdir("/proc/self/task"))
     except OSError:
-        return 0
+        return set()
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,8 @@ class Check:
         self._synchronize, self._tolerance = synchronize, tolerance
         self.left_threads = False
 
-    def run_edit(self, inputs: Inputs, before: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """What it has written once its launch is over. Raises Harmed.
+    def run_edit(self, inputs: Inputs) -> dict[Slab, torch.Tensor]:
+        """Run it on a saved arena, and copy each slab that it may have changed. Raises Harmed.
 
         The first copies are queued straight behind it, as the model's next kernel would be.
         """
@@ -100,34 +100,34 @@ class Check:
             for glimpse, spread in zip(glimpses, spreads, strict=True):
                 glimpse.copy_(spread)
             # A GPU's driver starts threads of its own.
-            self.left_threads |= _threads() > threads and all(s.bytes.is_cpu for s in slabs)
-        after = self._arena.copies()
+            self.left_threads |= bool(_threads() - threads) and all(s.bytes.is_cpu for s in slabs)
+        after = {slab: slab.bytes.clone() for slab in written}
         with blaming_the_edit(inputs):
             self._synchronize()
         time.sleep(_LINGER_S)
         late = [s for s, a, b in zip(written, glimpses, spreads, strict=True) if not a.equal(b)]
-        late += [s for s, copy in zip(slabs, after, strict=True) if not same(copy, s.bytes)]
+        late += [slab for slab, copy in after.items() if not same(copy, slab.bytes)]
         if late:
             raise Harmed(Fault(harm=Harm.WRITES_LATE, buffer=late[0].buffer.name, inputs=inputs))
-        for slab, start, end in zip(slabs, before, after, strict=True):
-            if (offset := slab.overrun(start, end)) is not None:
-                name = slab.buffer.name
-                raise Harmed(
-                    Fault(harm=Harm.WRITES_OUTSIDE, buffer=name, inputs=inputs, offset_bytes=offset)
-                )
+        for slab in slabs:
+            if (offset := slab.overrun()) is not None:
+                fault = Fault(harm=Harm.WRITES_OUTSIDE, buffer=slab.buffer.name, inputs=inputs)
+                raise Harmed(replace(fault, offset_bytes=offset))
+            if slab not in after and not same(slab.before, slab.bytes):
+                after[slab] = slab.bytes.clone()
         return after
 
-    def compare(
-        self, inputs: Inputs, before: Sequence[torch.Tensor], after: Sequence[torch.Tensor]
-    ) -> list[Compared]:
-        """Run the original from ``before``, and judge what the edit left. Raises Harmed."""
-        self._arena.restore(before)
+    def compare(self, inputs: Inputs, after: Mapping[Slab, torch.Tensor]) -> list[Compared]:
+        """Run the original from the saved bytes, and judge what the edit left. Raises Harmed."""
+        for slab in after:
+            slab.bytes.copy_(slab.before)
         self._original()
         found: list[Compared] = []
         differing: dict[int, _Difference] = {}
-        for slab, start, end in zip(self._arena.slabs, before, after, strict=True):
+        for slab in self._arena.slabs:
+            start, end = slab.before, after.get(slab, slab.before)
             is_same = same(end, slab.bytes)
-            if slab.buffer.use is Use.SCRATCH or (is_same and same(start, end)):
+            if slab.buffer.use is Use.SCRATCH or (is_same and (end is start or same(start, end))):
                 continue
             was = bits(slab.values(start))
             by_original, by_edit = bits(slab.values()) != was, bits(slab.values(end)) != was
@@ -153,13 +153,10 @@ class Check:
                     extra=written - int(by_original.count_nonzero()),
                 )
             )
-        return self._allowing_for_rounding(found, differing, before) if differing else found
+        return self._allowing_for_rounding(found, differing) if differing else found
 
     def _allowing_for_rounding(
-        self,
-        found: list[Compared],
-        differing: dict[int, _Difference],
-        before: Sequence[torch.Tensor],
+        self, found: list[Compared], differing: dict[int, _Difference]
     ) -> list[Compared]:
         """The yardstick is how far the original moves when its inputs move by their last place."""
         yardsticks = {
@@ -167,7 +164,7 @@ class Check:
             for index, item in differing.items()
         }
         for _ in range(_NUDGES):
-            self._arena.restore(before)
+            self._arena.restore()
             filling.nudge(self._arena)
             with contextlib.suppress(RuntimeError):  # a float may be on its way to being an index
                 self._original()

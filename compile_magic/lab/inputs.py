@@ -28,7 +28,7 @@ def _normal(slab: Slab) -> torch.Tensor:
 def _given(slab: Slab) -> None:
     """Without the model's values, zero is the one safe index, and positive floats suit most ops."""
     if slab.buffer.data:
-        tile(slab.inside, torch.frombuffer(bytearray(slab.buffer.data), dtype=torch.uint8))
+        tile(slab.inside, slab.given)
     elif slab.dtype.is_floating_point:
         tile(slab.values(), _normal(slab).abs_().add_(0.1).to(slab.dtype))
     elif slab.dtype == torch.bool:
@@ -51,10 +51,14 @@ def _shuffle(slab: Slab, seed: int) -> None:
     head = values[:_PERIOD]
     head.copy_(head[torch.randperm(len(head), generator=generator).to(head.device)])
     if len(values) > _PERIOD:
-        values.copy_(values.roll(_PERIOD // 3 + seed))
+        if slab.dtype.is_floating_point:
+            tile(values[_PERIOD:], head)
+        else:  # indexes that were distinct must stay so
+            values.copy_(values.roll(_PERIOD // 3 + seed))
 
 
 def fill(arena: Arena, inputs: Inputs) -> None:
+    """And save it."""
     for number, slab in enumerate(arena.slabs):
         slab.renew_guards()
         is_float = slab.dtype.is_floating_point
@@ -64,7 +68,8 @@ def fill(arena: Arena, inputs: Inputs) -> None:
             # No one byte is wrong for every integer, so theirs differs from round to round.
             slab.inside.fill_(POISON - (0 if is_float else inputs.value))
             continue
-        _given(slab)
+        if not (is_float and inputs is Inputs.LARGE):
+            _given(slab)
         if inputs is Inputs.GIVEN or slab.buffer.use is Use.SCRATCH:
             continue
         if inputs is Inputs.SHUFFLED:
@@ -74,6 +79,7 @@ def fill(arena: Arena, inputs: Inputs) -> None:
             tile(slab.values(), noise.to(slab.dtype))
         elif slab.dtype == torch.bool:
             tile(slab.values(), _normal(slab) > 0)
+    arena.save()
 
 
 def nudge(arena: Arena) -> None:

@@ -179,7 +179,7 @@ class Lab:
         progress: Progress = silent,
     ) -> Attempt:
         """Build, check and time an edit, and keep it under its name for ``--use``."""
-        self._by_name.pop(name, None)
+        last = self._by_name.pop(name, None)
         try:
             tried = self._tried(subject, Try(text, settings), progress)
         except BaseException:
@@ -188,6 +188,9 @@ class Lab:
         if _spoils_the_worker(tried):
             self._stop()
         self.warm(subject)
+        if last and last.subject.kernel.name == subject.kernel.name and settings.run is None:
+            is_other = not last.edit.replaces(subject.original.definition)
+            tried = replace(tried, earlier_run=last.subject.run if is_other else None)
         edit = Edit(name=name, original=subject.original, text=text, folder=self.folder)
         self._by_name[name] = attempt = Attempt(subject, edit, tried)
         if not tried.may_do_harm:

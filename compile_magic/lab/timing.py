@@ -84,7 +84,7 @@ def _resets(arena: Arena, device: torch.device, written: Sequence[str]) -> list[
         if slab.buffer.use is Use.WRITES:
             resets.append(functools.partial(slab.inside.fill_, POISON))
         elif slab.buffer.use is Use.SCRATCH or slab.buffer.name in written:
-            resets.append(functools.partial(slab.inside.copy_, slab.inside.clone()))
+            resets.append(functools.partial(slab.inside.copy_, slab.before[slab.start : slab.end]))
     if device.type != "cpu":  # empty the L2 cache, as the rest of a model's step does
         properties = torch.get_device_module(device).get_device_properties(device)
         size = max(2 * getattr(properties, "L2_cache_size", 0), _LEAST_FLUSH_BYTES)
@@ -101,7 +101,7 @@ def interleaved(
     settings: TrySettings,
     on_sample: Callable[[], None],
 ) -> list[timing.Samples]:
-    """The arena must hold the inputs. ``written`` names the buffers that the kernels change."""
+    """The arena must be filled and saved. ``written`` names the buffers that the kernels change."""
     resets, synchronize = _resets(arena, device, written), devices.synchronizer([device])
 
     def reset() -> None:

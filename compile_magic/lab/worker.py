@@ -89,14 +89,13 @@ class Bench:
     def _rehearse(self, arena: Arena, inputs: Inputs) -> None:
         """Inputs that the original cannot take must not be held against an edit."""
         filling.fill(arena, inputs)
-        before = arena.copies()
         self._tell(Started(Task.REHEARSING, inputs=inputs))
         start = time.perf_counter()
         try:
             self._launch(self._original, arena)()
             self._synchronize()
-            for slab, copy in zip(arena.slabs, before, strict=True):
-                if slab.overrun(copy, slab.bytes) is not None:
+            for slab in arena.slabs:
+                if slab.overrun() is not None:
                     raise RuntimeError(f"it writes outside {slab.buffer.name}")
         except RuntimeError:
             if inputs is Inputs.GIVEN:
@@ -147,12 +146,11 @@ class Bench:
 
         def is_right_on(inputs: Inputs, *, after_timing: bool = False) -> bool:
             filling.fill(arena, inputs)
-            before = arena.copies()
             self._tell(Started(Task.LAUNCHING, limit_s, inputs))
             with contextlib.nullcontext() if printed else _printing_to(printed):
-                after = check.run_edit(inputs, before)
+                after = check.run_edit(inputs)
             self._tell(Started(Task.COMPARING, inputs=inputs))
-            found = check.compare(inputs, before, after)
+            found = check.compare(inputs, after)
             compared.extend(replace(item, after_timing=after_timing) for item in found)
             rounds.extend([] if after_timing else [inputs])
             return all(item.value.result.passed is not False for item in found)

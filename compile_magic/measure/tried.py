@@ -119,7 +119,9 @@ class Tried:
     printed: str = ""
     ceiling_bytes_per_s: float | None = None
     left_threads: bool = False
-    """Whether the process had more threads after the edit than before."""
+    """Whether a thread that the edit started was alive after its launch."""
+    earlier_run: int | None = None
+    """The run of its last try, if the kernel's name has since come to mean other code."""
 
     @property
     def passed(self) -> bool | None:

@@ -28,8 +28,7 @@ def passed(call, original, edit, tolerance=None, synchronize=lambda: None):
     check = Check(arena, *launches, synchronize, tolerance or Tolerance())
     for kind in Inputs:
         inputs.fill(arena, kind)
-        before = arena.copies()
-        compared = check.compare(kind, before, check.run_edit(kind, before))
+        compared = check.compare(kind, check.run_edit(kind))
         results[kind] = all(item.value.result.passed for item in compared)
     return results
 

@@ -49,7 +49,7 @@ def lab():
 
 
 def attempt(lab, body, above="", name="mine", flags="--repeat 12"):
-    return tried(lab, name, lab.kernel, kernel(body, above), flags)
+    return tried(lab, name, lab.kernel, kernel(body, above), f"--run small {flags}")
 
 
 def assert_is_caught(report, words):
@@ -109,6 +109,7 @@ def test_a_syntax_error_points_at_the_cells_line(lab):
     assert variant.error.startswith("Line 6 of the cell: ")
     assert variant.error.endswith("\nnonsense;")
     assert_is_refused(lab, "does not build")
+    assert "a brace is not closed" in attempt(lab, "{").variants[0].error
 
 
 def test_a_kernel_that_does_nothing(lab):
@@ -166,21 +167,27 @@ def test_an_edit_in_the_model_reaches_its_own_variant_alone(lab):
 
 def test_the_kept_function_has_the_edit_and_the_users_own_has_not(lab):
     attempt(lab, f"{LOOP} if (x[0] == 1234) out[0] = -1;")
-    lab.bench("f(x, bias)", f"{QUICK} --use mine --keep fast")
+    lab.bench("f(x, bias)", f"{QUICK} --use mine --keep fast --name kept")
     lab.run("x2 = x.clone(); x2[0] = 1234")
     assert lab.run("fast(x2, bias)[0].item()").value == -1
     assert lab.run("torch.compile(f)(x2, bias)[0].item()").value == 3085
-    assert "1234" in opened(lab, lab.kernel) + opened(lab, f"{lab.kernel}:2")
+    assert "1234" in opened(lab, f"{lab.kernel} kept") + opened(lab, f"{lab.kernel}:2 kept")
+
+    assert lab.run("with torch.no_grad():\n    y = fast(x2, bias)\ny[0].item()").value == -1
+    recompiled = lab.run("%show_kernels").report
+    assert "1234" in recompiled.sources[generated(recompiled)[0].source_id]
 
 
 def test_an_edit_that_no_longer_fits_fails_with_the_reason(lab):
-    attempt(lab, LOOP, flags="--run small --repeat 3")
+    attempt(lab, LOOP, flags=QUICK)
     lab.run("half, other = x[:4096].clone(), bias[:4096].clone()")
     plain, edited = lab.bench("f(half, other)", f"{QUICK} --use mine").report.variants
     assert (plain.status, edited.status, edited.speedup) == ("ok", "failed", None)
     assert "Its code has changed" in edited.error
     assert "4096" in edited.error
     assert opened(lab, f"{lab.kernel} small").partition("\n")[0].endswith("--run 1")
+    again = tried(lab, "mine", lab.kernel, kernel(LOOP.replace("65536", "4096")), QUICK)
+    assert "add `--run 1`" in again.variants[0].notes[0].text
 
 
 def test_a_kernel_that_crashes(lab):
@@ -218,6 +225,9 @@ def test_a_kernel_that_works_on_another_thread(lab):
 
 def test_a_kernel_of_the_users_own_compile_is_tried_on_random_inputs(lab):
     lab.run("torch.compile(lambda z: z.mul_(3).cos())(x[:100].clone());")
+    if lab.run("%show_kernels").variant.kernels[0].shapes is None:
+        assert "run it under %%compile_bench" in lab.attempt("%edit_kernel cos").usage_error
+        pytest.skip("this torch's wrappers do not give their shapes")
     variant = lab.run(opened(lab, "cos")).variant
     assert variant.accuracy.passed
     assert len(variant.accuracy.outputs) == 2

@@ -95,6 +95,16 @@ def test_a_kernel_is_the_same_under_another_number_but_not_with_other_sizes(norm
     assert same not in (changed("xnumel = 32", "xnumel = 16"), changed("*fp32", "*fp16"))
 
 
+def test_a_wrapper_that_shows_an_edit_reads_back_as_that_edit(norm):
+    text = editable.cell_text(norm) + "    # it's a \\n, and ''' too\n"
+    code = recordings.wrapper("training").code
+    for source in (editable.module_of(norm, t).source for t in (editable.cell_text(norm), text)):
+        setup = editable.redefined(norm.definition, source, norm.definition.name)
+        shown = parse(replacing(code, norm.definition.setup, setup))
+        assert shown.definitions[norm.definition.name].source == source
+        assert [x.name for x in shown.launches] == [x.name for x in parse(code).launches]
+
+
 @pytest.mark.slow
 def test_an_edit_compiles_for_the_recorded_gpu_and_an_error_has_its_line(norm, tmp_path):
     """All of a build but loading the binary, which needs the driver."""

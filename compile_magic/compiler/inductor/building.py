@@ -86,15 +86,17 @@ def build_edit(original: Original, text: str, folder: str) -> Any:
 
 
 def _cpp_error(error: Exception, text: str) -> BuildError:
-    output = getattr(error, "output", None)
-    if not isinstance(output, str) or (first := _CPP_ERROR.search(output)) is None:
-        return BuildError(first_line(error), None, str(output or error))
+    output = str(error).split("\nOutput:\n", 1)[-1]  # without the command, which comes first
+    if (first := _CPP_ERROR.search(output)) is None:
+        return BuildError(re.sub(r"\S+\.so: ", "", first_line(error)), None, output)
     # An error inside a template is in a header, under the line of the cell that led there.
     led = re.findall(rf"^{_CELL}:(\d+):\d+:\s+required from here", output[: first.start()], re.M)
     line = int(first[2]) if first[1] == _CELL else int(led[-1]) if led else None
+    if line is None and text.count("{") > text.count("}"):  # the bindings that follow then fail
+        return BuildError("a brace is not closed", text.rstrip().count("\n") + 1, output)
     if line is None and first[1] == "bindings":
-        advice = "It is in the code that follows the cell: look at the braces and the parameters."
-        return BuildError(f"{first[3]}. {advice}", text.rstrip().count("\n") + 1, output)
+        line = text.count("\n", 0, max(text.find('extern "C"'), 0)) + 1
+        return BuildError(f"{first[3]}. The parameters must keep their types.", line, output)
     return BuildError(first[3], line, output)
 
 

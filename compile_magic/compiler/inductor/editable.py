@@ -225,7 +225,7 @@ def _triton_module(original: Original, text: str) -> Module:
         raise BuildError(f"SyntaxError: {error.msg}", error.lineno) from None
     function = _function(tree, name)
     if function is None or not function.decorator_list:
-        raise BuildError(f"The cell must define {name}, under @triton.jit.")
+        raise BuildError(f"the cell must define {name}, under @triton.jit.")
     if _names(function) != names:
         raise BuildError(
             f"The model calls it with ({', '.join(names)}), so its parameters must stay those. "
@@ -244,7 +244,7 @@ def _check_cpp_signature(definition: Definition, text: str) -> None:
     """C++ would convert a size to another type, or fail in the bindings that the user never saw."""
     found = _SIGNATURE.search(text)
     if found is None:
-        raise BuildError('The cell must define the function extern "C" void kernel(...).')
+        raise BuildError('the cell must define the function extern "C" void kernel(...).')
     types = builder_argument(definition)
     declared = re.sub(r"//.*|/\*.*?\*/", "", found[1])
     if len([part for part in declared.split(",") if part.strip()]) != len(types):

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from compile_magic.compiler.captured import Capture, Wrapper
+from compile_magic.compiler.capture import present_or_new
+from compile_magic.compiler.captured import Capture, Graph, Wrapper
 from compile_magic.compiler.inductor import editable
 from compile_magic.compiler.inductor.editable import Original
 from compile_magic.compiler.inductor.first_launch import FirstLaunch
@@ -121,8 +122,13 @@ class Swap:
         )
 
         def inductor_with_edits(graph: Any, inputs: Any) -> Any:
-            with self._loading(only_backward=False):
-                return inductor(graph, inputs)
+            with present_or_new() as made, self._loading(only_backward=False):
+                compiled = inductor(graph, inputs)
+            # The kept module may compile again in any later cell, for %show_kernels to find. Under
+            # torch's key, that record would be taken for the user's own compile of the same code.
+            for wrapper in self._show_edits(made.graphs[-1:]):
+                wrapper.path = wrapper.path.removesuffix(".py") + "-edited.py"
+            return compiled
 
         inductor_with_edits.reset = inductor.reset  # type: ignore[attr-defined]
         return {**rest, "backend": inductor_with_edits}
@@ -162,19 +168,19 @@ class Swap:
                 yield
         finally:
             PyCodeCache.modules[:] = [m for m in PyCodeCache.modules if m not in self._modules]
-            self._show_edits()
+            self._show_edits(self._capture.graphs)
 
     def _note_launch(self, edit: Edit, arguments: object) -> None:
         self._launched.add(edit)
 
-    def _wrappers(self) -> list[Wrapper]:
-        return [wrapper for graph in self._capture.graphs for wrapper in graph.wrappers]
-
-    def _show_edits(self) -> None:
-        for wrapper in self._wrappers():
-            for definition, edit in self._places.get(wrapper.key, ()):
+    def _show_edits(self, graphs: Sequence[Graph]) -> list[Wrapper]:
+        """Returns the wrappers that have any."""
+        wrappers = [w for graph in graphs for w in graph.wrappers if w.key in self._places]
+        for wrapper in wrappers:
+            for definition, edit in self._places[wrapper.key]:
                 if definition.setup in wrapper.code:
                     _show_edit(wrapper, definition, edit)
+        return wrappers
 
     def confirm(self) -> None:
         """After the first steps have run: each edit must have been seen to launch."""
@@ -185,7 +191,7 @@ class Swap:
 
     def _why(self, edit: Edit) -> str:
         before = edit.original.definition
-        parsed = [parse(wrapper.code) for wrapper in self._wrappers()]
+        parsed = [parse(w.code) for graph in self._capture.graphs for w in graph.wrappers]
         definitions = [definition for each in parsed for definition in each.definitions.values()]
         again = "Open the kernel of this run with %edit_kernel, and make the edit again."
         if any(edit is placed for places in self._places.values() for _, placed in places):
