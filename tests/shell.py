@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 import textwrap
 from dataclasses import dataclass
 from unittest.mock import patch
@@ -91,8 +92,12 @@ class Shell:
         import torch
 
         from compile_magic.benchmark.history import HISTORY
+        from compile_magic.compiler.dynamo.isolation import drop_names
 
         HISTORY.__init__()
+        if "torch._dynamo" in sys.modules:  # torch 2.8 raises if a name of its own is gone later
+            names = {name for name in self.ipython.user_ns if re.match(r"__.*[^_]$", name)}
+            drop_names(self.ipython.user_ns, names, [])
         # IPython's collection takes longer than most tests, and only a GPU's memory needs it.
         with contextlib.nullcontext() if torch.cuda.is_initialized() else patch("gc.collect"):
             self.ipython.reset()

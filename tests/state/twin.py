@@ -47,7 +47,7 @@ def _parts(value):
     if isinstance(value, type):
         own = vars(value).items() if value.__module__ == "__main__" else ()
         return [(name, item) for name, item in own if isinstance(item, int | list)]
-    if type(value).__module__.startswith(_OPENED):
+    if str(type(value).__module__).startswith(_OPENED):
         return sorted(getattr(value, "__dict__", {}).items())
     return []
 

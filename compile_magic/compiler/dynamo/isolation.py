@@ -27,6 +27,8 @@ from compile_magic.compiler.features import Unavailable, optional
 _GENERATED = re.compile(
     r"__(compiled_fn|resume_at|builtins_dict|import_|gen_rand|comprehension)|___unnamed_scope"
 )
+# Before, a cache entry that outlives its backend crashes the process when it is next looked up.
+_ENTRIES_OWN_THEIR_BACKEND = torch.__version__ >= "2.10"
 
 
 def _seen_code() -> dict[int, types.CodeType]:
@@ -215,7 +217,7 @@ def leaving_no_trace(
     try:
         yield
     finally:
-        for key in set(backends) - known:
+        for key in set(backends) - known if _ENTRIES_OWN_THEIR_BACKEND else ():
             del backends[key]
         for scope, names in before:
             drop_names(scope, {n for n in scope.keys() - names if _GENERATED.match(n)}, unavailable)
@@ -225,7 +227,9 @@ def drop_graphs(capture: Capture) -> None:
     """Remove the globals under which Dynamo installed a capture's graphs."""
     while capture.scopes:
         name, scope = capture.scopes.popitem()
-        drop_names(scope, {name}, capture.unavailable)
+        # Torch 2.8 keeps what eager torch.cond compiles, for every later call of it.
+        if not scope.get("__name__", "").startswith("torch._higher_order_ops"):
+            drop_names(scope, {name}, capture.unavailable)
 
 
 def drop_names(scope: dict[str, Any], names: set[str], unavailable: list[Unavailable]) -> None:
