@@ -131,7 +131,7 @@ class Check:
                 continue
             was = bits(slab.values(start))
             by_original, by_edit = bits(slab.values()) != was, bits(slab.values(end)) != was
-            if slab.buffer.use is Use.READS and not by_original.any():
+            if slab.buffer.use in (Use.READS, Use.UNKNOWN) and not by_original.any():
                 raise Harmed(Fault(harm=Harm.CHANGES_INPUT, buffer=slab.buffer.name, inputs=inputs))
             either = by_original | by_edit
             written = int(either.count_nonzero())

@@ -113,7 +113,7 @@ def call_of(subject: Subject) -> Call:
             devices[variable], shared = value.device, members.setdefault(variable, [])
             number = list(members).index(variable)
             values[index] = View(number, 0, value.shape, value.strides, value.dtype)
-            unnamed = Parameter(f"argument {index + 1}", Use.MAY_DO_BOTH)
+            unnamed = Parameter(f"argument {index + 1}", Use.UNKNOWN)
             shared.append(
                 (parameters[index] if index < len(parameters) else unnamed, values[index])
             )

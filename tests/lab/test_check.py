@@ -111,6 +111,13 @@ def test_one_element_left_out_is_caught(dtype):
     assert not any(results.values())
 
 
+def test_a_templates_operand_is_an_input_although_its_name_does_not_say_so():
+    call = recorded("float* arg_A, float* out_ptr0", torch.ones(8), torch.empty(8))
+    with pytest.raises(Harmed) as caught:
+        passed(call, lambda a, out: out.copy_(a * 2), lambda a, out: out.copy_(a.mul_(2)))
+    assert (caught.value.fault.harm, caught.value.fault.buffer) == (Harm.CHANGES_INPUT, "arg_A")
+
+
 def test_a_write_before_the_start():
     def early(x, out):
         out.as_strided((10,), (1,), out.storage_offset() - 2).fill_(1.1)

@@ -40,6 +40,8 @@ class Use(Enum):
     WRITES = auto()
     """And never reads, so that what the buffer held before does not matter."""
     MAY_DO_BOTH = auto()
+    UNKNOWN = auto()
+    """A template's or a user's own. It is an input if the original leaves it unchanged."""
     SCRATCH = auto()
     """Locks and partial results, which must start as they were given, and end as they may."""
 
@@ -128,6 +130,8 @@ def _use(name: str, body: str) -> Use:
         return Use.SCRATCH
     if name.startswith("in_ptr"):
         return Use.READS
+    if "out_ptr" not in name:
+        return Use.UNKNOWN
     stores = re.findall(rf"\bstore\({name}\b|^\s*{name}\[.*?\] = ", body, re.M)
     only_stored = name.startswith("out_ptr") and len(stores) == len(
         re.findall(rf"\b{name}\b", body)
