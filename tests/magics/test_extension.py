@@ -153,11 +153,9 @@ def test_bench_works_without_ipython_and_names_things_as_the_caller_does():
         compile_magic.bench("resnet18")
 
 
-@pytest.mark.slow
-def test_a_terminal_gets_the_short_text_unless_it_asks_for_all():
-    magic = f"%compile_bench {QUICK} {{}} torch.ones(3).sin()\n"
-    code = f"%load_ext compile_magic\nimport torch\n{magic.format('')}{magic.format('--full')}"
-    command = [sys.executable, "-m", "IPython", "--HistoryManager.enabled=False", "-c", code]
-    done = subprocess.run(command, capture_output=True, text=True)
-    short, _, whole = done.stdout.partition("`--full` adds")
-    assert ("Accuracy:" in short, "Accuracy:" in whole) == (False, True), done.stdout + done.stderr
+@pytest.mark.parametrize(("flag", "is_whole"), [("", False), ("--full", True)])
+def test_a_terminal_gets_the_short_text_unless_it_asks_for_all(shell, monkeypatch, flag, is_whole):
+    terminal = "IPython.terminal.interactiveshell.TerminalInteractiveShell"
+    monkeypatch.setattr(terminal, type(shell.ipython))
+    text = shell.bench("torch.ones(3).sin()", f"{QUICK} {flag}").bundles[0]["text/plain"]
+    assert ("Accuracy:" in text, "`--full` adds" in text) == (is_whole, not is_whole)

@@ -60,16 +60,19 @@ def test_a_backend_without_kernels_says_so_and_shows_its_graph(shell):
 @pytest.mark.slow
 def test_of_several_configurations_one_with_kernels_is_shown_or_the_one_asked_for(shell):
     shell.run("""
-        def quick(graph, inputs): return lambda x: (x,)
-        x = torch.zeros(1_000_000)
+        import time
+        def slow(graph, inputs):
+            compiled = torch._inductor.compile(graph, inputs)
+            return lambda *args: time.sleep(0.05) or compiled(*args)
+        x = torch.zeros(100)
     """)
-    report = shell.bench("x.sin().tanh()", "--backend quick,inductor --repeat 3").report
-    assert [variant.label for variant in report.variants] == ["quick", "inductor"]
+    report = shell.bench("x.sin()", "--backend slow,eager --repeat 3 --no-profile").report
+    assert [variant.label for variant in report.variants] == ["eager", "slow"]
     ran = shell.run("%show_kernels --stage asm")
-    assert (ran.variant.label, ran.report.findings) == ("inductor", [])
+    assert (ran.variant.label, ran.report.findings) == ("slow", [])
     assert [stage.name for stage in ran.variant.kernels[0].stages] == ["asm"]
-    assert "`--variant LABEL` shows another configuration of this run: `quick`" in ran.notes
-    assert shell.run("%show_kernels --variant qui").variant.kernels == []
+    assert "`--variant LABEL` shows another configuration of this run: `eager`" in ran.notes
+    assert shell.run("%show_kernels --variant eag").variant.kernels == []
 
 
 def test_a_configuration_is_chosen_by_its_label(shell):
