@@ -110,10 +110,8 @@ def export(experiment: Experiment, variant: LiveVariant, path: str) -> Exported:
         ):
             folder = Path(name)
             with deadline(experiment.settings.compile_timeout, CompileTooLong):
-                if result.is_package:
-                    result = package(experiment, variant.runner.config, folder, result)
-                else:
-                    result = _caches(experiment, variant, folder, result)
+                write = package if result.is_package else _caches
+                result = write(experiment, variant, folder, result)
             if result.check is not None and result.check.passed is False:
                 return replace(result, hitch=Hitch.WRONG_AFRESH)
             if result.hitch in (None, Hitch.CANNOT_BE_SENT):

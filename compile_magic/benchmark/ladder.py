@@ -10,7 +10,7 @@ from typing import Any
 from compile_magic.measure.measurements import VariantMeasurements
 from compile_magic.report.model import Trial
 
-_LEVEL = "It is level with the winner, to within the noise."
+_LEVEL = "It is level with the best, to within the noise."
 
 
 class Ladder:

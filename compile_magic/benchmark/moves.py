@@ -81,6 +81,13 @@ def needs_inference(prepared: PreparedStep, settings: Settings) -> str | None:
     return _needs_fixed_weights(prepared)
 
 
+def _freezing_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
+    """An index into a frozen cache goes out of range, which on a GPU ends the CUDA context."""
+    if any(target.eager_prefill for target in prepared.targets):
+        return "It would freeze the static cache too."
+    return needs_inference(prepared, settings)
+
+
 def _layout_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
     if not layout.convertible(prepared):
         return "The model has no convolution weights to convert."
@@ -135,8 +142,8 @@ MOVES = (
     CUDA_GRAPHS,
     Move(
         name="freezing",
-        apply=lambda config: _with_option(config, "freezing"),
-        obstacle=needs_inference,
+        apply=lambda c: None if c.rewrites.static_cache else _with_option(c, "freezing"),
+        obstacle=_freezing_obstacle,
         gain=lambda shares: 0.3 * shares.products + 0.15 * (shares.products > 0),
         evidence=products_text,
     ),

@@ -19,7 +19,7 @@ from compile_magic.accuracy.values import Tolerance
 from compile_magic.backends.config import Config
 from compile_magic.backends.protocol import Runner
 from compile_magic.backends.uncompiled import Uncompiled
-from compile_magic.benchmark.experiment import Experiment
+from compile_magic.benchmark.experiment import Experiment, LiveVariant
 from compile_magic.compiler import capture
 from compile_magic.compiler.captured import Capture
 from compile_magic.compiler.inductor.export import write_package
@@ -76,7 +76,7 @@ def plain(value: Any) -> Any:
     return value if is_plain else None
 
 
-def _build(experiment: Experiment, config: Config, folder: Path) -> bool:
+def _build(experiment: Experiment, config: Config, folder: Path, *, dynamic: bool) -> bool:
     """Says whether the package returns a plainer container than the target."""
     prepared, kinds = experiment.prepared, list[bool]()
 
@@ -95,7 +95,7 @@ def _build(experiment: Experiment, config: Config, folder: Path) -> bool:
                 (args, kwargs),
                 path,
                 config.all_options,
-                dynamic=bool(config.dynamic),
+                dynamic=dynamic,
             )
         job = {name: modes[name] for name in ("threads", "matmul_precision")}
         job |= {
@@ -136,14 +136,19 @@ def _checked(experiment: Experiment, config: Config, outputs: Any) -> Check:
     return _at_first_call(experiment.eager.runner, check)
 
 
-def package(experiment: Experiment, config: Config, folder: Path, so_far: Exported) -> Exported:
+def package(
+    experiment: Experiment, variant: LiveVariant, folder: Path, so_far: Exported
+) -> Exported:
     """Leaves the file in ``folder``, as ``export``."""
     prepared = experiment.prepared
     if prepared.kind != "inference" or len(prepared.targets) > 1 or prepared.sharded:
         return replace(so_far, hitch=Hitch.NOT_ONE_CALL)
     if any(map(prepared.guard.changes, prepared.guard.tensors)):
         return replace(so_far, hitch=Hitch.CHANGES_STATE)
-    is_plainer = _build(experiment, config, folder)
+    config, check = variant.runner.config, variant.measured.check
+    varies = check is not None and len(check.shapes) > 1
+    dynamic = varies if config.dynamic is None else config.dynamic
+    is_plainer = _build(experiment, config, folder, dynamic=dynamic)
     experiment.progress(Update(Doing.LOADING_EXPORT, so_far.path))
     run_afresh("compile_magic.workers.try_package", folder)
     outputs, first_answer_s, median_s = torch.load(folder / "result.pt", weights_only=False)
@@ -151,6 +156,7 @@ def package(experiment: Experiment, config: Config, folder: Path, so_far: Export
     return replace(
         so_far,
         is_plainer=is_plainer,
+        is_dynamic=dynamic,
         first_answer_s=first_answer_s,
         median_s=median_s,
         check=_checked(experiment, config, outputs),

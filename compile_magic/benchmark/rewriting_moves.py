@@ -186,7 +186,7 @@ def _memory_budget(share: float) -> Move:
 
 STATIC_CACHE = Move(
     name="static cache",
-    apply=_setting("static_cache", True),
+    apply=lambda c: None if c.freezes else _setting("static_cache", True)(c),
     is_listed=lambda prepared, settings: prepared.kind == "generation",
     obstacle=_any_of(_unless_kept, _cache_obstacle),
     gain=lambda shares: 0.9,
@@ -199,8 +199,8 @@ REWRITING_MOVES = (
         apply=lambda c: None if c.blocks else _setting("loss", True)(c),
         is_listed=_trains,
         obstacle=_any_of(_unless_kept, _needs_own_loop, _loss_obstacle),
-        gain=lambda shares: max(0.6 * shares.outside, _ALWAYS),
-        evidence=lambda shares: f"Ops outside the model take {shares.outside:.0%} of the step.",
+        gain=lambda shares: max(0.6 * shares.loss, _ALWAYS),
+        evidence=lambda shares: f"The loss takes {shares.loss:.0%} of the step.",
         saves_memory=True,
     ),
     *map(_optimizer, Optimizer),

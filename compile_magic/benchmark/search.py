@@ -21,15 +21,17 @@ from compile_magic.explain.tuning import rejection
 from compile_magic.explain.variant import described
 from compile_magic.measure import profiles
 from compile_magic.measure.compiles import same_code
-from compile_magic.measure.measurements import Stop
+from compile_magic.measure.measurements import Stop, VariantMeasurements
 from compile_magic.measure.statistics import Comparison
+from compile_magic.measure.step_facts import abilities_of
 from compile_magic.runtime.deadline import OutOfTime, deadline
 from compile_magic.runtime.progress import Doing, Update
 
 _COMPILE_S_PER_OP = 0.08
 _FINAL_ROUNDS = 20
 _FINAL_S = 3.0
-_MUCH_SLOWER = 1.5
+_LEAST_EMULATED_GAIN = 1.1
+"""What eager must gain from a dtype, on a CPU that has no instructions for it."""
 _SAME_MEMORY = 0.02
 
 
@@ -170,23 +172,23 @@ class Search:
         experiment, label = self._experiment, config.label
         experiment.progress(Update(Doing.TRYING_EAGERLY, label))
         found = self.bounds.uncompiled(config)
-        alone = experiment.variant(config.uncompiled())
-        self.ladder.note_costs(replace(alone.measured, label=label, deviation=found))
+        self.ladder.note_costs(VariantMeasurements(label=label, deviation=found))
         if reason := self.bounds.beyond_max_error(found, share=1.0):
             self.ladder.note(label, outcome="rejected", reason=reason)
             return False
         rewrites = config.rewrites
-        if self._prepared.accelerators or rewrites.quantization or not rewrites.dtype:
+        is_native = self._prepared.accelerators or abilities_of(self._prepared.device).bfloat16
+        if is_native or rewrites.quantization or not rewrites.dtype:
             return True
-        try:
-            alone.runner.build()
-            ratio = experiment.warm_up(alone.runner).steady_s / experiment.eager.measured.guess_s
-        finally:
-            experiment.drop(alone)
-        if ratio > _MUCH_SLOWER:
-            reason = f"On this CPU, eager takes {ratio:.1f} times as long in {rewrites.dtype}."
+        alone = experiment.compile(config.uncompiled(), Update(Doing.TRYING_EAGERLY, label))
+        speedup = duel(experiment, None, alone).speedup
+        experiment.drop(alone)
+        if speedup < _LEAST_EMULATED_GAIN:
+            reason = (
+                f"This CPU emulates {rewrites.dtype}: eager has {speedup:.2f}× its speed in it."
+            )
             self.ladder.note(label, outcome="slower", reason=reason)
-        return ratio <= _MUCH_SLOWER
+        return speedup >= _LEAST_EMULATED_GAIN
 
     def _reject(self, variant: LiveVariant, beyond_bound: str | None = None) -> None:
         reason = beyond_bound or rejection(frozen(variant))

@@ -22,8 +22,8 @@ class Shares:
     """Pointwise ops and reductions, for which Inductor writes its own kernels."""
     attention: float = 0.0
     optimizer: float = 0.0
-    outside: float = 0.0
-    """Eager ops outside the targets and the optimizer, such as the loss."""
+    loss: float = 0.0
+    """Eager ops between the targets and the optimizer, forward and backward."""
     product_shapes: int = 0
     """The distinct matrix products and convolutions, each of which autotuning would time."""
     input_shapes: int = 1
@@ -52,9 +52,18 @@ def _shares(times_s: Iterable[tuple[str, float]], step_s: float) -> Shares:
     )
 
 
+def _loss_s(ops: Sequence[TracedOp]) -> float:
+    total_s, follows_target = 0.0, False
+    for op in ops:
+        if op.in_target or op.is_backward:
+            follows_target = not op.is_backward
+        total_s += op.span.time_s * (not op.in_target and (follows_target or op.is_backward))
+    return total_s
+
+
 def of_eager(ops: Sequence[TracedOp], step_s: float) -> Shares:
     shares = _shares(((category_of(op.name), op.span.time_s) for op in ops), step_s)
-    return replace(shares, outside=sum(op.span.time_s for op in ops if not op.in_target) / step_s)
+    return replace(shares, loss=min(_loss_s(ops) / step_s, 1.0))
 
 
 def of_variant(variant: Variant, before: Shares, before_s: float) -> Shares:
@@ -67,11 +76,10 @@ def of_variant(variant: Variant, before: Shares, before_s: float) -> Shares:
     optimizer = 0.0
     if (parts := variant.training) and parts.optimizer_s:
         optimizer = parts.optimizer_s / (parts.forward_s + parts.backward_s + parts.optimizer_s)
-    outside = (before.outside + before.optimizer) * before_s / variant.median_s
     return replace(
         _shares([*times_s, ("other", left_eager_s)], variant.median_s),
         optimizer=optimizer,
-        outside=min(max(outside - optimizer, 0.0), 1 - optimizer),
+        loss=min(before.loss * before_s / variant.median_s, 1 - optimizer),
         product_shapes=sum(k.category in ("matmul", "convolution") for k in variant.kernels),
         input_shapes=before.input_shapes,
     )

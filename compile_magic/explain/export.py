@@ -48,7 +48,7 @@ def _loading_package(found: Exported, run: Measurements) -> str:
     is_tf32 = variant.recipe.rewrites.precision is Precision.TF32
     lines += [TF32] * (is_tf32 or run.step.matmul_precision == "high")
     shapes = ", ".join(next(iter(variant.check.shapes), ())) if variant.check else ""
-    like = "of any size" if variant.dynamic else f"of {shapes}"
+    like = f"of {shapes}" + ", or other sizes but for those of 1" * found.is_dynamic
     lines += [
         'with torch._inductor.config.patch({"cpp.vec_isa_ok": True}):  # spares a slow test',
         f"    exported = torch._inductor.aoti_load_package({path})",

@@ -300,6 +300,8 @@ def _gain(facts: Facts) -> Finding | None:
     kernels_s = (before.kernel_s or 0) - (after.kernel_s or 0)
     suggestion = facts.unless_tuned("`--tune` searches for more.")
     if kernels_s < (facts.eager_s - facts.compiled_s) / 2:
+        if (before.other_s or 0) <= (after.other_s or 0):  # the profile does not show the gain
+            return None
         left = seconds(after.other_s) if after.other_s else "next to nothing"
         return Finding(
             text="Most of the gain is time outside kernels, in Python and launches: "

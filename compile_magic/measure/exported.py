@@ -40,6 +40,7 @@ class Exported:
     median_s: float | None = None
     speedup: float | None = None
     check: Check | None = None
+    is_dynamic: bool = False
     is_plainer: bool = False
     """Whether a package returns a dict or tuple, where the target returns an object."""
 

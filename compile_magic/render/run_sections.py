@@ -184,6 +184,8 @@ def by_module(variant: Variant, budget: Budget) -> list[Block]:
 
 def compiling(variant: Variant, budget: Budget) -> list[Block]:
     """What was asked of the compiler, what it cost, and whether CUDA graphs ran."""
+    if variant.backend == labels.NO_BACKEND:
+        return []
     options = [f"{key}={value!r}" for key, value in variant.options.items()]
     settings = [f"backend={variant.backend!r}", variant.mode and f"mode={variant.mode!r}", *options]
     blocks: list[Block] = [Paragraph(f"`{listed(*settings, separator=', ')}`", label="Settings:")]

@@ -29,4 +29,4 @@ def test_a_trial_that_was_not_shown_to_be_faster_has_no_higher_figure():
     ladder = climbed(("a", None, 2.0, None), ("b", "a", 2.2, 1.01))
     _, b = ladder.trials({"a": 1.9}, "a", won=True)
     assert (b.speedup, b.outcome) == (None, "slower")
-    assert "level with the winner" in b.reason
+    assert "level with the best" in b.reason

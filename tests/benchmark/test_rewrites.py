@@ -1,7 +1,6 @@
 """The rungs beyond the compiler's switches: their bounds, and that their code does the same."""
 
 import copy
-import math
 import time
 from dataclasses import replace
 
@@ -37,7 +36,7 @@ def search(shell, monkeypatch):
 
     def run(cell, flags="", *, only=(), more=(), start=QUICK):
         moves = [m for m in candidates.REWRITING_MOVES if m.name.startswith(tuple(only))]
-        monkeypatch.setattr("compile_magic.benchmark.search._MUCH_SLOWER", math.inf)
+        monkeypatch.setattr("compile_magic.benchmark.search._LEAST_EMULATED_GAIN", 0)
         monkeypatch.setattr(candidates, "MOVES", tuple(more))
         monkeypatch.setattr(candidates, "REWRITING_MOVES", moves)
         monkeypatch.setattr("compile_magic.benchmark.cell.configs_of", lambda *_: [start])
@@ -62,7 +61,8 @@ def error(got, want):
     ids=["bf16", "int8"],
 )
 def test_a_lossy_rung_gives_its_error_and_its_code_keeps_to_it(shell, device, search, rewrites):
-    pytest.importorskip("torchao")
+    if "quantization" in rewrites:
+        pytest.importorskip("torchao")
     shell.run(CLASSIFIER)
     weight = shell["model"][0].weight
     report, _ = search(CALL, "--max-error 5%", start=with_rewrites(**rewrites))

@@ -12,7 +12,9 @@ from torch._inductor import config as inductor_config
 
 from compile_magic.backends.config import Config
 from compile_magic.benchmark.moves import MOVES
-from compile_magic.benchmark.shares import Shares
+from compile_magic.benchmark.rewriting_moves import STATIC_CACHE
+from compile_magic.benchmark.shares import Shares, of_eager
+from compile_magic.compiler.observed import Span, TracedOp
 from compile_magic.runtime import interrupts
 from compile_magic.runtime.deadline import OutOfTime, deadline
 
@@ -174,3 +176,22 @@ def test_an_interrupt_reports_what_the_search_has(shell):
     assert report.variants[0].accuracy.passed
     assert any("interrupted as it compiled" in t.reason for t in report.tuning.trials)
     assert shell.bench(CALL).variant.status == "ok"
+
+
+def test_a_static_cache_is_never_frozen():
+    freezing = next(move for move in MOVES if move.name == "freezing")
+    assert freezing.apply(STATIC_CACHE.apply(Config())) is None
+    assert STATIC_CACHE.apply(freezing.apply(Config())) is None
+
+
+def test_the_loss_is_what_lies_between_the_model_and_the_optimizer():
+    places = [
+        (False, False),
+        (True, False),
+        (False, False),
+        (False, True),
+        (True, True),
+        (False, False),
+    ]
+    ops = [TracedOp("add", None, None, *place, Span(1.0)) for place in places]
+    assert of_eager(ops, 10.0).loss == pytest.approx(0.2)
