@@ -54,12 +54,13 @@ export function Headline({ report, variant, onVariant, children }: Props) {
 
 /** What was measured, and where: a page has no cell above it to say so. */
 export function PageTitle({ report }: { report: Report }) {
+  const [subject, compiled] = [subjectOf(report), report.step?.compiled.join(', ')];
   return (
     <div class="page-title">
-      <h1>{subjectOf(report) || 'compile-magic report'}</h1>
+      <h1>{subject || 'compile-magic report'}</h1>
       <p class="muted">
         {dotted(
-          report.name !== null && report.step?.compiled.join(', '),
+          compiled !== subject && compiled,
           report.step?.kind,
           report.environment.device_name,
           madeAt(report, { dateStyle: 'medium', timeStyle: 'short' }),
