@@ -114,7 +114,7 @@ def export(experiment: Experiment, variant: LiveVariant, path: str) -> Exported:
                 result = write(experiment, variant, folder, result)
             if result.check is not None and result.check.passed is False:
                 return replace(result, hitch=Hitch.WRONG_AFRESH)
-            if result.hitch in (None, Hitch.CANNOT_BE_SENT):
+            if result.hitch in (None, Hitch.CANNOT_BE_SENT, Hitch.CACHES_MISSED):
                 write_whole(writable(path), content := (folder / "export").read_bytes())
                 return replace(result, size_bytes=len(content))
             return result

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="timm:resnet50, torchvision:resnet18, hf:google-bert/bert-base-uncased or script.py",
     )
     flags.add_model_flags(parser)
-    flags.add_settings(parser, without=("keep", "output"))
+    flags.add_settings(parser, without=("keep", "output", "use"))
     parser.epilog = "The exit status is 1 if nothing compiled and gave eager's answer."
 
 
@@ -37,8 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
         result = bench_script(target, settings)
     else:
         spec = ModelSpec.parse(target).sized(**flags.sizes_of(arguments))
-        if settings.module or settings.inputs:
-            raise SettingsError("--module and --inputs are for a script. Leave them out.")
+        if settings.module or settings.inputs or settings.vs:
+            raise SettingsError("--module, --inputs and --vs are for a script. Leave them out.")
         from compile_magic.cli.named import bench_named
 
         result = bench_named(spec, flags.setup_of(arguments), settings)

@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--list", action="store_true", help="Print the models, and run nothing.")
     flags.add_model_flags(parser)
     one_run = [name for name, flag in flags_of(Settings).items() if flag.one_run]
-    flags.add_settings(parser, without=(*one_run, "budget", "profile", "stage", "timeout"))
+    flags.add_settings(parser, without=(*one_run, "budget", "full", "profile", "stage", "timeout"))
     parser.epilog = "Run it again to resume. The exit status is 1 if any model does not pass."
 
 

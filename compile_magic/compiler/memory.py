@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from compile_magic.compiler.profiler import _native_stderr_dropped
+from compile_magic.compiler.profiler import native_stderr_dropped
 
 
 def most_allocated(work: Callable[[], object]) -> int:
@@ -16,7 +16,7 @@ def most_allocated(work: Callable[[], object]) -> int:
     if torch._C._autograd._profiler_enabled():
         raise RuntimeError("another profiler is running")
     profiler: Any = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
-    with _native_stderr_dropped(), profiler:
+    with native_stderr_dropped(), profiler:
         work()
     events = (event for event in profiler.kineto_results.events() if event.name() == "[memory]")
     in_order = sorted(events, key=lambda event: event.start_ns())

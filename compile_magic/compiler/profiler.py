@@ -63,7 +63,7 @@ class Marks:
 
 
 @contextlib.contextmanager
-def _native_stderr_dropped() -> Iterator[None]:
+def native_stderr_dropped() -> Iterator[None]:
     """The profiler's C++ library logs each start and stop, and a notebook would show that."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # a process may have no standard error
@@ -102,7 +102,7 @@ def traced(work: Callable[[], object], device: torch.device) -> Trace:
     activities = [torch.profiler.ProfilerActivity.CPU]
     if device.type != "cpu":
         activities.append(getattr(torch.profiler.ProfilerActivity, device.type.upper()))
-    with _native_stderr_dropped(), torch.profiler.profile(activities=activities) as profile:
+    with native_stderr_dropped(), torch.profiler.profile(activities=activities) as profile:
         work()
     return read_events(profile.profiler.kineto_results.events(), on_cpu=device.type == "cpu")
 

@@ -8,6 +8,7 @@ from compile_magic.explain.export import export_of
 from compile_magic.explain.failures import can_be_located
 from compile_magic.explain.findings import Facts, findings
 from compile_magic.explain.kernels import category_of
+from compile_magic.explain.lab import gains_of_edits
 from compile_magic.explain.places import Places, without_home
 from compile_magic.explain.run import Run
 from compile_magic.explain.state import notes_on
@@ -119,7 +120,10 @@ def explain(run: Measurements) -> Run:
         name=run.name,
         environment=run.environment,
         summary=_headline(run, first),
-        findings=findings(_facts(run, eager, first, variants[1:], texts.places)),
+        findings=[
+            *gains_of_edits(run),
+            *findings(_facts(run, eager, first, variants[1:], texts.places)),
+        ],
         notes=[
             *notes.of_as_typed(run),
             *notes_on(run.differences),

@@ -79,11 +79,12 @@ _IN_ANY_LIBRARY = (
     "without it, with --module."
 )
 
+_SIZES = r"size mismatch|\.size\(\)|stride mismatch"
+_DYNAMIC_ALREADY = (
+    "Even dynamic shapes fix a size that is 1, or that equals another. Pad the inputs to one shape."
+)
 _GUARDS = (
-    (
-        r"size mismatch|\.size\(\)|stride mismatch",
-        "Pass --dynamic, or pad the inputs to one shape.",
-    ),
+    (_SIZES, "Pass --dynamic, or pad the inputs to one shape."),
     (r"len\(|LENGTH", "A list or cache grows. Keep it out of the model, or give it a fixed size."),
     (
         r"requires_grad|grad_mode|GLOBAL_STATE",
@@ -156,13 +157,14 @@ def _read_break(event: Break) -> Explained:
     )
 
 
-def explain_guard(text: str) -> Explained:
+def explain_guard(text: str, *, dynamic: bool = False) -> Explained:
     """Read the guards that failed. The first is that of the latest compile."""
     found = re.search(r"^[\s\"\[-]*\d+/\d+: (.+)", text, re.M)
     guard = found[1] if found else text.strip().partition("\n")[0]
     guard, _, comment = guard.partition("  # ")
     where = re.search(r"# (\S+):(\d+) in ", "# " + comment)
-    hint = next((hint for pattern, hint in _GUARDS if re.search(pattern, guard)), "")
+    hints = [(_SIZES, _DYNAMIC_ALREADY)] * dynamic + list(_GUARDS)
+    hint = next((hint for pattern, hint in hints if re.search(pattern, guard)), "")
     return Explained(guard.strip().strip('",')[:300], hint, where and (where[1], int(where[2])))
 
 

@@ -29,10 +29,12 @@ def graph_breaks(capture: Capture, places: Places) -> list[GraphBreak]:
     ]
 
 
-def recompiles(events: Sequence[Recompiled], places: Places) -> list[Recompile]:
+def recompiles(
+    events: Sequence[Recompiled], places: Places, *, dynamic: bool = False
+) -> list[Recompile]:
     return [
         Recompile(
-            guard=places.cleaned((found := explain_guard(event.guard)).reason),
+            guard=places.cleaned((found := explain_guard(event.guard, dynamic=dynamic)).reason),
             hint=found.hint,
             function=event.function,
             **places.fields(found.position or event.position),

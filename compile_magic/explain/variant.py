@@ -152,7 +152,9 @@ def described(
         graphs=sum(graph.buckets or 1 for graph in graphs),
         graph_breaks=obstacles.graph_breaks(capture, places),
         recompiles=obstacles.recompiles(
-            [*capture.recompiles, *filter(None, [measured.in_use])], places
+            [*capture.recompiles, *filter(None, [measured.in_use])],
+            places,
+            dynamic=bool(measured.dynamic),
         ),
         kernels=kernels.kernels,
         launch_order=kernels.launch_order,

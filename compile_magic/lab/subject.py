@@ -66,6 +66,8 @@ def subject_in(run: Run, name: str) -> Subject:
     try:
         if kernel.language == "extern":
             raise LookupError("it is a call into a library, which has no source here")
+        if kernel.language == "metal":
+            raise LookupError("the lab builds Triton and C++, not Metal")
         if artifact is None:
             raise LookupError("a saved report holds no arguments for it; run its cell again")
         launched = artifact.launched

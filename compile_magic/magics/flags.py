@@ -61,6 +61,11 @@ def _value(word: str, names: Mapping[str, Any], *, is_code: bool = False) -> Any
     if whole := _VARIABLE.fullmatch(word):
         value = _lookup(whole, names)
         return value if isinstance(value, str) or not is_code else whole[1] or whole[2]
+    name, _, rest = word.partition("=")
+    if not is_code and name.isidentifier() and (listed := _VARIABLE.fullmatch(rest)):
+        items = _lookup(listed, names)
+        if isinstance(items, list | tuple) and any(map(callable, items)):  # they have no text
+            return {name: items}
     return word if is_code else _VARIABLE.sub(lambda found: str(_lookup(found, names)), word)
 
 

@@ -24,7 +24,7 @@ class Hitch(Enum):
     WRONG_AFRESH = auto()
     CACHES_MISSED = auto()
     CANNOT_BE_SENT = auto()
-    """The step does not pickle. The caches are written all the same."""
+    """The step does not pickle. With either of these two, the caches are still written."""
 
 
 @dataclass(frozen=True, kw_only=True)

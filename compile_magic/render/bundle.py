@@ -5,11 +5,16 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from compile_magic.render.budget import stored_bytes
 from compile_magic.render.html import render_html
 from compile_magic.render.page import render_frame
 from compile_magic.render.text import render_text
 from compile_magic.report.files import to_dict
 from compile_magic.report.model import MIME_TYPE, Report
+from compile_magic.report.packing import packed
+
+_MOST_STORED_BYTES = 295_000
+"""With its cell, an output then adds under 300 kB to a notebook."""
 
 
 def _is_colab() -> bool:
@@ -19,8 +24,10 @@ def _is_colab() -> bool:
 
 def mime_bundle(report: Report) -> dict[str, Any]:
     """Return the report as text, as static HTML and as data for the viewer."""
+    text, html = render_text(report), render_html(report)
+    room_bytes = _MOST_STORED_BYTES - stored_bytes(text) - stored_bytes(html)
     return {
-        "text/plain": render_text(report),
-        "text/html": render_frame(report) if _is_colab() else render_html(report),
-        MIME_TYPE: to_dict(report),
+        "text/plain": text,
+        "text/html": render_frame(report) if _is_colab() else html,
+        MIME_TYPE: packed(to_dict(report), room_bytes),
     }

@@ -44,6 +44,11 @@ def outline(report: Report, budget: Budget) -> list[Block]:
             if variant.kernels and not report.sources:  # --list
                 return blocks
         blocks += findings
+    if report.baseline == "original":  # the diff has shown both kernels
+        blocks += _part("the timings", _timings, report, budget)
+        for variant in report.variants[:1]:
+            blocks += _part("the accuracy", run_sections.accuracy, variant, budget)
+        return blocks + _part("the run's details", _about, report, budget)
     blocks += _part("the sweep", search_sections.sweep, report, budget)
     blocks += _part("the timings", _timings, report, budget)
     blocks += _part("the ladder", search_sections.ladder, report, budget)
@@ -132,6 +137,7 @@ def _timings(report: Report, budget: Budget) -> list[Block]:
     # The debug backend has the baseline's name.
     is_taken = any(variant.label == "eager" for variant in variants)
     name = labels.BASELINE["beside_eager_backend" if is_taken else "eager"]
+    name = labels.BASELINE["original"] if report.baseline == "original" else name
     series = [Series(name, "muted", eager.median_s, eager.samples_s)]
     if (typed := report.as_typed) is not None:
         name, said = labels.BASELINE["as_typed"], as_typed_text(report)

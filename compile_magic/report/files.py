@@ -14,6 +14,7 @@ from compile_magic.errors import ReportError
 from compile_magic.report import units
 from compile_magic.report.migrations import upgraded
 from compile_magic.report.model import SCHEMA_VERSION, Kernel, Report, SweepResult, Variant
+from compile_magic.report.packing import unpacked
 from compile_magic.runtime.files import draft_beside, write_whole
 
 MAX_BYTES = 32_000_000
@@ -97,6 +98,10 @@ def _checked(data: object, subject: str) -> Report:
     from compile_magic.report.schema import validate
 
     _check_format(data, subject)
+    try:
+        data = unpacked(data, MAX_BYTES)
+    except ValueError as error:
+        raise ReportError(f"{subject} is damaged: {error}. {_SAVE_AGAIN}") from error
     try:
         report = validate(data)
     except ValidationError as error:

@@ -1,9 +1,14 @@
 """--export: a file that works in a fresh process, or the cause, and the older file as it was."""
 
 import copy
+import subprocess
+import sys
+import textwrap
 
 import pytest
 import torch
+
+import compile_magic
 
 MODEL = """
     from collections import namedtuple
@@ -66,9 +71,15 @@ def test_training_is_shipped_as_caches_that_a_fresh_process_uses(shell, device, 
     shell.run(MODEL)
     cell = "net(x, scale=2).total.backward()"
     assert ".bin" in shell.bench(cell, f"{FLAGS} {tmp_path}/net.pt2").report.export.error
-    export = shell.bench(cell, f"{FLAGS} {tmp_path}/net.bin").report.export
+    # Not in this process: torch's cache keys depend on the order in which pytest lists modules.
+    script, caches, saved = (tmp_path / name for name in ("net.py", "net.bin", "net.json"))
+    start = f"import torch\nfrom torch import nn\ndevice = {device!r}"
+    script.write_text(start + textwrap.dedent(MODEL) + cell)
+    command = [sys.executable, "-m", "compile_magic", "bench", script, *FLAGS.split(), caches]
+    subprocess.run([*command, "--save", saved], check=True)
+    export = compile_magic.load(saved).export
     assert (export.error, export.accuracy.passed) == (None, True)
-    assert [file.name for file in tmp_path.iterdir()] == ["net.bin"]
+    assert export.size_bytes == caches.stat().st_size
     shell.run(f"{export.snippet}\n{cell}")
     assert hasattr(shell["net"], "_orig_mod")
     torch.compiler.reset()

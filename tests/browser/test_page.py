@@ -13,6 +13,7 @@ from playwright.sync_api import Locator, Page, expect
 
 from compile_magic.report import files, model, units
 from compile_magic.report.diff import diff_reports, match_kernels
+from compile_magic.report.packing import packed
 from tests.browser.views import MARKUP, code, expect_only_text, kernels, tab
 from tests.report import samples
 
@@ -388,3 +389,10 @@ def test_another_implementation_is_no_fault_and_its_kernel_is_the_users(show: Sh
     view.get_by_role("combobox", name="Configuration").select_option(label="reduce-overhead")
     expect(kernels(view)).to_contain_text("Metal")
     expect(code(view).locator(".token-keyword").first).to_have_text("return")
+
+
+def test_a_packed_report_opens_whole(show: Show, page: Page) -> None:
+    view = show(samples.report(), json.dumps(packed(samples.tuned().to_dict(), 0)))
+    with page.expect_download() as download:
+        view.get_by_role("button", name="Download the report").click()
+    assert json.loads(download.value.path().read_bytes()) == samples.tuned().to_dict()

@@ -51,6 +51,13 @@ def advice(words, setup, cell, followed=None, *, flags=EAGER, more="", marks=())
         advice("call `.eval()` first", NET, NO_GRAD, f"model.eval()\n{NO_GRAD}"),
         advice("Pass --dynamic", NET, "for n in (3, 5): model(x.repeat(n, 1))", more="--dynamic"),
         advice(
+            "Even dynamic shapes",
+            NET,
+            "for n in (2, 3): model(x.repeat(n, 1))",
+            "for n in (3, 3): model(x.repeat(n, 1))",
+            flags=f"{EAGER} --dynamic",
+        ),
+        advice(
             "one grad mode",
             f"{NET}\nmodel.eval()",
             "for on in (True, False):\n    with torch.set_grad_enabled(on): model(x)",

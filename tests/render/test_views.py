@@ -12,6 +12,7 @@ from compile_magic.render.bundle import mime_bundle
 from compile_magic.render.html import render_html
 from compile_magic.render.text import render_text
 from compile_magic.report.diff import diff_reports
+from compile_magic.report.files import from_dict
 from compile_magic.report.model import MIME_TYPE, Accuracy, Report, SweepPoint, SweepResult
 from tests.report import samples
 
@@ -169,7 +170,7 @@ def test_a_large_run_keeps_its_slowest_kernels_and_says_what_it_left_out(view: V
 )
 def test_the_static_views_add_at_most_90_kb_to_a_notebook(report: Report) -> None:
     bundle = mime_bundle(report)
-    assert bundle.pop(MIME_TYPE) == report.to_dict()
+    assert from_dict(bundle.pop(MIME_TYPE)) == report
     for mime_type, limit in [("text/plain", 20_500), ("text/html", 60_500)]:
         output = nbformat.v4.new_output("display_data", {mime_type: bundle[mime_type]})
         cell = nbformat.v4.new_code_cell(outputs=[output])

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Any
 
 from compile_magic.compiler.inductor.wrapper import Definition
 from compile_magic.compiler.observed import Binary
 from compile_magic.report.model import LaunchInfo
+
+_BY_HAND = re.compile(r"\b_mm\d*_|\bv\w+q_f\d\d\b|omp simd")
+"""An edit's own vector code, whose width is not known."""
 
 
 def describe(definition: Definition, kernel: Any) -> Binary:
@@ -17,7 +21,9 @@ def describe(definition: Definition, kernel: Any) -> Binary:
     if definition.language == "cpp":
         from torch._inductor.cpu_vec_isa import pick_vec_isa
 
-        bits = pick_vec_isa().bit_width() if "Vectorized" in definition.source else 0
+        bits: int | None = pick_vec_isa().bit_width() if "Vectorized" in definition.source else 0
+        if not bits and _BY_HAND.search(definition.source):
+            bits = None
         library = getattr(getattr(kernel, "__self__", None), "__file__", None)
         return Binary(LaunchInfo(vector_bits=bits), library)
     from torch._inductor.runtime.cache_dir_utils import triton_cache_dir

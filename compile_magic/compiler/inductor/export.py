@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,14 +13,20 @@ from torch.utils._pytree import tree_map
 _NOT_IN_A_PACKAGE = ("triton.cudagraphs", "cpp_wrapper")
 
 
-class _Holder(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any], modules: Sequence[torch.nn.Module]) -> None:
-        super().__init__()
-        self.parts = torch.nn.ModuleList(modules)
-        vars(self)["function"] = function  # a module would be registered twice
+def _as_module(
+    function: Callable[..., Any], modules: Sequence[torch.nn.Module], names: Sequence[str]
+) -> torch.nn.Module:
+    """With named parameters: older torch cannot match dynamic shapes to ``**kwargs``."""
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return vars(self)["function"](*args, **kwargs)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    vars(forward)["__signature__"] = inspect.Signature([inspect.Parameter(n, kind) for n in names])
+    holder = torch.nn.Module()
+    holder.parts = torch.nn.ModuleList(modules)
+    vars(holder)["forward"] = forward
+    return holder
 
 
 def _varying(value: Any) -> Any:
@@ -39,13 +46,10 @@ def write_package(
     """``modules`` hold the function's weights."""
     from torch._inductor import aoti_compile_and_package
 
-    shapes = None
-    if dynamic:
-        shapes = {"args": tree_map(_varying, inputs[0]), "kwargs": tree_map(_varying, inputs[1])}
-        shapes = {name: given for name, given in shapes.items() if given}
-    program = torch.export.export(
-        _Holder(function, modules), *inputs, dynamic_shapes=shapes, strict=False
-    )
+    named = {f"input_{index}": value for index, value in enumerate(inputs[0])} | inputs[1]
+    shapes = tree_map(_varying, named) if dynamic else None
+    module = _as_module(function, modules, list(named))
+    program = torch.export.export(module, *inputs, dynamic_shapes=shapes, strict=False)
     configs = {name: value for name, value in options.items() if name not in _NOT_IN_A_PACKAGE}
     # Torch writes into this option's dict, which would change every later cache key.
     configs.setdefault("aot_inductor.metadata", {})
