@@ -115,7 +115,7 @@ class History:
         for run in named or [run for run in runs if str(run.number) == text]:
             return run.as_run()
         if text.lower().endswith((".json", ".html")) or os.path.isfile(os.path.expanduser(text)):
-            return Run(replace(load(text), number=None))  # it is none of this process's runs
+            return Run(load(text))
         lead = "" if wanted is None else f"No run {text!r}. "
         listed = "".join(f"\n  {run}" for run in runs[::-1])
         advice = f"Give a label, a number, a Report or a .json file. The runs:{listed}"

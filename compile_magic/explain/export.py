@@ -29,8 +29,8 @@ _HITCHES = {
     Hitch.NO_CACHES: "Torch cached nothing of this compile: its caches are off, or refuse it.",
     Hitch.FAILS_AFRESH: "It fails in a fresh process: {}",
     Hitch.WRONG_AFRESH: "It gives a wrong answer in a fresh process. {}",
-    Hitch.CACHES_MISSED: "A fresh process found nothing of use in it, and compiled anew. The caches "
-    "serve only a process with the same settings of torch as this one.",
+    Hitch.CACHES_MISSED: "A fresh process found nothing of use in it, and compiled anew. The "
+    "caches serve only a process with the same settings of torch as this one.",
     Hitch.CANNOT_BE_SENT: "It was not tried: the step cannot be sent to another process ({}).",
 }
 _LOADING_CACHES = """\

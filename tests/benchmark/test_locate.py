@@ -88,6 +88,7 @@ def test_one_line_of_one_block(shell, device, backend, tmp_path):
     assert not any(word in fault.reproducer for word in ("compile_magic", "linear", "tensor(["))
 
 
+@pytest.mark.slow
 def test_keeping_everything_eager_is_no_way_round(shell):
     shell.run("device = 'cpu'" + NET)
     fault = shell.bench("F.leaky_relu(x, 0.3) + 1", f"{FLAGS} flattens").variant.fault
@@ -140,6 +141,7 @@ def test_a_right_answer_has_no_fault_and_a_wrong_one_points_to_the_flag(shell):
     assert "wrong answer from flattens" in report.summary
 
 
+@pytest.mark.slow
 def test_fullgraph_lists_all_breaks_at_once_and_locates_the_first(shell):
     shell.run("""
         def f(x):

@@ -25,6 +25,7 @@ def test_the_value_overrides_the_cells_own_assignment(shell):
     assert (shell["batch"], shell["x"].shape) == (3, (3, 4))
 
 
+@pytest.mark.slow
 def test_the_notebook_is_left_as_after_one_plain_run(shell, tmp_path):
     shell["path"] = tmp_path / "log"
     setup = """
@@ -78,6 +79,7 @@ def test_an_interrupt_keeps_the_points_so_far(shell):
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_dynamic_shapes_save_the_compiles_that_torch_itself_saves(shell, device, backend):
     cell = "x = torch.randn(n, 7, device=device)\ntorch.sin(x) + 1"
     flags = f"--backend {backend} --repeat 2 --no-profile --dynamic --sweep n=1,4,6"

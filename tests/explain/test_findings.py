@@ -9,7 +9,7 @@ from compile_magic.compiler.captured import Break, Capture, Disabled, Recompiled
 from compile_magic.compiler.observed import DeviceKernel
 from compile_magic.explain.benchmark import explain
 from compile_magic.measure.checked import Check, Judgement, Kind, Value
-from compile_magic.measure.measurements import Failure, Stop
+from compile_magic.measure.measurements import Abilities, Failure, Stop
 from compile_magic.measure.timing import Samples
 from compile_magic.report.model import TrainingSplit, Tuning
 from tests.compiler.recordings import trace
@@ -140,3 +140,16 @@ def test_noise_gets_one_warning_however_much_it_spoils():
     ]
     assert report.variants[0].verdict == "inconclusive"
     assert all(words in warning for words in ("noisy", "only 4 rounds", "disturbed"))
+
+
+def test_a_search_names_the_flags_that_it_was_not_given():
+    tuning = Tuning(winner="inductor", trials=[], budget_s=180, spent_s=60)
+    step = FLOAT32 | {"kind": "training", "abilities": Abilities(memory_bytes=100)}
+
+    def advice(**bounds):
+        fields = {"peak_memory_bytes": 90, **profiled(0.6, 0.3)}
+        report = report_of(0.9, step=step, run={"tuning": tuning, **bounds}, **fields)
+        return " ".join(finding.suggestion for finding in report.findings)
+
+    assert all(flag in advice() for flag in ("--max-error", "--max-memory"))
+    assert "--max" not in advice(max_error=0.01, max_memory_bytes=95)

@@ -128,6 +128,7 @@ def test_a_place_carries_its_cells_id(shell):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_reruns_hold_no_model(shell, device, backend):
     weights = []
     for _ in range(3):

@@ -84,6 +84,7 @@ def test_a_configuration_is_chosen_by_its_label(shell):
     assert "'aot_eager'" in shell.attempt("%show_kernels --variant inductor").usage_error
 
 
+@pytest.mark.slow
 def test_two_sines_become_one_kernel(shell, device):
     for _ in ("perhaps fresh", "from the cache"):
         shell.bench(SINES, "--repeat 3")

@@ -26,6 +26,7 @@ def assert_no_speedup(variant, status):
     assert "×" not in variant.summary
 
 
+@pytest.mark.slow
 def test_the_twelfth_rerun_with_new_shapes_still_compiles(shell):
     shell.run(COUNTING + "def f(x): return x.sin() + 1")
     for size in range(2, 14):
@@ -34,6 +35,7 @@ def test_the_twelfth_rerun_with_new_shapes_still_compiles(shell):
     assert len(shell["graphs"]) == 12
 
 
+@pytest.mark.slow
 def test_twelve_built_in_classes_all_compile(shell):
     shell.run(COUNTING + "x = torch.randn(4, 4)")
     names = "ReLU GELU SiLU Tanh Sigmoid ELU SELU CELU Mish Softplus Softsign Hardswish"

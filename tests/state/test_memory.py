@@ -30,6 +30,7 @@ def _emptied(shell):
     torch.cuda.empty_cache()
 
 
+@pytest.mark.slow
 def test_inference_copies_no_large_weight(shell, monkeypatch):
     copied, save = [], Contents.save
 
