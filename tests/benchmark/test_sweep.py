@@ -78,7 +78,7 @@ def test_an_interrupt_keeps_the_points_so_far(shell):
     assert shell["n"] == 1
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
 @pytest.mark.slow
 def test_dynamic_shapes_save_the_compiles_that_torch_itself_saves(shell, device, backend):
     cell = "x = torch.randn(n, 7, device=device)\ntorch.sin(x) + 1"

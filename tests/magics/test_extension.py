@@ -127,7 +127,7 @@ def test_a_place_carries_its_cells_id(shell):
     assert report.step.lines[0].cell_id == report.files["In [4]"].cell_id == "second"
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.slow
 def test_reruns_hold_no_model(shell, device, backend):
     weights = []
