@@ -47,12 +47,14 @@ def test_sine():
     assert (kernel.origins[0].file, kernel.origins[0].line) == ("In [2]", 4)
 
 
+@pytest.mark.long
 def test_resnets_fuse_batch_norm_and_relu():
     for report in reports_of("resnet")[0]:
         fused = [" ".join(kernel.ops) for kernel in generated(report)]
         assert any("batch_norm" in ops and "relu" in ops for ops in fused)
 
 
+@pytest.mark.long
 def test_bert_adds_under_300_kb_a_report():
     reports, sizes = reports_of("bert")
     files = {origin.file for kernel in generated(reports[0]) for origin in kernel.origins}
@@ -74,10 +76,12 @@ def test_locate_ends_with_a_right_model():
     assert (bool(fault.reproducer), after.as_typed.accuracy.passed) == (True, True)
 
 
+@pytest.mark.long
 def test_resnext():
     assert generated(reports_of("resnext")[0][0])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name", sorted(path.stem for path in EXAMPLES.glob("*.ipynb") if path.stem not in ON_THEIR_OWN)
 )
