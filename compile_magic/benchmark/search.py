@@ -28,6 +28,11 @@ from compile_magic.runtime.deadline import OutOfTime, deadline
 from compile_magic.runtime.progress import Doing, Update
 
 _COMPILE_S_PER_OP = 0.08
+_ROOM = {True: 3, False: 12}
+"""By whether it is on an accelerator, the compiles that must fit for the default to go first.
+
+On a CPU the C++ builds can take several times the estimate.
+"""
 _FINAL_ROUNDS = 20
 _FINAL_S = 3.0
 _LEAST_EMULATED_GAIN = 1.1
@@ -94,7 +99,8 @@ class Search:
             candidates.shares = shares.of_eager(ops, self._profiled_step_s)
             # One graph serves all the tokens.
             compile_s = len(ops) * _COMPILE_S_PER_OP * (self._prepared.kind != "generation")
-            candidates.is_short_of_time = 3 * compile_s > self._left_s()
+            room = _ROOM[bool(self._prepared.accelerators)]
+            candidates.is_short_of_time = room * compile_s > self._left_s()
             if compile_s > self._left_s():
                 candidates.wants_blocks = f"Compiling all {len(ops):,} ops may not fit the budget."
 
