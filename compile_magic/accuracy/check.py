@@ -48,11 +48,10 @@ class Checker:
         prepared, settings = runner.prepared, self._settings
         is_lossy = config is not None and config.rewrites.is_lossy
         ignored = own_names(prepared, config.other) if config and config.other else ()
-        dtypes = prepared.eager_run.float_dtypes or {torch.float32}
         judge = Judge(
             Tolerance(settings.rtol, settings.atol, (settings.max_error or 0.0) * is_lossy),
             prepared.ranks if prepared.eager_run.has_collective else Ranks(),
-            max(torch.finfo(dtype).eps for dtype in dtypes),
+            prepared.eps,
             self._progress,
         )
         return Track(runner, judge, timed, cuda_graphs=cuda_graphs, ignored=ignored), judge

@@ -27,14 +27,15 @@ def own_names(prepared: PreparedStep, other: Call) -> tuple[str, ...]:
     shared = set(map(id, reachable([original(other.callee), *prepared.step.inputs])))
     held = reachable([target.callee for target in prepared.targets])
     own = (value for value in held if isinstance(value, torch.nn.Module | torch.Tensor))
-    return tuple(prepared.names[id(v)] for v in own if id(v) in prepared.names.keys() - shared)
+    named = prepared.names.keys() - shared
+    return tuple(prepared.names[id(value)] for value in own if id(value) in named)
 
 
 def _refuse_unfair(prepared: PreparedStep, other: Call) -> None:
     held = set(map(id, reachable([original(other.callee)])))
-    own = set(map(id, reachable([target.callee for target in prepared.targets])))
+    own = set(map(id, reachable([target.callee for target in prepared.targets]))) - held
     groups = (group for optimizer in prepared.optimizers for group in optimizer.param_groups)
-    if any(id(weight) in own - held for group in groups for weight in group["params"]):
+    if any(id(weight) in own for group in groups for weight in group["params"]):
         raise SettingsError(
             f"The step's optimizer does not hold the weights of {other.name}, so it would have "
             "less to do. Time the forward and backward pass alone."

@@ -64,8 +64,7 @@ class Bounds:
         return None
 
     def _beyond_rounding(self, config: Config) -> str | None:
-        dtypes = self._prepared.eager_run.float_dtypes or {torch.float32}
-        eps = max(torch.finfo(dtype).eps for dtype in dtypes)
+        eps = self._prepared.eps
         if self._prepared.step.modes.values["matmul_precision"] != "highest":
             eps = max(eps, torch.finfo(torch.float16).eps)
         if (found := self.uncompiled(config)) is None:

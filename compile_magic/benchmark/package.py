@@ -115,11 +115,10 @@ def _checked(experiment: Experiment, config: Config, outputs: Any) -> Check:
     """Against the cell as typed, by the stages that judge any call."""
     prepared, settings = experiment.prepared, experiment.settings
     excused = (settings.max_error or 0.0) * config.rewrites.is_lossy
-    dtypes = prepared.eager_run.float_dtypes or {torch.float32}
     judge = Judge(
         Tolerance(settings.rtol, settings.atol, excused),
         prepared.ranks,
-        max(torch.finfo(dtype).eps for dtype in dtypes),
+        prepared.eps,
         experiment.progress,
         tests_draws=False,
     )

@@ -72,6 +72,12 @@ class PreparedStep:
         return [owner for owner in owners if isinstance(owner, torch.nn.Module)]
 
     @property
+    def eps(self) -> float:
+        """Of the coarsest dtype in the step."""
+        dtypes = self.eager_run.float_dtypes or {torch.float32}
+        return max(torch.finfo(dtype).eps for dtype in dtypes)
+
+    @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [value for value in self.guard.objects if isinstance(value, torch.optim.Optimizer)]
 
