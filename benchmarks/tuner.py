@@ -10,23 +10,30 @@ one, and times both in a plain loop, in turns. It also measures the error on oth
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from compile_magic.report.files import load
-from compile_magic.report.units import percent, seconds
-from compile_magic.suite.tables import markdown
+import torch
 
-ROUNDS = 20
+from compile_magic.benchmark.cell import CellBench
+from compile_magic.cell.plain_run import PlainRun
+from compile_magic.report.files import load
+from compile_magic.report.units import percent, seconds, size
+from compile_magic.runtime.progress import Doing
+from compile_magic.settings import Settings
+from compile_magic.suite.tables import markdown
+from compile_magic.workers.jobs import run_jobs
+from compile_magic.workers.turns import Turns
+
+ROUNDS = 12
 UNSEEN_INPUTS = 8
 
 
@@ -36,7 +43,7 @@ class Case:
     inputs: str
     step: str
     """It leaves its answer in ``answer``."""
-    flags: str = ""
+    flags: dict[str, str] = field(default_factory=dict)
 
 
 def llama(layers: int, vocabulary: int) -> str:
@@ -67,21 +74,21 @@ CASES = {
         'model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval().to(device)',
         IMAGES.format(1),
         FORWARD,
-        "--max-error 2%",
+        {"max_error": "2%"},
     ),
     "bert": Case(
         'name = "google-bert/bert-base-uncased"\n'
         "model = transformers.AutoModel.from_pretrained(name).to(device)",
         "x = torch.randint(2000, 9000, (1, 64), device=device)",
         FORWARD + ".last_hidden_state",
-        "--max-error 2%",
+        {"max_error": "2%"},
     ),
     "vit": Case(
         "config = transformers.ViTConfig(num_labels=1000)\n"
         "model = transformers.ViTForImageClassification(config).eval().to(device)",
         IMAGES.format(64),
         FORWARD + ".logits",
-        "--max-error 1%",
+        {"max_error": "1%"},
     ),
     "llama-generate": Case(
         llama(16, 128256) + "model = model.bfloat16().eval()",
@@ -89,7 +96,7 @@ CASES = {
         "answer = model.generate(x, max_new_tokens=64, min_new_tokens=64, do_sample=False)",
     ),
     "llama-train": TRAINING,
-    "llama-train-half-memory": replace(TRAINING, flags="--max-memory 50%"),
+    "llama-train-half-memory": replace(TRAINING, flags={"max_memory": "50%"}),
 }
 
 
@@ -105,9 +112,19 @@ def edited(step: str, snippet: str) -> str:
     return re.sub(r"logits = .*\n.*answer = .*", lambda _: use[1], step) if use else step
 
 
-def paste(case: Case, device: str, snippet: str) -> dict[str, Any]:
-    import torch
+def tune(case: Case, device: str, saved: Path, turns: Turns) -> dict[str, Any]:
+    source, script = f"{setup(case, device)}\n{case.step}\n", saved.with_suffix(".py")
+    script.write_text(source, "utf-8")
+    settings, scope = Settings.parse({"tune": True, **case.flags}), {"__name__": "__main__"}
+    bench = CellBench(PlainRun(source, str(script), scope), settings, scope, scope)
+    bench.execute()
+    bench.measure(turns.progress({Doing.TIMING})).report.save(saved)
+    return {}
 
+
+def paste(case: Case, device: str, saved: Path, turns: Turns) -> dict[str, Any]:
+    report = load(saved)
+    snippet = report.variants[0].snippet if report.tuning.winner else ""
     typed: dict[str, Any] = {}
     pasted: dict[str, Any] = {}
     for scope in (typed, pasted):
@@ -138,6 +155,7 @@ def paste(case: Case, device: str, snippet: str) -> dict[str, Any]:
         errors.append(
             (got != want).float().mean() if is_tokens else (got - want).norm() / want.norm()
         )
+    turns.take()
     calls = [max(1, round(0.1 / run(side))) for side in (0, 1)]
     rounds = [[run(side, calls[side]) for side in (0, 1)] for _ in range(ROUNDS)]
     return {
@@ -147,26 +165,26 @@ def paste(case: Case, device: str, snippet: str) -> dict[str, Any]:
     }
 
 
-def row(name: str, device: str, folder: Path) -> list[str]:
-    case, script, saved = CASES[name], folder / f"{name}.py", folder / f"{name}.json"
-    script.write_text(f"{setup(case, device)}\n{case.step}\n", "utf-8")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        env = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache}
-        command = [sys.executable, "-m", "compile_magic", "bench", str(script), "--tune", "-q"]
-        subprocess.run([*command, *case.flags.split(), "--save", str(saved)], env=env)
-        report = load(saved)
-        winner = report.variants[0] if report.tuning.winner else None
-        command = [sys.executable, __file__, name, "--device", device, "--paste"]
-        snippet = winner.snippet if winner else ""
-        said = subprocess.check_output([*command, snippet], env=env, text=True)
-    loop = json.loads(said.splitlines()[-1])
+def work() -> None:
+    turns = Turns()
+    stage, name, device, folder = turns.request
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(os.environ["CACHES"], name))
+    own = {"tune": tune, "paste": paste}[stage]
+    turns.finish(lambda: own(CASES[name], device, Path(folder, f"{name}.json"), turns))
+
+
+def row(name: str, loop: dict[str, float], folder: Path) -> list[str]:
+    report = load(folder / f"{name}.json")
+    winner = report.variants[0] if report.tuning.winner else None
+    peaks = (side.peak_memory_bytes for side in (report.eager, winner or report.eager))
     return [
-        f"{name} {case.flags}".strip(),
+        name,
         winner.label if winner else "stay eager",
         seconds(loop["typed_s"]),
         f"{winner.speedup:.2f}×" if winner else "",
         f"{loop['speedup']:.2f}×",
         percent(loop["error"]),
+        " to ".join(map(size, peaks)),
         f"{report.tuning.spent_s:.0f} s",
     ]
 
@@ -176,17 +194,28 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=["resnet50", "bert"], help=", ".join(CASES))
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--out", type=Path, help="a folder for each cell and its report")
-    parser.add_argument("--paste", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="each is paused, out of its budget, while another times"
+    )
     options = parser.parse_args()
-    if options.paste is not None:
-        print(json.dumps(paste(CASES[options.cases[0]], options.device, options.paste)))
-        return
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         (folder := options.out or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        rows = [row(name, options.device, folder) for name in options.cases]
-    columns = ["Cell", "Winner", "As typed", "Reported", "Pasted", "Largest error", "Search"]
-    print(markdown(columns, rows))
+
+        def each(stage: str, names: list[str]) -> Iterator[tuple[str, Any]]:
+            requests = [(stage, name, options.device, str(folder)) for name in names]
+            command = [sys.executable, __file__, "--work"]
+            for done in run_jobs(command, requests, at_once=options.jobs, env={"CACHES": scratch}):
+                paused_s = sum(end - start for start, end in done.pauses)
+                said = done.error or f"done, after pauses of {paused_s:.0f} s"
+                print(f"{stage} {done.request[1]}: {said}", file=sys.stderr, flush=True)
+                if done.error is None:
+                    yield done.request[1], done.result
+
+        loops = dict(each("paste", [name for name, _ in each("tune", options.cases)]))
+        rows = [row(name, loops[name], folder) for name in options.cases if name in loops]
+    columns = ["Cell", "Winner", "As typed", "Reported", "Pasted", "Largest error", "Peak"]
+    print(markdown([*columns, "Search"], rows))
 
 
 if __name__ == "__main__":
-    main()
+    work() if "--work" in sys.argv else main()

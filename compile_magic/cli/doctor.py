@@ -80,7 +80,7 @@ def _front_ends() -> Iterator[Check]:
     if BUNDLE_PATH.is_file():
         yield Check("ok", "Viewer", "built")
     else:
-        text = "Not built, so there is no panel or .html page. RunStep: npm ci && npm run build."
+        text = "Not built, so there is no panel or .html page. Run: npm ci && npm run build."
         yield Check("note", "Viewer", text)
     for package, use in (
         ("jupyterlab", "the side panel"),
@@ -132,7 +132,7 @@ def checks() -> Iterator[Check]:
     try:
         import torch
     except (ImportError, OSError) as error:
-        yield Check("FAIL", "torch", f"It does not import ({error}). RunStep: pip install torch.")
+        yield Check("FAIL", "torch", f"It does not import ({error}). Run: pip install torch.")
         return
     yield Check("ok", "torch", str(torch.__version__))
     devices = ["cpu"]

@@ -280,15 +280,17 @@ def _products(facts: Facts) -> Finding | None:
     if share < 0.5 or (facts.variant.speedup or 0) > 1.05 / min(share, 1):
         return None
     share = min(share, 0.99)
-    options = ["`--mode max-autotune`"] * facts.abilities.autotunes_products
+    is_autotuned = "max-autotune" in (facts.variant.mode or "")
+    options = ["`--mode max-autotune`"] * (facts.abilities.autotunes_products and not is_autotuned)
     options = options if facts.on_gpu or facts.training else ["`--tune`"]
     options += ["`--tune --max-error 1%`"] * _has_fast_16_bits(facts)
     advice = f"To change those too, try {' or '.join(options)}."
+    fate = "Autotuning gained little on them" if is_autotuned else "They stay library calls"
     return Finding(
-        text=f"Matrix products, convolutions and attention take {share:.0%} of eager's time. They "
-        f"stay library calls, so fusing the rest can give about {1 / share:.2f}× at best.",
+        text=f"Matrix products, convolutions and attention take {share:.0%} of eager's time. "
+        f"{fate}, so fusing the rest can give about {1 / share:.2f}× at best.",
         suggestion=facts.unless_tuned(
-            advice if options else "This device has no faster way to run them."
+            advice if options else "No mode of the compiler runs them faster on this device."
         ),
     )
 

@@ -117,7 +117,7 @@ def build(spec: ModelSpec, setup: Setup) -> Built:
     """With random weights, unless pretrained ones are asked for and can be had."""
     device, package = device_of(setup.device), FAMILIES[spec.source]
     if importlib.util.find_spec(package) is None:
-        raise SettingsError(f"{spec} needs {package}. RunStep: pip install {package}")
+        raise SettingsError(f"{spec} needs {package}. Run: pip install {package}")
     model, notes = None, []
     torch.manual_seed(0)
     try:

@@ -37,9 +37,9 @@ def said(report):
     return " ".join([*texts, variant.error or ""])
 
 
-def advice(words, setup, cell, followed=None, *, flags=EAGER, more="", marks=()):
+def advice(words, setup, cell, followed=None, *, flags=EAGER, more="", instead=None, marks=()):
     """``followed`` is the cell, and ``more`` the flags, of a user who has read ``words``."""
-    runs = (cell, flags), (followed or cell, f"{flags} {more}")
+    runs = (cell, flags), (followed or cell, instead or f"{flags} {more}")
     return pytest.param(words, setup, runs, id=words, marks=marks)
 
 
@@ -106,6 +106,14 @@ def advice(words, setup, cell, followed=None, *, flags=EAGER, more="", marks=())
             marks=pytest.mark.gpu,
         ),
         advice(
+            "Use `--mode default`",
+            "x, y = (torch.randn(2**26, device='cuda') for _ in 'xy')",
+            "torch.sin(x) + torch.sin(y)",
+            flags=f"{PROFILED} --mode reduce-overhead",
+            instead=f"{PROFILED} --mode default",
+            marks=pytest.mark.gpu,
+        ),
+        advice(
             "add `--max-error 1%`",
             WIDE,
             NO_GRAD,
@@ -122,6 +130,16 @@ def test_the_advice_is_given_and_following_it_ends_it(shell, words, setup, runs)
     assert after.variants[0].accuracy.passed
     problem = next((f.text for f in before.findings if words in f.suggestion), words)
     assert problem.partition(":")[0][:40] not in said(after)
+
+
+@pytest.mark.gpu
+def test_max_autotune_is_advised_until_it_is_used(shell):
+    shell.run("model = nn.Sequential(nn.Linear(4096, 4096), nn.ReLU()).cuda().half()")
+    shell.run("x = torch.randn(4096, 4096, device='cuda').half()")
+    assert "try `--mode max-autotune`" in said(shell.bench(NO_GRAD, PROFILED).report)
+    after = shell.bench(NO_GRAD, f"{PROFILED} --mode max-autotune").report
+    assert after.variants[0].accuracy.passed
+    assert "max-autotune" not in said(after)
 
 
 def test_cuda_graphs_on_a_cpu(shell):
