@@ -46,21 +46,23 @@ class Case:
     flags: dict[str, str] = field(default_factory=dict)
 
 
-def llama(layers: int, vocabulary: int) -> str:
+def llama(layers: int, width: int, vocabulary: int) -> str:
     return f"""
 config = transformers.LlamaConfig(
-    num_hidden_layers={layers}, hidden_size=2048, intermediate_size=8192, num_attention_heads=32,
-    num_key_value_heads=8, vocab_size={vocabulary}, pad_token_id=0,
+    num_hidden_layers={layers}, hidden_size={width}, intermediate_size={4 * width},
+    num_attention_heads={width // 64}, num_key_value_heads=8, vocab_size={vocabulary},
+    pad_token_id=0,
 )
 with torch.device(device):
     model = transformers.LlamaForCausalLM(config)
 """
 
 
+OPTIMIZER = "opt = torch.optim.AdamW(model.parameters(), 1e-5)"
 FORWARD = "with torch.no_grad():\n    answer = model(x)"
 IMAGES = "x = torch.randn({}, 3, 224, 224, device=device)"
 TRAINING = Case(
-    llama(4, 32000) + "opt = torch.optim.AdamW(model.parameters(), 1e-5)",
+    llama(4, 1024, 50304) + OPTIMIZER,
     "x = torch.randint(32000, (8, 1024), device=device)",
     """opt.zero_grad()
 with torch.autocast(device, dtype=torch.bfloat16):
@@ -84,6 +86,12 @@ CASES = {
         {"max_error": "2%"},
     ),
     "vit": Case(
+        'model = timm.create_model("vit_base_patch16_224").eval().to(device)',
+        IMAGES.format(64),
+        FORWARD,
+        {"max_error": "1%"},
+    ),
+    "vit-transformers": Case(
         "config = transformers.ViTConfig(num_labels=1000)\n"
         "model = transformers.ViTForImageClassification(config).eval().to(device)",
         IMAGES.format(64),
@@ -91,11 +99,12 @@ CASES = {
         {"max_error": "1%"},
     ),
     "llama-generate": Case(
-        llama(16, 128256) + "model = model.bfloat16().eval()",
+        llama(16, 2048, 128256) + "model = model.bfloat16().eval()",
         "x = torch.randint(1, 128256, (1, 16), device=device)",
         "answer = model.generate(x, max_new_tokens=64, min_new_tokens=64, do_sample=False)",
     ),
     "llama-train": TRAINING,
+    "llama-train-wide": replace(TRAINING, model=llama(4, 2048, 32000) + OPTIMIZER),
     "llama-train-half-memory": replace(TRAINING, flags={"max_memory": "50%"}),
 }
 

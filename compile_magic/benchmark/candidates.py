@@ -90,7 +90,9 @@ class Candidates:
             for config in self.plain
             if config.label not in self._ladder
         ]
-        yield from (c for c, move, _ in made if move is STATIC_CACHE and not is_refused)
+        for cached in (c for c, move, _ in made if move is STATIC_CACHE and not is_refused):
+            yield from self._with_graphs_at_once(cached)
+            yield cached
         if self.wants_blocks:
             blocks = (c for c, move, _ in made if move is BLOCKS)
             yield from (replace(c, reason=self.wants_blocks) for c in blocks)
@@ -106,6 +108,12 @@ class Candidates:
         yield from (c for c, move, gain in made if move.cost < 2 and gain >= _LEAST_GAIN)
         yield from (c for c, move, _ in made if move is BLOCKS)
         yield from (c for c, _, gain in made if gain >= _LEAST_GAIN)
+
+    def _with_graphs_at_once(self, cached: Candidate) -> Iterator[Candidate]:
+        """A static cache pays by the CUDA graphs that it allows, and two compiles may not fit."""
+        config = CUDA_GRAPHS.apply(cached.config) if CUDA_GRAPHS in self._moves else None
+        if config is not None and config.label not in self._ladder:
+            yield Candidate(config, cached.reason)
 
     def _plain_base(self, config: Config) -> Config | None:
         return (

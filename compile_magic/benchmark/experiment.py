@@ -355,8 +355,9 @@ class Experiment:
         for variant in running:
             self._costs(variant, variant.runner.capture.unavailable, variant.runner.pooled_bytes)
         if self.settings.profile and running:
-            with optional("Eager's time for each op", prepared.unavailable):
-                eager.note(ops=profiles.of_eager(eager.runner, eager.measured.guess_s))
+            if not eager.measured.ops:
+                with optional("Eager's time for each op", prepared.unavailable):
+                    eager.note(ops=profiles.of_eager(eager.runner, eager.measured.guess_s))
             if eager.measured.trace is None:
                 with optional("Eager's timeline", prepared.unavailable):
                     eager.note(trace=profiles.trace_of(eager.runner, eager.measured.guess_s))
@@ -390,10 +391,10 @@ class Experiment:
         pooled_bytes: Callable[[], int] = int,
     ) -> None:
         self.weigh(side, unavailable, pooled_bytes)
-        if self.prepared.kind == "training":
+        if self.prepared.kind == "training" and side.measured.training is None:
             with optional("The split of the training step", unavailable):
                 side.note(training=costs.training_split(side.runner))
-        elif self.prepared.kind == "generation":
+        elif self.prepared.kind == "generation" and side.measured.tokens is None:
             with optional("Tokens a second", unavailable):
                 side.note(tokens=costs.tokens(side.runner))
 

@@ -18,6 +18,7 @@ from compile_magic.step import blocks
 from compile_magic.step.prepare import PreparedStep
 
 _WITH_GRAPHS = {None: "reduce-overhead", "max-autotune-no-cudagraphs": "max-autotune"}
+_WITHOUT_GRAPHS = {mode: without for without, mode in _WITH_GRAPHS.items()}
 _WITH_AUTOTUNING = {None: "max-autotune-no-cudagraphs", "reduce-overhead": "max-autotune"}
 _AUTOTUNING_S_PER_SHAPE = 6.0
 NOT_KEPT = "--keep cannot bind it without changing your own model."
@@ -49,9 +50,15 @@ def _with_option(config: Config, option: str) -> Config | None:
 
 
 def _with_graphs(config: Config) -> Config | None:
-    if config.mode not in _WITH_GRAPHS or config.options.get("cpp_wrapper"):
+    if config.mode not in _WITH_GRAPHS or config.options.get("cpp_wrapper") or config.blocks:
         return None
     return replace(config, mode=_WITH_GRAPHS[config.mode])
+
+
+def _in_blocks(config: Config) -> Config | None:
+    """Under CUDA graphs, a block's call would overwrite what the block before it gave."""
+    mode = _WITHOUT_GRAPHS.get(config.mode or "", config.mode)
+    return None if config.blocks else replace(config, blocks=True, mode=mode)
 
 
 def _with_autotuning(config: Config) -> Config | None:
@@ -125,10 +132,14 @@ CUDA_GRAPHS = Move(
 )
 BLOCKS = Move(
     name="blocks only",
-    apply=lambda config: None if config.blocks else replace(config, blocks=True),
+    apply=_in_blocks,
     obstacle=_blocks_obstacle,
-    gain=lambda shares: 0.0,  # it comes last, or when the whole model will not compile
-    evidence=lambda shares: "It shortens the compile.",
+    gain=lambda shares: 0.8 * shares.lost_attention,  # else it comes last, or as a way out
+    evidence=lambda shares: (
+        "Attention lost its fused kernel, perhaps to a mask that is made outside the blocks."
+        if shares.lost_attention
+        else "It shortens the compile."
+    ),
     cost=0.4,
 )
 DYNAMIC = Move(

@@ -96,6 +96,8 @@ class Search:
         with optional("The profile that guides the search", self._prepared.unavailable):
             self._profiled_step_s = eager.measured.guess_s
             ops = profiles.of_eager(eager.runner, self._profiled_step_s)
+            if self._settings.profile:
+                eager.note(ops=ops)
             candidates.shares = shares.of_eager(ops, self._profiled_step_s)
             # One graph serves all the tokens.
             compile_s = len(ops) * _COMPILE_S_PER_OP * (self._prepared.kind != "generation")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from compile_magic.compiler.observed import TracedOp
 from compile_magic.explain.kernels import category_of
-from compile_magic.report.model import Variant
+from compile_magic.report.model import Kernel, Variant
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +21,9 @@ class Shares:
     fusible: float = 0.3
     """Pointwise ops and reductions, for which Inductor writes its own kernels."""
     attention: float = 0.0
+    lost_attention: float = 0.0
+    """Batched products and softmaxes, where eager ran fused attention and compiled code none."""
+    eager_fuses_attention: bool = False
     optimizer: float = 0.0
     loss: float = 0.0
     """Eager ops between the targets and the optimizer, forward and backward."""
@@ -63,7 +66,15 @@ def _loss_s(ops: Sequence[TracedOp]) -> float:
 
 def of_eager(ops: Sequence[TracedOp], step_s: float) -> Shares:
     shares = _shares(((category_of(op.name), op.span.time_s) for op in ops), step_s)
-    return replace(shares, loss=min(_loss_s(ops) / step_s, 1.0))
+    loss = min(_loss_s(ops) / step_s, 1.0)
+    return replace(shares, loss=loss, eager_fuses_attention=shares.attention > 0)
+
+
+def _lost_attention(kernels: Sequence[Kernel], step_s: float) -> float:
+    if any(kernel.category == "attention" for kernel in kernels):
+        return 0.0
+    parts = (k for k in kernels if any("bmm" in op or "softmax" in op for op in k.ops))
+    return min(sum(kernel.time_s or 0 for kernel in parts) / step_s, 1.0)
 
 
 def of_variant(variant: Variant, before: Shares, before_s: float) -> Shares:
@@ -78,6 +89,9 @@ def of_variant(variant: Variant, before: Shares, before_s: float) -> Shares:
         optimizer = parts.optimizer_s / (parts.forward_s + parts.backward_s + parts.optimizer_s)
     return replace(
         _shares([*times_s, ("other", left_eager_s)], variant.median_s),
+        lost_attention=_lost_attention(variant.kernels, variant.median_s)
+        * before.eager_fuses_attention,
+        eager_fuses_attention=before.eager_fuses_attention,
         optimizer=optimizer,
         loss=min(before.loss * before_s / variant.median_s, 1 - optimizer),
         product_shapes=sum(k.category in ("matmul", "convolution") for k in variant.kernels),

@@ -155,8 +155,9 @@ def _unfused_attention(facts: Facts, line: LineTime) -> Finding | None:
         f"with matrix products ({slowest.shapes}) and a softmax, in about "
         f"{seconds(line.compiled_s)}.",
         suggestion="The usual cause is a mask that the fused kernel refuses, which transformers "
-        "makes only when it is compiled. Try the call with and without `attention_mask`: which "
-        "keeps the kernel depends on the versions.",
+        "makes only when it is compiled. "
+        + facts.unless_tuned("`--tune` tries compiling the layers alone, which leaves that out. ")
+        + "Or call it with and without `attention_mask`: which is better depends on the versions.",
     )
 
 
@@ -277,7 +278,8 @@ def _memory(facts: Facts) -> Finding | None:
 def _products(facts: Facts) -> Finding | None:
     share = facts.products_s / facts.eager_s if facts.eager_s else 0
     # A gain beyond that limit means that the library calls did change, as freezing changes them.
-    if share < 0.5 or (facts.variant.speedup or 0) > 1.05 / min(share, 1):
+    is_beyond = (facts.variant.speedup or 0) > 1.05 / min(share or 1, 1)
+    if share < 0.5 or is_beyond or (facts.tuned and facts.may_trade_error):
         return None
     share = min(share, 0.99)
     is_autotuned = "max-autotune" in (facts.variant.mode or "")

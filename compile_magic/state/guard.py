@@ -13,7 +13,7 @@ from compile_magic.compiler import tensors
 from compile_magic.integrations import ddp
 from compile_magic.runtime.patching import replaced_item, set_item
 from compile_magic.state.checksums import Checksums, smallest_within
-from compile_magic.state.reach import reachable
+from compile_magic.state.reach import key_of, reachable
 from compile_magic.state.records import history_records
 from compile_magic.state.snapshot import Snapshot, global_generators, tensors_among
 
@@ -162,6 +162,13 @@ class StateGuard:
         records = [r for r in self._changing.records if id(r.subject) in inputs]
         contents = self._changing.contents.within(tensors_among(self._inputs))
         self._restore_changing(Snapshot(records, contents))
+
+    def restore_only(self, objects: list[Any]) -> None:
+        """Put these back, and the generators, whatever changed them."""
+        keys = set(map(key_of, objects))
+        records = [record for record in self._whole.records if key_of(record.subject) in keys]
+        contents = self._whole.contents.changed().within(tensors_among(objects))
+        Snapshot([*records, *self._generators], contents).restore()
 
     def restore(self) -> None:
         """Put everything back, also what the step itself does not change."""

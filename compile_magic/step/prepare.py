@@ -32,6 +32,7 @@ from compile_magic.step.added_backward import with_backward
 from compile_magic.step.definition import Bind, Step
 from compile_magic.step.names import names_of
 from compile_magic.step.own_compiled_code import OwnCompiledCode, own_compiled_code
+from compile_magic.step.priming import call_others_once
 from compile_magic.step.refusals import refusing
 from compile_magic.step.safety import audited
 from compile_magic.step.targets import Target
@@ -167,9 +168,12 @@ def prepare(
         stack.enter_context(iterators.protected(step.roots, step.taken))
         shares_state = safety.settle_threads(ranks)
         outer, added, roots = None, False, len(step.state)
-        if train or not step.has_run:
-            # One call first, so that lazy modules and optimizer state are not made in each repeat.
+        if train or not step.has_run or step.others:
             outer = stack.enter_context(safety.guarded(step))
+        if outer is not None and step.others:
+            call_others_once(step, outer)
+        if outer is not None and (train or not step.has_run):
+            # One call first, so that lazy modules and optimizer state are not made in each repeat.
             first, _, result = watch_with_room(step, [outer], unavailable)
             safety.audit.after_a_step()
             outer.learn()

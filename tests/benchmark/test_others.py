@@ -79,3 +79,25 @@ def test_bench_takes_the_functions_themselves():
         torch.sigmoid, torch.randn(8), vs=[torch.tanh], backend="eager", repeat=3, profile=False
     )
     assert statuses(report)["tanh, uncompiled"] == "mismatch"
+
+
+@pytest.mark.parametrize("target", ["plain", "module"])
+def test_what_another_builds_on_its_first_call_is_not_timed_and_does_not_stay(shell, target):
+    shell.run("""
+        import time
+        tables = {}
+        def plain(z): return z.relu()
+        def lazy(z):
+            if "one" not in tables:
+                time.sleep(0.3)
+                tables["one"] = torch.ones(4)
+            return z.relu() * tables["one"]
+        def in_place(z): return z.relu_()
+        module, x = nn.ReLU(), -torch.ones(4)
+    """)
+    flags = f"{QUICK} --backend eager --vs lazy --vs in_place"
+    report = shell.bench(f"{target}(x)", flags).report
+    by_label = {variant.label: variant for variant in report.variants}
+    assert by_label["lazy, uncompiled"].calls_per_sample > 1
+    assert by_label["in_place, uncompiled"].status == "mismatch"
+    assert (shell["tables"], shell["x"].sum()) == ({}, -4)

@@ -161,9 +161,9 @@ def test_a_limit_on_memory_is_met_or_the_report_says_that_nothing_fits(shell, de
 def test_a_static_cache_gives_the_same_tokens(shell, device, search):
     pytest.importorskip("transformers")
     shell.run("""
-        from transformers import LlamaConfig, LlamaForCausalLM
-        sizes = dict(hidden_size=32, intermediate_size=64, num_attention_heads=2, vocab_size=99)
-        model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, **sizes)).eval().to(device)
+        from transformers import GPT2Config, GPT2LMHeadModel
+        config = GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=99, eos_token_id=1)
+        model = GPT2LMHeadModel(config).eval().to(device)
         ids = torch.randint(3, 99, (1, 5), device=device)
     """)
     cell = "out = model.generate(ids, max_new_tokens=4, min_new_tokens=4, do_sample=False)"
