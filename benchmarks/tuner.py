@@ -121,6 +121,17 @@ def edited(step: str, snippet: str) -> str:
     return re.sub(r"logits = .*\n.*answer = .*", lambda _: use[1], step) if use else step
 
 
+def off_the_top(typed: dict[str, Any], tokens: torch.Tensor) -> float:
+    """The share of new tokens that one eager pass over the same text does not rank first.
+
+    Random weights give near ties, and after the first that falls the other way all tokens differ.
+    """
+    given = typed["x"].shape[1]
+    with torch.no_grad():
+        best = typed["model"](tokens).logits.argmax(-1)
+    return float((best[:, given - 1 : -1] != tokens[:, given:]).float().mean())
+
+
 def tune(case: Case, device: str, saved: Path, turns: Turns) -> dict[str, Any]:
     source, script = f"{setup(case, device)}\n{case.step}\n", saved.with_suffix(".py")
     script.write_text(source, "utf-8")
@@ -160,17 +171,17 @@ def paste(case: Case, device: str, saved: Path, turns: Turns) -> dict[str, Any]:
             run(side)
         want, got = typed["answer"].detach(), pasted["answer"].detach()
         assert got.dtype == want.dtype
-        is_tokens = not want.is_floating_point()
-        errors.append(
-            (got != want).float().mean() if is_tokens else (got - want).norm() / want.norm()
-        )
+        if want.is_floating_point():
+            errors.append(float((got - want).norm() / want.norm()))
+        else:
+            errors.append([off_the_top(typed, tokens) for tokens in (got, want)])
     turns.take()
     calls = [max(1, round(0.1 / run(side))) for side in (0, 1)]
     rounds = [[run(side, calls[side]) for side in (0, 1)] for _ in range(ROUNDS)]
     return {
         "typed_s": statistics.median(typed_s for typed_s, _ in rounds),
         "speedup": statistics.median(typed_s / pasted_s for typed_s, pasted_s in rounds),
-        "error": float(max(errors)),
+        "error": max(errors) if want.is_floating_point() else torch.tensor(errors).mean(0).tolist(),
     }
 
 
@@ -182,9 +193,10 @@ def work() -> None:
     turns.finish(lambda: own(CASES[name], device, Path(folder, f"{name}.json"), turns))
 
 
-def row(name: str, loop: dict[str, float], folder: Path) -> list[str]:
+def row(name: str, loop: dict[str, Any], folder: Path) -> list[str]:
     report = load(folder / f"{name}.json")
     winner = report.variants[0] if report.tuning.winner else None
+    error = loop["error"]
     peaks = (side.peak_memory_bytes for side in (report.eager, winner or report.eager))
     return [
         name,
@@ -192,7 +204,7 @@ def row(name: str, loop: dict[str, float], folder: Path) -> list[str]:
         seconds(loop["typed_s"]),
         f"{winner.speedup:.2f}×" if winner else "",
         f"{loop['speedup']:.2f}×",
-        percent(loop["error"]),
+        percent(error) if isinstance(error, float) else "{:.1%} (eager {:.1%})".format(*error),
         " to ".join(map(size, peaks)),
         f"{report.tuning.spent_s:.0f} s",
     ]

@@ -12,7 +12,7 @@ from compile_magic.report.model import MIME_TYPE
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parent.parent / "examples"
-ON_THEIR_OWN = ("sine", "resnet", "bert", "resnext", "locate")
+ON_THEIR_OWN = ("sine", "resnet", "bert", "resnext", "locate", "kernel_lab_gpu")
 
 
 def executed(notebook):
@@ -74,6 +74,13 @@ def test_locate_ends_with_a_right_model():
         "self.frames[1:] = self.frames[:-1].clone()"
     ]
     assert (bool(fault.reproducer), after.as_typed.accuracy.passed) == (True, True)
+
+
+@pytest.mark.gpu
+def test_an_edited_triton_kernel_is_right_alone_and_in_the_model():
+    (_, tried, used), _ = reports_of("kernel_lab_gpu")
+    assert "tanh.approx" in json.dumps(tried.to_dict())
+    assert [variant.accuracy.passed for variant in used.variants] == [True, True]
 
 
 @pytest.mark.long

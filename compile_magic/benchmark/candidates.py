@@ -13,7 +13,8 @@ from compile_magic.benchmark.shares import Shares
 from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
 
-_LEAST_GAIN = 0.04
+_LEAST_GAIN = 0.025
+"""A little over the least gap that a timing can show."""
 _SURE_GAIN = 0.15
 """A cheap move that promises this much goes ahead of the other plain modes."""
 

@@ -112,11 +112,12 @@ class PlainRun:
             )
         if choice is None:
             return unused.only_reading(models, defined, **details)
+        replay = Replay(self._recorder, choice, self._names)
         moments = [site.state for site in reversed(choice.sites)] + [self._recorder.schedules]
-        moments += [inputs for site in reversed(choice.sites) for inputs in reversed(site.inputs)]
+        for site in reversed(choice.sites):
+            moments += [*reversed(site.inputs), *site.activations.values()]
         if choice.expression is not None:
             moments += [statement.inputs for statement in reversed(choice.statements)]
-        replay = Replay(self._recorder, choice, self._names)
         moments += [statement.containers for statement in reversed(replay.statements)]
         for moment in moments:  # the earliest goes last, and so wins
             if moment is not None:

@@ -8,7 +8,7 @@ import collections
 import contextlib
 import functools
 import types
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -44,6 +44,8 @@ _CONTAINERS = (list, dict, set, collections.deque)
 _WATCHED_TORCH = ("torch.utils.checkpoint", "torch._functorch", "torch.optim", "torch._compile")
 
 _TRAINED = (torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, torch.amp.GradScaler)
+_TENSOR_METHOD = torch.empty(0, device="cpu").clone
+"""Noted for any tensor's method, since the real one would keep its tensor alive."""
 
 Role = Literal["model", "function", "backward", "optimizer", "other"]
 
@@ -68,6 +70,8 @@ class CallSite:
     """Whether it only fetches or makes tensors, so that its values can stand in for it."""
     is_argument: bool = False
     inputs: list[Snapshot] = field(default_factory=list)
+    activations: dict[int, Snapshot] = field(default_factory=dict)
+    """By node, the tensor arguments that came of a model. Most are not inputs of the step."""
     state: Snapshot | None = None
     """The model as it was just after the call."""
     raised: set[int] = field(default_factory=set)
@@ -216,7 +220,8 @@ class Recorder:
         site = self.sites.get(key)
         if site is None:
             node: Any = self.cell.nodes[key]
-            site = self.sites[key] = CallSite(node, callee)
+            is_of_tensor = isinstance(getattr(callee, "__self__", None), torch.Tensor)
+            site = self.sites[key] = CallSite(node, _TENSOR_METHOD if is_of_tensor else callee)
             if self._current is not None:
                 self._current.calls.append(site)
         if site.callees or not (site.callee is callee or _same_method(site.callee, callee)):
@@ -256,7 +261,13 @@ class Recorder:
                 else:
                     self._keep(node, value)
             if not site.inputs:
-                self._snapshot(site, values)
+                site.activations = {
+                    number(node): snapshot_inputs([value], is_state)
+                    for node, value in zip(nodes, values, strict=True)
+                    if isinstance(value, torch.Tensor) and self._is_derived(node)
+                }
+                rest = zip(nodes, values, strict=True)
+                self._snapshot(site, [v for n, v in rest if number(n) not in site.activations])
             elif site.times <= MOST_LOOP_ITEMS and self._loop_bytes < MOST_LOOP_BYTES // 4:
                 self._snapshot(
                     site, [v for n, v in zip(nodes, values, strict=True) if not self._is_derived(n)]
@@ -313,6 +324,7 @@ class Recorder:
                 self._keep(site.node, value)
         if site.role == "other":
             site.inputs.clear()
+            site.activations.clear()
             site.seen.clear()
         elif site.role not in ("backward", "optimizer") and site.state is None:
             self._has_work = True
@@ -354,6 +366,14 @@ class Recorder:
         if held >= MOST_LOOP_ITEMS or self._loop_bytes > MOST_LOOP_BYTES:
             values.items, values.is_whole = [], False
         return values.is_whole
+
+    def forget(self, is_live: Callable[[ast.AST], bool]) -> None:
+        """Free what each repeat works out for itself. Logits alone can take gigabytes."""
+        for key in [key for key in self.values if is_live(self.cell.nodes[key])]:
+            self.values[key].items = []
+        for site in self.sites.values():
+            kept = site.activations.items()
+            site.activations = {k: v for k, v in kept if not is_live(self.cell.nodes[k])}
 
     def _end_call(self) -> None:
         if self._watch is not None:

@@ -70,6 +70,7 @@ class Replay(ast.NodeTransformer):
         self._recorder, self._cell, self._choice = recorder, recorder.cell, choice
         self._sites = {number(site.node): site for site in choice.sites}
         self._needs = Needs(recorder, choice)
+        recorder.forget(self._needs.is_live)
         self._calls: list[Call] = []
         self._values: dict[str, Any] = {}
         self._series: dict[str, str] = {}
@@ -352,12 +353,14 @@ class Replay(ast.NodeTransformer):
         bind = self._binder([*starts, *body], values, len(self._calls))
         source = self._cell.source.split("\n")
         data = [value for value in values.values() if not isinstance(value, types.ModuleType)]
+        written = {name for statement in self.statements for name in names_written(statement.node)}
         return Step(
             calls=self._calls,
             bind=bind,
             code=textwrap.dedent("\n".join(source[line - 1] for line in lines)),
             inputs=[value for value in data if not is_state(value)],
             state=[call.callee for call in self._calls] + [v for v in data if is_state(v)],
+            results=[names[name] for name in written & self._needs.live if name in names],
             lines=[Line(self._cell.filename, line) for line in lines],
             modes=self._recorder.statements[
                 number(next(filter(self._needs.ran, self._needs.top)))

@@ -172,6 +172,22 @@ def with_deviation(accuracy: Accuracy | None, found: Deviation | None) -> Accura
     return replace(accuracy, traded_error=found.error, reason=reason)
 
 
+def with_tokens(accuracy: Accuracy | None, found: Deviation | None) -> Accuracy | None:
+    """For one that does not. Rounding may still flip a token."""
+    if accuracy is None or not accuracy.passed or not (same := flipped_tokens(found)):
+        return accuracy
+    text = (
+        f"Left to choose its own, it has {agreement_text(same)} as the cell's: "
+        "rounding flipped one, and all that follow depend on it."
+    )
+    return replace(accuracy, reason=f"{accuracy.reason} {text}")
+
+
+def flipped_tokens(found: Deviation | None) -> Agreement | None:
+    same = found.agreement if found and not found.is_uncompiled else None
+    return same if same and same.terms is Terms.TOKENS and same.same < same.total else None
+
+
 def agreement_text(agreement: Agreement) -> str:
     same, total = agreement.same, agreement.total
     if agreement.terms is Terms.TOKENS:

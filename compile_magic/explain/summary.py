@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from compile_magic.explain.accuracy import agreement_text
-from compile_magic.measure.checked import Agreement
+from compile_magic.explain.accuracy import agreement_text, flipped_tokens
+from compile_magic.measure.checked import Deviation
 from compile_magic.report import labels
 from compile_magic.report.headline import joined
 from compile_magic.report.model import Variant
@@ -34,7 +34,7 @@ def summary_parts(
     *,
     gradients: bool,
     as_typed: bool,
-    agreement: Agreement | None = None,
+    deviation: Deviation | None = None,
 ) -> list[str]:
     """The answer, then its details."""
     baseline = labels.BASELINE["as_typed" if as_typed else "eager"]
@@ -53,9 +53,10 @@ def summary_parts(
         "outputs and gradients match" if passed and gradients else _ANSWERS[passed or None],
     ]
     if variant.accuracy and (error := variant.accuracy.traded_error) is not None:
-        parts[-1] = f"error {percent(error)}" + (
-            f", {agreement_text(agreement)}" if agreement else ""
-        )
+        same = deviation and deviation.agreement
+        parts[-1] = f"error {percent(error)}" + (f", {agreement_text(same)}" if same else "")
+    elif passed and (flipped := flipped_tokens(deviation)):
+        parts[-1] = f"logits match, {agreement_text(flipped)}"
     if variant.status == "partial":
         breaks = len(variant.graph_breaks)
         parts.append(

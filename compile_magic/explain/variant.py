@@ -9,7 +9,7 @@ from typing import Any
 from compile_magic.compiler.captured import Graph
 from compile_magic.explain import notes, obstacles, stages, timeline
 from compile_magic.explain import work as working
-from compile_magic.explain.accuracy import accuracy_of, with_deviation
+from compile_magic.explain.accuracy import accuracy_of, with_deviation, with_tokens
 from compile_magic.explain.failures import error_of
 from compile_magic.explain.fault import fault_of, gain_of
 from compile_magic.explain.kernels import Artifact, listing
@@ -116,7 +116,7 @@ def headline_of(variant: Variant, measured: VariantMeasurements, run: Measuremen
         run.baseline.guess_s,
         gradients=bool(measured.check and measured.check.of_kind(Kind.GRADIENT)),
         as_typed=run.baseline is not run.eager,
-        agreement=measured.deviation.agreement if measured.deviation else None,
+        deviation=measured.deviation,
     )
     if way := measured.located and measured.located.way_round:
         return [lead, f"right with the way round below: {gain_of(way, run)}"]
@@ -143,9 +143,8 @@ def described(
         snippet=snippet(measured.recipe, run),
         error=error and places.cleaned(error),
         error_detail=places.cleaned(measured.failure.traceback) if measured.failure else None,
-        accuracy=with_deviation(
-            accuracy_of(measured.check, random_check=run.random_check),
-            measured.deviation if measured.recipe.rewrites.is_lossy else None,
+        accuracy=(with_deviation if measured.recipe.rewrites.is_lossy else with_tokens)(
+            accuracy_of(measured.check, random_check=run.random_check), measured.deviation
         ),
         holds_for=holds_for(measured, step),
         fault=fault_of(measured.located, run, places),

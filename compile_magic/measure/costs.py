@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+
+import torch
 
 from compile_magic.backends.protocol import Runner
 from compile_magic.compiler import tensors
@@ -13,22 +15,37 @@ from compile_magic.measure.profiles import passes
 from compile_magic.measure.training import split_once
 from compile_magic.report.model import TrainingSplit
 from compile_magic.runtime import devices, interrupts
+from compile_magic.state.nested import tensors_in
 
 
 def peak_memory_bytes(runner: Runner, pooled_bytes: Callable[[], int] = int) -> int | None:
-    """All that the process holds on its accelerator during one step, but for the guard's copies.
+    """All that the process holds on its accelerator during one step, as if no run had gone before.
 
     On a CPU it is what the step's own tensors hold.
     """
     prepared = runner.prepared
     with runner.active() as run:
         prepared.guard.reset()
-        if not prepared.accelerators:
-            parts = (part for t in prepared.guard.tensors for part in tensors.dense_parts(t))
-            held = {tensors.storage_id(part): part.untyped_storage().nbytes() for part in parts}
-            return sum(held.values()) + most_allocated(lambda: interrupts.allowed(run))
-        peak = devices.peak_bytes(prepared.device, lambda: interrupts.allowed(run))
-        return None if peak is None else peak + pooled_bytes() - prepared.copies_bytes()
+        held = [t for t in prepared.guard.tensors if t.device == prepared.device]
+        before = [(t, t.grad) for t in held if t.is_leaf and t.grad is not None]
+        results = [t for t in tensors_in(prepared.step.results) if t.device == prepared.device]
+        if prepared.accelerators:
+            peak = devices.peak_bytes(prepared.device, lambda: interrupts.allowed(run))
+            if peak is None:
+                return None
+            peak += pooled_bytes() - prepared.copies_bytes()
+        else:
+            peak = _bytes_of([*held, *results]) + most_allocated(lambda: interrupts.allowed(run))
+        # A rerun would free these: the last run's results, and the gradients that it drops.
+        stale = [*results, *(old for weight, old in before if weight.grad is not old)]
+        stale_ids = set(map(id, stale))
+        needed = [t for t in held if id(t) not in stale_ids]
+        return peak - (_bytes_of([*needed, *stale]) - _bytes_of(needed))
+
+
+def _bytes_of(values: Iterable[torch.Tensor]) -> int:
+    parts = (part for tensor in values for part in tensors.dense_parts(tensor))
+    return sum({tensors.storage_id(p): p.untyped_storage().nbytes() for p in parts}.values())
 
 
 def training_split(runner: Runner) -> TrainingSplit:

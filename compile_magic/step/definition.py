@@ -67,6 +67,8 @@ class Step:
     """The values passed in. Every repeat sees them as the first did."""
     state: list[Any]
     """All else that the step reads: modules, optimizers, functions."""
+    results: list[Any] = field(default_factory=list)
+    """What the plain run left in the variables that the step assigns."""
     lines: list[Line] = field(default_factory=list)
     modes: Modes = field(default_factory=Modes.current)
     names: Mapping[str, Any] = field(default_factory=dict)

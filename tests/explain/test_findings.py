@@ -8,7 +8,7 @@ import pytest
 from compile_magic.compiler.captured import Break, Capture, Disabled, Recompiled, Switch
 from compile_magic.compiler.observed import DeviceKernel
 from compile_magic.explain.benchmark import explain
-from compile_magic.measure.checked import Check, Judgement, Kind, Value
+from compile_magic.measure.checked import Agreement, Check, Deviation, Judgement, Kind, Terms, Value
 from compile_magic.measure.measurements import Abilities, Failure, Stop
 from compile_magic.measure.timing import Samples
 from compile_magic.report.model import TrainingSplit, Tuning
@@ -153,3 +153,13 @@ def test_a_search_names_the_flags_that_it_was_not_given():
 
     assert all(flag in advice() for flag in ("--max-error", "--max-memory"))
     assert "--max" not in advice(max_error=0.01, max_memory_bytes=95)
+
+
+@pytest.mark.parametrize(
+    ("same", "words"), [(64, "outputs match"), (40, "logits match, 40 of 64 tokens the same")]
+)
+def test_a_token_that_rounding_flipped_is_in_the_headline(same, words):
+    found = Deviation(error=1e-3, agreement=Agreement(Terms.TOKENS, same, 64))
+    report = report_of(0.5, deviation=found)
+    assert words in report.variants[0].summary
+    assert ("rounding flipped one" in report.variants[0].accuracy.reason) == (same < 64)

@@ -243,7 +243,7 @@ def test_a_cache_hit_is_told_and_cold_keeps_the_cache(shell, device):
 
 
 @pytest.mark.slow
-def test_without_a_cpp_compiler_inductor_fails_and_others_work(monkeypatch, tmp_path):
+def test_inductor_alone_fails_until_there_is_a_cpp_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "/nonexistent")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     script = (
@@ -255,6 +255,9 @@ def test_without_a_cpp_compiler_inductor_fails_and_others_work(monkeypatch, tmp_
     assert "aot_eager ok None" in out
     assert "inductor failed" in out
     assert "apt install g++" in out
+    monkeypatch.delenv("CXX")
+    out = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+    assert "inductor ok None" in out
 
 
 @pytest.mark.parametrize("backend", ["cudagraphs", "tvm", "openxla"])

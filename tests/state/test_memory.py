@@ -55,6 +55,30 @@ def test_a_deleted_model_is_freed(shell):
     assert weight() is None
 
 
+def test_no_temporary_of_the_plain_run_is_held_while_the_step_is_timed(shell):
+    shell.run("""
+        import weakref
+        model, x, made, alive = nn.Linear(4, 9).bfloat16(), torch.ones(2, 3, 4).bfloat16(), [], []
+        def loss_of(flat):
+            made.append(weakref.ref(flat.untyped_storage()))
+            return flat.sum()
+        def looking(graph, inputs):
+            alive.append(made[0]() is not None)
+            return graph
+    """)
+    cell = "logits = model(x)\nloss = loss_of(logits.float().flatten(0, 1))\nloss.backward()"
+    shell.bench(cell, "--backend looking --module model --repeat 2")
+    assert shell["alive"] == [False]
+
+
+@pytest.mark.slow
+def test_the_peak_leaves_out_what_a_rerun_would_free(shell):
+    shell.run("model, x = nn.Embedding(2, 1024), torch.zeros(2**11, dtype=torch.long)")
+    cell = "with torch.no_grad():\n    y = model(x)\n    total = y.sum()"
+    report = shell.bench(cell, "--tune --budget 1").report
+    assert report.eager.peak_memory_bytes == pytest.approx(shell["y"].nbytes, rel=0.05)
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("_emptied")
 def test_inference_on_a_model_that_fills_the_gpu_alone(shell):
