@@ -43,7 +43,7 @@ def test_every_candidate_is_distinct_and_torch_accepts_it():
     labels = [config.label for config in candidates]
     assert len(set(labels)) == len(labels)
     assert labels[:2] == ["inductor", "inductor, reduce-overhead"]
-    assert "inductor, max-autotune, freezing, blocks only" in labels
+    assert "inductor, max-autotune-no-cudagraphs, freezing, blocks only" in labels
     assert not any(c.wants_cuda_graphs and "cpp_wrapper" in c.options for c in candidates)
     for config in candidates:
         torch.compile(torch.sin, **config.arguments())

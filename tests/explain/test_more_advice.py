@@ -26,6 +26,13 @@ x = torch.ones(1, 16, device="cuda")
 WIDE = """
 model, x = nn.Linear(4096, 4096).cuda(), torch.randn(4096, 4096, device="cuda")
 """
+MASKS_WHEN_COMPILED = """
+def attend(q, attention_mask=None):
+    if attention_mask is None and torch.compiler.is_compiling():
+        attention_mask = q.new_zeros(1, 1024, 1024)  # the fused kernel takes 2 or 4 dimensions
+    return nn.functional.scaled_dot_product_attention(q, q, q, attention_mask)
+q = torch.randn(2, 8, 1024, 16)
+"""
 NO_GRAD = "with torch.no_grad(): model(x)"
 
 
@@ -80,6 +87,13 @@ def advice(words, setup, cell, followed=None, *, flags=EAGER, more="", instead=N
             SLOW_WHEN_COMPILED,
             "f(x)",
             "part = torch.compiler.disable(part)\nf(x)",
+            flags=PROFILED,
+        ),
+        advice(
+            "with and without `attention_mask`",
+            MASKS_WHEN_COMPILED,
+            "attend(q)",
+            "attend(q, attention_mask=torch.zeros(1, 1024))",
             flags=PROFILED,
         ),
         advice(

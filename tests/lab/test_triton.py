@@ -60,6 +60,12 @@ def test_the_launch_settings_replace_the_autotuner(norm):
     assert (meta["fixed_grid"], meta["mutated_arg_names"]) == ([8, 1, 1], ["in_out_ptr0"])
 
 
+def test_a_renamed_function_is_still_the_kernel(norm):
+    text = editable.cell_text(norm)
+    renamed = replacing(text, "def triton_", "def my_")
+    assert editable.module_of(norm, renamed) == editable.module_of(norm, text)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "line", "words"),
     [
@@ -68,7 +74,7 @@ def test_the_launch_settings_replace_the_autotuner(norm):
         ('"XBLOCK": 8', '"grid": 8', 1, "three counts"),
         ("in_ptr3, out", "out", 4, "parameters must stay"),
         ("xnumel = 32", "xnumel = = 32", 5, "SyntaxError"),
-        ("def triton_", "def my_", None, "must define triton_per_fused"),
+        ("@triton.jit", "", None, "must define triton_per_fused"),
     ],
 )
 def test_a_cell_that_cannot_be_built(norm, old, new, line, words):

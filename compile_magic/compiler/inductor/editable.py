@@ -227,7 +227,10 @@ def _triton_module(original: Original, text: str) -> Module:
         tree = ast.parse(text)
     except SyntaxError as error:
         raise BuildError(f"SyntaxError: {error.msg}", error.lineno) from None
-    function = _function(tree, name)
+    alike = (
+        s for s in reversed(tree.body) if isinstance(s, ast.FunctionDef) and _names(s) == names
+    )
+    function = _function(tree, name) or next(alike, None)
     if function is None or not function.decorator_list:
         raise BuildError(f"the cell must define {name}, under @triton.jit.")
     if _names(function) != names:
@@ -238,6 +241,8 @@ def _triton_module(original: Original, text: str) -> Module:
         )
     decorator = _decorator(parts, _launch(tree, original, _constants(parts.function)))
     numbered: list[tuple[int | None, str]] = list(enumerate(text.split("\n"), 1))
+    heading = re.sub(r"def\s+\w+", f"def {name}", numbered[function.lineno - 1][1], count=1)
+    numbered[function.lineno - 1] = (function.lineno, heading)  # the wrapper asks for this name
     numbered.insert(function.decorator_list[0].lineno - 1, (None, decorator))
     numbered[:0] = [(None, line) for line in parts.header]
     lines = {index: line for index, (line, _) in enumerate(numbered, 1) if line is not None}
