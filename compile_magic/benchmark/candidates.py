@@ -17,6 +17,8 @@ _LEAST_GAIN = 0.025
 """A little over the least gap that a timing can show."""
 _SURE_GAIN = 0.15
 """A cheap move that promises this much goes ahead of the other plain modes."""
+_FIRST_GAIN = _SURE_GAIN / 2
+"""The same, by eager's profile. Compiling shortens the rest of the step, so a share grows."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,9 @@ class Candidates:
         if best is None and not self.is_short_of_time:  # so that each rung shows what it buys
             yield from plain[:1]
         yield from (c for c, move, _ in made if needs_room and move.saves_memory)
+        if best is None:  # the first trial costs a whole compile, whichever move it makes
+            by_gain = sorted(made, key=lambda item: -item[2])
+            yield from (c for c, move, gain in by_gain if move.cost <= 1.2 and gain >= _FIRST_GAIN)
         yield from (c for c, move, gain in made if move.cost <= 1.2 and gain >= _SURE_GAIN)
         yield from (c for c, move, gain in made if move.cost <= 0.5 and gain >= _LEAST_GAIN)
         yield from plain
@@ -122,7 +127,7 @@ class Candidates:
         )
 
     def after(self, best: Config | None, *, is_refused: bool, needs_room: bool) -> Candidate | None:
-        """``needs_room`` says that the best does not fit in the memory that is allowed."""
+        """``needs_room`` says that the best, or else eager, takes more memory than is allowed."""
         candidate = next(self._in_order(best, is_refused=is_refused, needs_room=needs_room), None)
         if candidate is not None and candidate.move is not None:
             self._moves.remove(candidate.move)

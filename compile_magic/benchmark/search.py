@@ -28,10 +28,10 @@ from compile_magic.runtime.deadline import OutOfTime, deadline
 from compile_magic.runtime.progress import Doing, Update
 
 _COMPILE_S_PER_OP = 0.08
-_ROOM = {True: 3, False: 12}
+_ROOM = {True: 5, False: 12}
 """By whether it is on an accelerator, the compiles that must fit for the default to go first.
 
-On a CPU the C++ builds can take several times the estimate.
+Each is followed by a check and a profile. On a CPU the C++ builds can take several times as long.
 """
 _FINAL_ROUNDS = 20
 _FINAL_S = 3.0
@@ -59,14 +59,19 @@ class Search:
     def spent_s(self) -> float:
         return time.monotonic() - self._start_s
 
-    def final_timing_s(self) -> float:
+    def _kept_for_timing_s(self, share: float) -> float:
         round_s = (len(self.candidates.plain) + 2) * self._experiment.eager.measured.guess_s
         wanted_s = self._settings.time or max(_FINAL_S, _FINAL_ROUNDS * round_s)
-        return min(wanted_s, self._settings.budget / 5)
+        return min(wanted_s, share * self._settings.budget)
+
+    def final_timing_s(self) -> float:
+        """A tenth of the budget is set aside for it. It takes up to a fifth, if that is left."""
+        spare_s = self._settings.budget - self.spent_s() - 2 * self.profiling_s
+        return max(self._kept_for_timing_s(0.1), min(self._kept_for_timing_s(0.2), spare_s))
 
     def _left_s(self) -> float:
         """What remains for compiling, once a short timing and the final one are set aside."""
-        reserve_s = self.final_timing_s() + 4 * SHORT_TIMING_S + 3 * self.profiling_s
+        reserve_s = self._kept_for_timing_s(0.1) + 4 * SHORT_TIMING_S + 3 * self.profiling_s
         return self._settings.budget - self.spent_s() - min(reserve_s, self._settings.budget / 2)
 
     def _next(self) -> Candidate | None:
@@ -74,7 +79,7 @@ class Search:
         return self.candidates.after(
             best.runner.config if best else None,
             is_refused=best is None and bool(self.rejected),
-            needs_room=best is not None and self.bounds.memory(best.measured) is not None,
+            needs_room=self.bounds.memory((best or self._experiment.eager).measured) is not None,
         )
 
     def climb(self) -> None:
@@ -115,7 +120,7 @@ class Search:
             self.ladder.skip(label, f"{candidate.reason} {said}")
             return
         # One that hangs leaves time for the others. The first has none to go by.
-        share = 0.5 if self._compile_s else 0.75 if self.candidates.has_fallback else 1.0
+        share = 0.5 if self._compile_s else 0.85 if self.candidates.has_fallback else 1.0
         limit_s = min(max(share * left_s, 2.5 * needed_s), left_s)
         self.ladder.start(label, candidate.name, candidate.parent)
         self.ladder.note(label, reason="It was interrupted as it compiled.")

@@ -34,7 +34,8 @@ def _finalists(experiment: Experiment, search: Search) -> list[LiveVariant]:
 
     settings, found = experiment.settings, [*filter(None, [search.best]), *search.references]
     variants = list({id(variant): variant for variant in found if variant.measured.runs}.values())
-    variants, budget_s = variants or search.rejected[:1], search.final_timing_s()
+    variants = variants or search.rejected[:1]
+    budget_s = search.final_timing_s() if variants else SHORT_TIMING_S
     experiment.time(variants, repeat=settings.repeat, budget_s=budget_s)
     if variants and variants[0].measured.runs:
         overtaken = against(variants[0], in_order(variants)[0]).speedup >= LEAST_GAP

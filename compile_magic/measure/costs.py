@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterable
 
 import torch
@@ -30,6 +31,7 @@ def peak_memory_bytes(runner: Runner, pooled_bytes: Callable[[], int] = int) -> 
         before = [(t, t.grad) for t in held if t.is_leaf and t.grad is not None]
         results = [t for t in tensors_in(prepared.step.results) if t.device == prepared.device]
         if prepared.accelerators:
+            gc.collect()  # reference cycles of a compile or a check can hold large tensors
             peak = devices.peak_bytes(prepared.device, lambda: interrupts.allowed(run))
             if peak is None:
                 return None

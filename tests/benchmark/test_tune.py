@@ -5,18 +5,23 @@ import os
 import signal
 import threading
 import time
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch._inductor import config as inductor_config
 
 from compile_magic.backends.config import Config
+from compile_magic.benchmark import candidates
+from compile_magic.benchmark.ladder import Ladder
 from compile_magic.benchmark.moves import MOVES
 from compile_magic.benchmark.rewriting_moves import STATIC_CACHE
 from compile_magic.benchmark.shares import Shares, of_eager
 from compile_magic.compiler.observed import Span, TracedOp
 from compile_magic.runtime import interrupts
 from compile_magic.runtime.deadline import OutOfTime, deadline
+from compile_magic.settings import Settings
 
 CONVNET = """
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3)
@@ -59,6 +64,29 @@ def test_every_candidate_is_distinct_and_torch_accepts_it():
 )
 def test_the_profile_decides_what_comes_first(shares, first):
     assert max(MOVES, key=lambda move: move.gain(shares) / move.cost).name == first
+
+
+@pytest.mark.parametrize(
+    ("is_short", "loss", "needs_room", "first"),
+    [
+        (False, 0.2, True, "inductor"),
+        (True, 0.2, False, "inductor, loss compiled"),
+        (True, 0.0, True, "inductor, loss compiled"),
+        (True, 0.0, False, "inductor, fused optimizer"),
+    ],
+)
+def test_where_time_is_short_the_first_compile_makes_the_move_that_is_needed(
+    monkeypatch, is_short, loss, needs_room, first
+):
+    names = ("loss compiled", "fused optimizer")
+    anywhere = {"is_listed": lambda *_: True, "obstacle": lambda *_: None}
+    moves = [replace(m, **anywhere) for m in candidates.REWRITING_MOVES if m.name in names]
+    monkeypatch.setattr(candidates, "MOVES", ())
+    monkeypatch.setattr(candidates, "REWRITING_MOVES", moves)
+    step = SimpleNamespace(kind="training")
+    order = candidates.Candidates(step, Settings(), [Config()], Ladder())
+    order.shares, order.is_short_of_time = Shares(loss=loss), is_short
+    assert order.after(None, is_refused=False, needs_room=needs_room).config.label == first
 
 
 def test_a_deadline_stops_blocked_work_and_leaves_nothing_pending():
