@@ -110,6 +110,9 @@ class Candidates:
             yield from (c for c, move, gain in by_gain if move.cost <= 1.2 and gain >= _FIRST_GAIN)
         yield from (c for c, move, gain in made if move.cost <= 1.2 and gain >= _SURE_GAIN)
         yield from (c for c, move, gain in made if move.cost <= 0.5 and gain >= _LEAST_GAIN)
+        if best and best.rewrites.static_cache and best.wants_cuda_graphs:
+            # A plain mode pays for each token's launches, which these graphs have spared.
+            yield from (c for c, _, gain in made if gain >= _LEAST_GAIN)
         yield from plain
         yield from (c for c, move, gain in made if move.cost < 2 and gain >= _LEAST_GAIN)
         yield from (c for c, move, _ in made if move is BLOCKS)

@@ -119,6 +119,12 @@ def _overhead(shares: Shares) -> str:
     return f"Python and launches take {shares.overhead:.0%} of the step."
 
 
+def _generated(shares: Shares) -> str:
+    said = f"Generated kernels take {shares.fusible:.0%} of the step."
+    products = f" For one sequence it also generates the products, which take {shares.matmul:.0%}."
+    return said + products * shares.decodes
+
+
 def products_text(shares: Shares) -> str:
     return f"Matrix products and convolutions take {shares.products:.0%} of the step."
 
@@ -177,8 +183,8 @@ MOVES = (
         name="coordinate descent",
         apply=lambda config: _with_option(config, "coordinate_descent_tuning"),
         obstacle=needs_gpu,
-        gain=lambda shares: 0.15 * shares.fusible,
-        evidence=lambda shares: f"Generated kernels take {shares.fusible:.0%} of the step.",
+        gain=lambda shares: 0.15 * shares.fusible + 0.25 * shares.matmul * shares.decodes,
+        evidence=_generated,
         cost=2.5,
     ),
     Move(

@@ -71,7 +71,7 @@ class Search:
 
     def _left_s(self) -> float:
         """What remains for compiling, once a short timing and the final one are set aside."""
-        reserve_s = self._kept_for_timing_s(0.1) + 4 * SHORT_TIMING_S + 3 * self.profiling_s
+        reserve_s = self._kept_for_timing_s(0.1) + 4 * SHORT_TIMING_S + 2 * self.profiling_s
         return self._settings.budget - self.spent_s() - min(reserve_s, self._settings.budget / 2)
 
     def _next(self) -> Candidate | None:
@@ -103,9 +103,11 @@ class Search:
             ops = profiles.of_eager(eager.runner, self._profiled_step_s)
             if self._settings.profile:
                 eager.note(ops=ops)
-            candidates.shares = shares.of_eager(ops, self._profiled_step_s)
+            decodes = self._prepared.kind == "generation"
+            found = shares.of_eager(ops, self._profiled_step_s)
+            candidates.shares = replace(found, decodes=decodes)
             # One graph serves all the tokens.
-            compile_s = len(ops) * _COMPILE_S_PER_OP * (self._prepared.kind != "generation")
+            compile_s = len(ops) * _COMPILE_S_PER_OP * (not decodes)
             room = _ROOM[bool(self._prepared.accelerators)]
             candidates.is_short_of_time = room * compile_s > self._left_s()
             if compile_s > self._left_s():

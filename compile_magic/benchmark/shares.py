@@ -31,6 +31,8 @@ class Shares:
     """The distinct matrix products and convolutions, each of which autotuning would time."""
     input_shapes: int = 1
     """The sets of shapes that one step gives the target."""
+    decodes: bool = False
+    """Whether the step makes one token a call, so that its products have few rows."""
 
     @property
     def products(self) -> float:
@@ -96,4 +98,5 @@ def of_variant(variant: Variant, before: Shares, before_s: float) -> Shares:
         loss=min(before.loss * before_s / variant.median_s, 1 - optimizer),
         product_shapes=sum(k.category in ("matmul", "convolution") for k in variant.kernels),
         input_shapes=before.input_shapes,
+        decodes=before.decodes,
     )

@@ -89,6 +89,17 @@ def test_where_time_is_short_the_first_compile_makes_the_move_that_is_needed(
     assert order.after(None, is_refused=False, needs_room=needs_room).config.label == first
 
 
+def test_a_generation_under_cuda_graphs_tunes_its_products_before_any_plain_mode(monkeypatch):
+    anywhere = [replace(move, obstacle=lambda *_: None) for move in MOVES]
+    monkeypatch.setattr(candidates, "MOVES", anywhere)
+    monkeypatch.setattr(candidates, "REWRITING_MOVES", ())
+    step = SimpleNamespace(kind="generation")
+    order = candidates.Candidates(step, Settings(), [Config()], Ladder())
+    order.shares = Shares(overhead=0.46, matmul=0.39, convolution=0, fusible=0.13, decodes=True)
+    best = Config(mode="reduce-overhead").rewritten(static_cache=True)
+    assert order.after(best, is_refused=False, needs_room=False).name == "coordinate descent"
+
+
 def test_a_deadline_stops_blocked_work_and_leaves_nothing_pending():
     with interrupts.deferred():
         with pytest.raises(OutOfTime), deadline(0.01):
