@@ -75,6 +75,8 @@ class Live(Generic[R, M]):
 
     runner: R
     measured: M
+    profiled_step_s: float | None = None
+    """What the step took when its kernels were timed."""
 
     def note(self, **measured: Any) -> None:
         self.measured = replace(self.measured, **measured)
@@ -369,6 +371,7 @@ class Experiment:
             with arguments.recording(variant.runner):
                 profile, built = profiles.of_variant(variant.runner, step_s)
             variant.note(profile=profile, binaries=built)
+            variant.profiled_step_s = step_s
             if prepared.changes_state and self._ranks.size == 1 and not self._is_slow:
                 variant.note(in_use=recompile_in_use(variant.runner))
 

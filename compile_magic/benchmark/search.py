@@ -103,6 +103,7 @@ class Search:
             ops = profiles.of_eager(eager.runner, self._profiled_step_s)
             if self._settings.profile:
                 eager.note(ops=ops)
+                eager.profiled_step_s = self._profiled_step_s
             decodes = self._prepared.kind == "generation"
             found = shares.of_eager(ops, self._profiled_step_s)
             candidates.shares = replace(found, decodes=decodes)

@@ -10,7 +10,7 @@ from typing import Any
 from compile_magic.backends.config import Config
 from compile_magic.backends.eager import Eager
 from compile_magic.benchmark.duels import SHORT_TIMING_S, against
-from compile_magic.benchmark.experiment import Experiment, LiveVariant, experiment_on, frozen
+from compile_magic.benchmark.experiment import Experiment, Live, LiveVariant, experiment_on, frozen
 from compile_magic.benchmark.method import Result, concluded, ranked
 from compile_magic.benchmark.search import Search
 from compile_magic.errors import SettingsError
@@ -24,6 +24,8 @@ from compile_magic.runtime.progress import Doing, Progress, Update
 from compile_magic.settings import Settings
 from compile_magic.state.modes import Modes
 from compile_magic.step.definition import Step
+
+_MOST_DRIFT = 0.1
 
 
 def _finalists(experiment: Experiment, search: Search) -> list[LiveVariant]:
@@ -65,10 +67,25 @@ def _checked_further(
     return sorted(finalists, key=lambda variant: not variant.measured.matches)
 
 
+def _profile_as_timed(experiment: Experiment, variants: Sequence[LiveVariant]) -> None:
+    """A CPU's speed drifts, and an older profile would show that as time outside the kernels."""
+
+    def is_stale(side: Live[Any, Any]) -> bool:
+        then_s = None if experiment.prepared.accelerators else side.profiled_step_s
+        return then_s is not None and abs(side.measured.guess_s / then_s - 1) > _MOST_DRIFT
+
+    running = [variant for variant in variants if variant.measured.runs]
+    due = [v for v in running if v.measured.profile is None or is_stale(v)]
+    if running and is_stale(experiment.eager):
+        experiment.eager.note(ops=None, trace=None)
+        due = due or running[:1]
+    if due:
+        experiment.profile(due)
+
+
 def _result(experiment: Experiment, search: Search, **more: Any) -> Result:
     variants, baseline, bounds = _finalists(experiment, search), experiment.baseline, search.bounds
-    if unseen := [v for v in variants if v.measured.runs and v.measured.profile is None]:
-        experiment.profile(unseen)
+    _profile_as_timed(experiment, variants)
     if not (variants := _checked_further(experiment, search, variants)):
         variants = [experiment.variant(search.candidates.default)]
         variants[0].note(out_of_time=True)

@@ -11,6 +11,9 @@ from compile_magic.backends.config import Config
 from compile_magic.backends.rewrites import Attention, Optimizer, Precision, Quantization, Rewrites
 from compile_magic.benchmark import candidates
 from compile_magic.benchmark.moves import BLOCKS, Move
+from compile_magic.benchmark.search import Search
+from compile_magic.measure import profiles
+from compile_magic.measure.timing import Clock
 
 pytestmark = pytest.mark.slow
 QUICK = Config(backend="aot_eager", backend_name="aot_eager")
@@ -190,6 +193,26 @@ def test_blocks_and_another_attention_kernel_go_together(shell, device, search):
     assert trials["blocks only, unfused attention"].outcome in ("slower", "winner")
     shell.run(f"{report.variants[0].snippet}\nwith torch.no_grad():\n    got = model(x)")
     torch.testing.assert_close(shell["got"], shell["want"])
+
+
+def test_a_cpu_that_slows_down_after_the_search_is_profiled_again(shell, monkeypatch):
+    shell.run("model, x = nn.Linear(512, 512).eval(), torch.randn(256, 512)")
+    climb, sample = Search.climb, Clock.sample
+
+    def then_slower(self):
+        climb(self)
+        monkeypatch.setattr(Clock, "sample", lambda *args: 4 * sample(*args))
+
+    monkeypatch.setattr(Search, "climb", then_slower)
+    monkeypatch.setattr(candidates, "MOVES", ())
+    monkeypatch.setattr(candidates, "REWRITING_MOVES", ())
+    profiled_at_s = []
+    of_eager = profiles.of_eager
+    monkeypatch.setattr(
+        profiles, "of_eager", lambda *args: profiled_at_s.append(args[1]) or of_eager(*args)
+    )
+    report = shell.bench(CALL, "--tune --time 0.2").report
+    assert profiled_at_s[-1] == pytest.approx(report.eager.median_s, rel=0.11)
 
 
 def hangs(graph, inputs):
