@@ -77,10 +77,11 @@ def _of_noise(run: Measurements, variants: Sequence[Variant]) -> Iterator[Note]:
     if samples and unsure:
         rounds = count(len(samples.times_s), "round")
         is_few = len(samples.times_s) < least_rounds(samples.times_s, unsure[0].samples_s)
+        whose = f" on `{unsure[0].label}`" * (unsure[0] is not variants[0])
         said.append(
-            f"No verdict comes from only {rounds}."
+            f"No verdict{whose} comes from only {rounds}."
             if is_few
-            else f"The times vary too much for a verdict from {rounds}."
+            else f"The times vary too much for a verdict{whose} from {rounds}."
         )
     if said:
         said.append("Time for longer with `--time 10`, on a quiet machine.")

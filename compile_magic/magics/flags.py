@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -116,6 +117,8 @@ def parse_line(
             if flag.repeatable:
                 items = list(value) if isinstance(value, list | tuple) else [value]
                 value = [*parsed.values.get(name, []), *items]
+            elif flag.if_repeated and name in parsed.values:
+                warnings.warn(flag.if_repeated, stacklevel=1)
             parsed.values[name] = value
         rest = rest.lstrip()
     return parsed

@@ -89,6 +89,7 @@ class Settings:
         None,
         "Rerun for each value of a variable, as in batch=1,8,64.",
         parse_sweep,
+        if_repeated="Only the last --sweep counts. For two variables, sweep one that holds tuples.",
         metavar="NAME=VALUES",
         one_run=True,
     )

@@ -23,6 +23,8 @@ class Flag:
     choices: tuple[str, ...] = ()
     negatable: bool = False
     repeatable: bool = False
+    if_repeated: str | None = None
+    """A warning, where people expect a second one to add to the first. The last one counts."""
     notebook_only: bool = False
     one_run: bool = False
     """True if a default for it would make no sense, so that ``%config`` does not offer one."""

@@ -6,8 +6,10 @@ import torch
 import compile_magic
 from compile_magic.errors import SettingsError
 from compile_magic.explain.sweep import Twins, dynamic_against_static, where_it_pays
+from compile_magic.magics.flags import parse_line
 from compile_magic.report.model import SweepPoint, SweepResult
 from compile_magic.settings import Settings
+from compile_magic.settings.flags import flags_of
 
 QUICK = "--backend eager --repeat 2 --no-profile"
 
@@ -110,6 +112,12 @@ def test_dynamic_shapes_save_the_compiles_that_torch_itself_saves(shell, device,
 def test_a_bad_sweep_is_refused_before_the_cell_runs(shell, flags, words):
     assert words in shell.refusal("batch = 2\ntorch.ones(batch).sin()", flags)
     assert "batch" not in shell.names
+
+
+def test_a_second_sweep_replaces_the_first_with_a_warning():
+    with pytest.warns(UserWarning, match="Only the last --sweep counts"):
+        line = parse_line("--sweep a=1,2 --sweep b=3,4", flags_of(Settings), {}, takes_code=True)
+    assert line.values == {"sweep": "b=3,4"}
 
 
 def test_a_sweep_does_not_use_up_an_iterator(shell):

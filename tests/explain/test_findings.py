@@ -142,6 +142,17 @@ def test_noise_gets_one_warning_however_much_it_spoils():
     assert all(words in warning for words in ("noisy", "only 4 rounds", "disturbed"))
 
 
+def test_a_missing_verdict_that_is_not_the_headlines_is_named():
+    run = measurements(1.0)
+    eager = replace(run.eager, samples=Samples(1, [1.0] * 20))
+    sure, unsure = (
+        replace(run.variants[0], label=label, samples=Samples(1, times_s)).against(eager)
+        for label, times_s in (("sure", [0.5] * 20), ("unsure", [0.6, 1.4] * 10))
+    )
+    report = explain(replace(run, eager=eager, variants=[sure, unsure])).report
+    assert any("verdict on `unsure`" in note.text for note in report.notes)
+
+
 def test_a_search_names_the_flags_that_it_was_not_given():
     tuning = Tuning(winner="inductor", trials=[], budget_s=180, spent_s=60)
     step = FLOAT32 | {"kind": "training", "abilities": Abilities(memory_bytes=100)}
