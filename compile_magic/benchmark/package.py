@@ -88,7 +88,12 @@ def _build(experiment: Experiment, config: Config, folder: Path, *, dynamic: boo
 
         modules = prepared.models or list(prepared.eager_run.whole.outermost)
         path, modes = str(folder / "package.pt2"), runner.prepared.step.modes.values
-        with capture.into(Capture()), torch.compiler.set_stance("default"):
+        with (
+            capture.into(Capture()),
+            torch.compiler.set_stance("default"),
+            torch.inference_mode(False),  # under it, quantized weights cannot be traced
+            torch.no_grad(),
+        ):
             write_package(
                 function,
                 modules,

@@ -164,7 +164,7 @@ def _in_a_trainer(trainer: Trainer, recipe: Recipe) -> list[str]:
 
 def snippet(recipe: Recipe, run: Measurements) -> str:
     if recipe.edits:
-        return "# An edited kernel cannot be pasted. Add --keep NAME, for a module that has it."
+        return "# An edited kernel cannot be pasted. The module that --keep NAME binds has it."
     if recipe == Recipe():
         return ""
     trainer = run.step.trainer

@@ -149,5 +149,6 @@ def with_sweep(
         report,
         summary=summary,
         step=step,
+        findings=[replace(f, text=f"At {name}={detailed}: {f.text}") for f in report.findings],
         sweep=Sweep(name=name, points=points, summary=summary),
     )

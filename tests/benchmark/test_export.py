@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import compile_magic
+from compile_magic.backends.config import Config
+from compile_magic.backends.rewrites import Quantization
 
 MODEL = """
     from collections import namedtuple
@@ -83,3 +85,15 @@ def test_training_is_shipped_as_caches_that_a_fresh_process_uses(shell, device, 
     shell.run(f"{export.snippet}\n{cell}")
     assert hasattr(shell["net"], "_orig_mod")
     torch.compiler.reset()
+
+
+@pytest.mark.slow
+def test_quantized_weights_are_packaged_from_inference_mode(shell, monkeypatch, tmp_path):
+    pytest.importorskip("torchao")
+    int8 = Config().rewritten(quantization=Quantization.INT8_WEIGHTS)
+    monkeypatch.setattr("compile_magic.benchmark.cell.configs_of", lambda *_: [int8])
+    shell["path"] = str(tmp_path / "net.pt2")
+    shell.run("net = nn.Sequential(nn.Linear(64, 16)).eval()\nx = torch.randn(32, 64)")
+    flags = f"--rtol 0.1 --atol 0.1 {FLAGS} $path"
+    export = shell.bench("with torch.inference_mode():\n    net(x + 1)", flags).report.export
+    assert export.written, export.error

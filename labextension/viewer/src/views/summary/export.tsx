@@ -17,7 +17,7 @@ const TITLES: Record<Export['kind'], string> = {
 export function Exported({ report, result }: { report: Report; result: Export }) {
   const { written, error, origin, accuracy, snippet } = result;
   const isWrong = accuracy?.passed === false;
-  const summary = result.summary || figures(result);
+  const summary = written && (result.summary || figures(result));
   return (
     <Section
       title={TITLES[result.kind]}

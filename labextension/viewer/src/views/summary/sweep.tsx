@@ -124,6 +124,8 @@ function Plot({ sweep: { name, points }, labels, baseline }: PlotProps) {
   const across = scalePoint(points.keys(), [0, 100]).padding(0.4);
   const x = (i: number) => `${across(i) ?? 0}%`;
   const every = Math.ceil(points.length / MOST_X_LABELS);
+  // Between two names there is nothing for a line to stand for.
+  const isScale = points.every(({ value }) => typeof value === 'number');
 
   return (
     <svg class="sweep" height={HEIGHT} role="img" aria-label={`Speed-up against ${name}`}>
@@ -166,7 +168,9 @@ function Plot({ sweep: { name, points }, labels, baseline }: PlotProps) {
               const [low, high] = intervalOf(result) ?? [here, here];
               return (
                 <g key={i}>
-                  {next != null && <line x1={x(i)} y1={y(here)} x2={x(i + 1)} y2={y(next)} />}
+                  {isScale && next != null && (
+                    <line x1={x(i)} y1={y(here)} x2={x(i + 1)} y2={y(next)} />
+                  )}
                   <line class="interval" x1={x(i)} x2={x(i)} y1={y(low)} y2={y(high)} />
                   <circle cx={x(i)} cy={y(here)} r="3.5">
                     <title>{dotted(label, result.summary)}</title>
