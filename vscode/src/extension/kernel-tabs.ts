@@ -2,6 +2,7 @@
 import { createHash } from 'node:crypto';
 import { homedir } from 'node:os';
 
+import { FILE_ENDINGS } from '@compile-magic/viewer/notebook';
 import * as vscode from 'vscode';
 
 import type { Code } from '../messages';
@@ -9,24 +10,12 @@ import type { Code } from '../messages';
 export const SCHEME = 'compile-magic';
 
 /**
- * A file's ending picks its language, also one that another extension adds. It is taken from this
+ * A file's ending picks its language, also one that another extension adds. It is taken from our
  * table and not from the report, so that a report cannot choose which editor opens.
  */
-const ENDINGS: Record<Code['language'], string> = {
-  python: 'py',
-  cpp: 'cpp',
-  metal: 'metal',
-  mlir: 'mlir',
-  llvm: 'll',
-  ptx: 'ptx',
-  asm: 's',
-  json: 'json',
-  text: 'txt',
-};
-
 function fileName({ filename, language }: Code): string {
   const stem = filename.replace(/\.[^.]*$/, '').replace(/[^\w.-]|^\./g, '_');
-  return `${stem.slice(0, 120) || 'kernel'}.${ENDINGS[language]}`;
+  return `${stem.slice(0, 120) || 'kernel'}.${FILE_ENDINGS[language]}`;
 }
 
 export class KernelTabs implements vscode.TextDocumentContentProvider {

@@ -1,22 +1,11 @@
 /** A report's code, as files. */
 import type { Kernel, Report, Stage } from '../generated/model';
 import type { CodeDocument } from '../host';
+import { FILE_ENDINGS } from '../notebook/file-endings';
 import type { Lane } from './timeline';
 import { traceOf } from './trace';
 
 type Language = CodeDocument['language'];
-
-const EXTENSIONS: Record<Language, string> = {
-  python: 'py',
-  cpp: 'cpp',
-  metal: 'metal',
-  mlir: 'mlir',
-  llvm: 'll',
-  ptx: 'ptx',
-  asm: 's',
-  json: 'json',
-  text: 'txt',
-};
 
 const KERNEL_LANGUAGES: Record<Kernel['language'], Language> = {
   triton: 'python',
@@ -27,7 +16,7 @@ const KERNEL_LANGUAGES: Record<Kernel['language'], Language> = {
 
 function named(name: string, language: Language, text: string, line = 1): CodeDocument {
   const stem = name.replace(/[^\w-]+/g, '_').slice(0, 120) || 'kernel';
-  return { filename: `${stem}.${EXTENSIONS[language]}`, language, text, line: Math.max(1, line) };
+  return { filename: `${stem}.${FILE_ENDINGS[language]}`, language, text, line: Math.max(1, line) };
 }
 
 function sourceText(report: Report, id: string | null): string | undefined {
@@ -42,7 +31,7 @@ export function kernelDocument(report: Report, kernel: Kernel): CodeDocument | n
 
 export function stageDocument(report: Report, stage: Stage, kernel?: Kernel): CodeDocument | null {
   const text = sourceText(report, stage.source_id);
-  const language = Object.hasOwn(EXTENSIONS, stage.language)
+  const language = Object.hasOwn(FILE_ENDINGS, stage.language)
     ? (stage.language as Language)
     : 'text';
   const name = kernel ? `${kernel.name}-${stage.name}` : stage.name;
