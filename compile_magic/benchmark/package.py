@@ -88,10 +88,13 @@ def _build(experiment: Experiment, config: Config, folder: Path, *, dynamic: boo
 
         modules = prepared.models or list(prepared.eager_run.whole.outermost)
         path, modes = str(folder / "package.pt2"), runner.prepared.step.modes.values
+        # The weights' own mode: quantized ones cannot be traced in inference mode, nor ones that
+        # were made in it outside.
+        is_inference = any(w.is_inference() for module in modules for w in module.parameters())
         with (
             capture.into(Capture()),
             torch.compiler.set_stance("default"),
-            torch.inference_mode(False),  # under it, quantized weights cannot be traced
+            torch.inference_mode(is_inference),
             torch.no_grad(),
         ):
             write_package(

@@ -97,3 +97,12 @@ def test_quantized_weights_are_packaged_from_inference_mode(shell, monkeypatch, 
     flags = f"--rtol 0.1 --atol 0.1 {FLAGS} $path"
     export = shell.bench("with torch.inference_mode():\n    net(x + 1)", flags).report.export
     assert export.written, export.error
+
+
+@pytest.mark.slow
+def test_a_model_that_was_made_in_inference_mode_is_packaged(shell, tmp_path):
+    shell["path"] = str(tmp_path / "net.pt2")
+    shell.run("with torch.inference_mode():\n    net, x = nn.Linear(4, 8), torch.randn(6, 4)")
+    cell = "with torch.inference_mode():\n    net(x)"
+    export = shell.bench(cell, f"{FLAGS} $path").report.export
+    assert export.written, export.error
