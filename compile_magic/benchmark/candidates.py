@@ -15,6 +15,8 @@ from compile_magic.step.prepare import PreparedStep
 
 _LEAST_GAIN = 0.025
 """A little over the least gap that a timing can show."""
+_CHEAP = 1.2
+"""In plain compiles."""
 _SURE_GAIN = 0.15
 """A cheap move that promises this much goes ahead of the other plain modes."""
 _FIRST_GAIN = _SURE_GAIN / 2
@@ -107,8 +109,10 @@ class Candidates:
         yield from (c for c, move, _ in made if needs_room and move.saves_memory)
         if best is None:  # the first trial costs a whole compile, whichever move it makes
             by_gain = sorted(made, key=lambda item: -item[2])
-            yield from (c for c, move, gain in by_gain if move.cost <= 1.2 and gain >= _FIRST_GAIN)
-        yield from (c for c, move, gain in made if move.cost <= 1.2 and gain >= _SURE_GAIN)
+            yield from (
+                c for c, move, gain in by_gain if move.cost <= _CHEAP and gain >= _FIRST_GAIN
+            )
+        yield from (c for c, move, gain in made if move.cost <= _CHEAP and gain >= _SURE_GAIN)
         yield from (c for c, move, gain in made if move.cost <= 0.5 and gain >= _LEAST_GAIN)
         if best and best.rewrites.static_cache and best.wants_cuda_graphs:
             # A plain mode pays for each token's launches, which these graphs have spared.

@@ -357,12 +357,7 @@ class Experiment:
         for variant in running:
             self._costs(variant, variant.runner.capture.unavailable, variant.runner.pooled_bytes)
         if self.settings.profile and running:
-            if not eager.measured.ops:
-                with optional("Eager's time for each op", prepared.unavailable):
-                    eager.note(ops=profiles.of_eager(eager.runner, eager.measured.guess_s))
-            if eager.measured.trace is None:
-                with optional("Eager's timeline", prepared.unavailable):
-                    eager.note(trace=profiles.trace_of(eager.runner, eager.measured.guess_s))
+            self.profile_eager()
             with optional("The device's memory bandwidth", prepared.unavailable):
                 threads = torch.get_num_threads()
                 self._bandwidth_bytes_per_s = devices.bandwidth_ceiling(prepared.device, threads)
@@ -374,6 +369,18 @@ class Experiment:
             variant.profiled_step_s = step_s
             if prepared.changes_state and self._ranks.size == 1 and not self._is_slow:
                 variant.note(in_use=recompile_in_use(variant.runner))
+
+    def profile_eager(self) -> None:
+        """Its ops and its timeline, unless it has them."""
+        eager, unavailable = self.eager, self.prepared.unavailable
+        step_s = eager.measured.guess_s
+        if not eager.measured.ops:
+            with optional("Eager's time for each op", unavailable):
+                eager.note(ops=profiles.of_eager(eager.runner, step_s))
+                eager.profiled_step_s = step_s
+        if eager.measured.trace is None:
+            with optional("Eager's timeline", unavailable):
+                eager.note(trace=profiles.trace_of(eager.runner, step_s))
 
     def weigh(
         self,

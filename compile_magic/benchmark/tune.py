@@ -75,11 +75,11 @@ def _profile_as_timed(experiment: Experiment, variants: Sequence[LiveVariant]) -
         return then_s is not None and abs(side.measured.guess_s / then_s - 1) > _MOST_DRIFT
 
     running = [variant for variant in variants if variant.measured.runs]
-    due = [v for v in running if v.measured.profile is None or is_stale(v)]
     if running and is_stale(experiment.eager):
+        experiment.progress(Update(Doing.PROFILING))
         experiment.eager.note(ops=None, trace=None)
-        due = due or running[:1]
-    if due:
+        experiment.profile_eager()
+    if due := [v for v in running if v.measured.profile is None or is_stale(v)]:
         experiment.profile(due)
 
 
