@@ -68,10 +68,24 @@ def as_float32(function):
 
 @dataclass(frozen=True)
 class Wrapper:
-    """A function that takes a function, and gives what to call in its place."""
+    """A function as source. Most take a function, and give what to call in its place."""
 
     name: str
     source: str
+
+
+MASK_HOOK = "create_masks_for_generate"
+"""If a model has this attribute, ``generate`` calls it to prepare the mask for a static cache."""
+PADDED_MASK = Wrapper(
+    "padded_mask",
+    """\
+def padded_mask(attention_mask, **kwargs):  # in one shape, from which compiled code makes the rest
+    if attention_mask is None:
+        return None
+    cache = kwargs.get("cache", kwargs.get("past_key_values"))
+    spare = cache.layers[0].max_cache_len - attention_mask.shape[1]
+    return torch.nn.functional.pad(attention_mask, (0, spare))""",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +94,8 @@ class Rewrites:
     quantization: Quantization | None = None
     attention: Attention | None = None
     static_cache: bool = False
+    mask: bool = False
+    """Whether the model makes a static cache's causal mask, which ``generate`` would do eagerly."""
     loss: bool = False
     """Whether the loss is compiled with the model."""
     optimizer: Optimizer | None = None
@@ -100,7 +116,8 @@ class Rewrites:
     @property
     def labels(self) -> list[str]:
         chosen = self.optimizer, self.attention, self.precision, self.quantization
-        labels = ["static cache"] * self.static_cache + ["loss compiled"] * self.loss
+        labels = ["static cache"] * self.static_cache + ["mask compiled"] * self.mask
+        labels += ["loss compiled"] * self.loss
         labels += [choice.value for choice in chosen if choice is not None]
         return labels + [f"memory budget {self.memory_budget}"] * (self.memory_budget is not None)
 

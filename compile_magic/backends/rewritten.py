@@ -11,7 +11,14 @@ from typing import Any
 
 import torch
 
-from compile_magic.backends.rewrites import Optimizer, Precision, Rewrites, Wrapper
+from compile_magic.backends.rewrites import (
+    MASK_HOOK,
+    PADDED_MASK,
+    Optimizer,
+    Precision,
+    Rewrites,
+    Wrapper,
+)
 from compile_magic.compiler.inductor.options import memory_budget
 from compile_magic.integrations import torchao
 from compile_magic.step import loss
@@ -89,10 +96,11 @@ class Holdings:
             for layer, weight in torchao.quantized_weights(layers, rewrites.quantization.config):
                 self._entries.append((vars(layer)["_parameters"], "weight", weight))
                 self.replaced_bytes += layer.weight.nbytes
+        model: Any = typed.eager_run.whole.generator
         if rewrites.static_cache:
-            model: Any = typed.eager_run.whole.generator
-            config = model.generation_config
-            self._entries.append((vars(config), "cache_implementation", "static"))
+            self._entries.append((vars(model.generation_config), "cache_implementation", "static"))
+        if rewrites.mask:
+            self._entries.append((vars(model), MASK_HOOK, _made(PADDED_MASK)))
         for optimizer in typed.optimizers if rewrites.optimizer is Optimizer.COMPILED else ():
             self._entries.append((vars(optimizer), "step", compiled(optimizer.step)))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from compile_magic.backends.config import Config
 from compile_magic.benchmark.ladder import Ladder
 from compile_magic.benchmark.moves import BLOCKS, CUDA_GRAPHS, DYNAMIC, MOVES, Move
-from compile_magic.benchmark.rewriting_moves import REWRITING_MOVES, STATIC_CACHE
+from compile_magic.benchmark.rewriting_moves import MASK, REWRITING_MOVES, STATIC_CACHE
 from compile_magic.benchmark.shares import Shares
 from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
@@ -123,10 +123,12 @@ class Candidates:
         yield from (c for c, _, gain in made if gain >= _LEAST_GAIN)
 
     def _with_graphs_at_once(self, cached: Candidate) -> Iterator[Candidate]:
-        """A static cache pays by the CUDA graphs that it allows, and two compiles may not fit."""
+        """A static cache pays by what it allows, and a compile for each of those may not fit."""
         config = CUDA_GRAPHS.apply(cached.config) if CUDA_GRAPHS in self._moves else None
-        if config is not None and config.label not in self._ladder:
-            yield Candidate(config, cached.reason)
+        masked = MASK.apply(config) if config and MASK in self._moves else None
+        for whole in filter(None, (masked, config)):
+            if whole.label not in self._ladder:
+                yield Candidate(whole, cached.reason)
 
     def _plain_base(self, config: Config) -> Config | None:
         return (

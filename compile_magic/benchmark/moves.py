@@ -58,7 +58,7 @@ def _with_graphs(config: Config) -> Config | None:
 def _in_blocks(config: Config) -> Config | None:
     """Under CUDA graphs, a block's call would overwrite what the block before it gave."""
     mode = _WITHOUT_GRAPHS.get(config.mode or "", config.mode)
-    return None if config.blocks else replace(config, blocks=True, mode=mode)
+    return None if config.blocks else replace(config, blocks=True, mode=mode).rewritten(mask=False)
 
 
 def _with_autotuning(config: Config) -> Config | None:
@@ -115,7 +115,7 @@ def _autotuning_obstacle(prepared: PreparedStep, settings: Settings) -> str | No
     return None
 
 
-def _overhead(shares: Shares) -> str:
+def overhead_text(shares: Shares) -> str:
     return f"Python and launches take {shares.overhead:.0%} of the step."
 
 
@@ -134,7 +134,7 @@ CUDA_GRAPHS = Move(
     apply=_with_graphs,
     obstacle=needs_gpu,
     gain=lambda shares: shares.overhead,
-    evidence=_overhead,
+    evidence=overhead_text,
 )
 BLOCKS = Move(
     name="blocks only",
@@ -176,7 +176,7 @@ MOVES = (
         name="the C++ wrapper",
         apply=lambda c: None if c.wants_cuda_graphs else _with_option(c, "cpp_wrapper"),
         gain=lambda shares: 0.5 * shares.overhead,
-        evidence=_overhead,
+        evidence=overhead_text,
         cost=2.0,
     ),
     Move(

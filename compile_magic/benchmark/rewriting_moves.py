@@ -8,9 +8,16 @@ from typing import Any
 import torch
 
 from compile_magic.backends.config import Config
-from compile_magic.backends.rewrites import Attention, Optimizer, Precision, Quantization
+from compile_magic.backends.rewrites import MASK_HOOK, Attention, Optimizer, Precision, Quantization
 from compile_magic.backends.rewritten import with_loss
-from compile_magic.benchmark.moves import NOT_KEPT, Move, needs_gpu, needs_inference, products_text
+from compile_magic.benchmark.moves import (
+    NOT_KEPT,
+    Move,
+    needs_gpu,
+    needs_inference,
+    overhead_text,
+    products_text,
+)
 from compile_magic.benchmark.shares import Shares
 from compile_magic.integrations import torchao, transformers
 from compile_magic.measure.step_facts import abilities_of, can_fuse
@@ -50,14 +57,48 @@ def _is_lossy_allowed(prepared: PreparedStep, settings: Settings) -> bool:
     return settings.max_error is not None
 
 
-def _cache_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
+def _has_static_cache(prepared: PreparedStep) -> bool:
+    return any(target.eager_prefill for target in prepared.targets)
+
+
+def _needs_generator(prepared: PreparedStep, settings: Settings) -> str | None:
     model = prepared.eager_run.whole.generator
-    if any(target.eager_prefill for target in prepared.targets):
-        return "The step has one already."
     is_target = any(t.callee is model and t.call is None for t in prepared.targets)
-    if not (is_target and transformers.can_generate(model)):
-        return "It needs a model of transformers whose forward is what is compiled."
+    if is_target and transformers.can_generate(model):
+        return None
+    return "It needs a model of transformers whose forward is what is compiled."
+
+
+def _cache_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
+    return "The step has one already." if _has_static_cache(prepared) else None
+
+
+def _mask_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
+    model = prepared.eager_run.whole.generator
+    if hasattr(model, MASK_HOOK) or transformers.has_older_mask_method(model):
+        return "The model prepares its mask in a way of its own."
+    if not transformers.has_plain_causal_mask(model):
+        return "It needs a decoder of text alone, with SDPA or eager attention and no window."
     return None
+
+
+def _mask(*, has_cache: bool) -> Move:
+    """``has_cache`` says whether it is for a step that is typed with a static cache."""
+
+    def apply(config: Config) -> Config | None:
+        can_add = (has_cache or config.rewrites.static_cache) and not config.blocks
+        return _setting("mask", True)(config) if can_add else None
+
+    return Move(
+        name="mask compiled",
+        apply=apply,
+        is_listed=lambda prepared, settings: (
+            prepared.kind == "generation" and _has_static_cache(prepared) == has_cache
+        ),
+        obstacle=_any_of(_unless_kept, _needs_generator, _mask_obstacle),
+        gain=lambda shares: 0.25 * shares.overhead,
+        evidence=overhead_text,
+    )
 
 
 def _loss_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
@@ -188,12 +229,15 @@ STATIC_CACHE = Move(
     name="static cache",
     apply=lambda c: None if c.freezes else _setting("static_cache", True)(c),
     is_listed=lambda prepared, settings: prepared.kind == "generation",
-    obstacle=_any_of(_unless_kept, _cache_obstacle),
+    obstacle=_any_of(_unless_kept, _cache_obstacle, _needs_generator),
     gain=lambda shares: 0.9,
     evidence=lambda shares: "With it, one graph of fixed shapes serves every token.",
 )
+MASK = _mask(has_cache=False)
 REWRITING_MOVES = (
     STATIC_CACHE,
+    MASK,
+    _mask(has_cache=True),
     Move(
         name="loss compiled",
         apply=lambda c: None if c.blocks else _setting("loss", True)(c),

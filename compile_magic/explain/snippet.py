@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator
 
 from compile_magic.backends.recipe import CompileCall, Recipe
-from compile_magic.backends.rewrites import Optimizer, Precision, Wrapper
+from compile_magic.backends.rewrites import MASK_HOOK, PADDED_MASK, Optimizer, Precision, Wrapper
 from compile_magic.integrations.trainers import Library, Trainer
 from compile_magic.measure.measurements import Measurements
 from compile_magic.settings.values import AUTOCAST_DTYPES
@@ -99,6 +99,9 @@ def _rewriting(recipe: Recipe) -> Iterator[str]:
             yield f"quantize_({model}, {kind.config}(set_inductor_config=False))  # for good"
     for model in models if rewrites.static_cache else ():
         yield f'{model}.generation_config.cache_implementation = "static"'
+    if rewrites.mask:
+        yield f"{PADDED_MASK.source}\n"
+        yield from (f"{model}.{MASK_HOOK} = {PADDED_MASK.name}" for model in models)
     if rewrites.memory_budget is not None:
         yield "import torch._functorch.config"
         yield f"torch._functorch.config.activation_memory_budget = {rewrites.memory_budget}"

@@ -11,6 +11,8 @@ import torch
 from compile_magic.compiler.dynamo.frames import CompiledPart
 from compile_magic.runtime.patching import ABSENT, replaced
 
+_WINDOWS = "sliding_window", "attention_chunk_size"
+
 
 def _cache_in(kwargs: dict[str, Any]) -> Any:
     """Its keyword differs between models, and between versions of transformers."""
@@ -90,3 +92,21 @@ def own_compile(model: Any) -> Callable[..., Any] | None:
 
 def can_generate(module: Any) -> bool:
     return hasattr(module, "generation_config")
+
+
+def has_plain_causal_mask(model: Any) -> bool:
+    """Whether it is a decoder of text whose every layer attends to all the earlier tokens."""
+    config = model.config
+    if config.is_encoder_decoder or config.get_text_config() is not config:
+        return False
+    if kinds := getattr(config, "layer_types", None):
+        is_full = set(kinds) == {"full_attention"}
+    else:
+        is_full = not any(getattr(config, name, None) for name in _WINDOWS)
+    return is_full and config._attn_implementation in ("sdpa", "eager")
+
+
+def has_older_mask_method(model: torch.nn.Module) -> bool:
+    """In transformers 5.0, ``generate`` prefers it to any other way of making the mask."""
+    name = "_prepare_4d_causal_attention_mask_with_cache_position"
+    return any(hasattr(module, name) for module in model.modules())

@@ -8,7 +8,14 @@ import pytest
 import torch
 
 from compile_magic.backends.config import Config
-from compile_magic.backends.rewrites import Attention, Optimizer, Precision, Quantization, Rewrites
+from compile_magic.backends.rewrites import (
+    MASK_HOOK,
+    Attention,
+    Optimizer,
+    Precision,
+    Quantization,
+    Rewrites,
+)
 from compile_magic.benchmark import candidates
 from compile_magic.benchmark.moves import BLOCKS, Move
 from compile_magic.benchmark.search import Search
@@ -178,6 +185,51 @@ def test_a_static_cache_gives_the_same_tokens(shell, device, search):
     shell.run(f"{variant.snippet}\n{cell}")
     assert shell["model"].generation_config.cache_implementation == "static"
     assert shell["out"].equal(want)
+
+
+TINY_DECODER = """
+    import transformers
+    config = transformers.{0}Config(
+        num_hidden_layers=1, hidden_size=32, intermediate_size=32, num_attention_heads=2,
+        num_key_value_heads=2, vocab_size=99, pad_token_id=0,
+    )
+    model = transformers.{0}ForCausalLM(config).eval().to(device)
+    ids = torch.randint(3, 99, (2, 6), device=device)
+    def generate(**more):
+        return model.generate(
+            ids, attention_mask=(ids > 0).long(), max_new_tokens=4, min_new_tokens=4,
+            do_sample=False, **more,
+        )
+"""
+
+
+@pytest.mark.parametrize("cache", ["", "cache_implementation='static'"], ids=["ours", "typed"])
+def test_a_compiled_mask_keeps_to_padding_that_the_tuner_did_not_see(
+    shell, device, search, monkeypatch, cache
+):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(Search, "_is_better", lambda *_: True)
+    shell.run(TINY_DECODER.format("Llama"))
+    shell.run("model.generation_config.disable_compile = True")
+    start = with_rewrites(static_cache=not cache, mask=not cache)
+    report, trials = search(f"generate({cache})", only=["mask"], start=start)
+    masked = next(trial for label, trial in trials.items() if label.endswith("mask compiled"))
+    assert masked.outcome in ("slower", "winner"), masked.reason
+    assert MASK_HOOK not in vars(shell["model"])
+    if cache:  # the plain mode may be the one that is shown
+        return
+    logits = "torch.stack(generate(output_logits=True, return_dict_in_generate=True).logits)"
+    shell.run(f"ids[0, :2] = 0\nwant = {logits}\n{report.variants[0].snippet}\ngot = {logits}")
+    assert MASK_HOOK in vars(shell["model"])
+    torch.testing.assert_close(shell["got"], shell["want"])
+
+
+def test_the_mask_of_a_sliding_window_is_left_to_generate(shell, search):
+    pytest.importorskip("transformers")
+    shell.run("device = 'cpu'")
+    shell.run(TINY_DECODER.format("Mistral"))
+    _, trials = search("generate()", "--budget 1", only=["mask"])
+    assert "no window" in trials["mask compiled"].reason
 
 
 def test_blocks_and_another_attention_kernel_go_together(shell, device, search):

@@ -100,6 +100,24 @@ def test_a_generation_under_cuda_graphs_tunes_its_products_before_any_plain_mode
     assert order.after(best, is_refused=False, needs_room=False).name == "coordinate descent"
 
 
+def test_a_generation_on_a_gpu_starts_with_all_that_a_static_cache_allows(monkeypatch):
+    monkeypatch.setattr(candidates, "MOVES", ())
+    monkeypatch.setattr(candidates, "REWRITING_MOVES", ())
+    order = candidates.Candidates(
+        SimpleNamespace(kind="generation"), Settings(), [Config()], Ladder()
+    )
+    order._moves = [candidates.CUDA_GRAPHS, candidates.STATIC_CACHE, candidates.MASK]
+    labels = []
+    for _ in range(3):
+        labels.append(order.after(None, is_refused=False, needs_room=False).config.label)
+        order._ladder.skip(labels[-1], "It failed.")
+    assert labels == [
+        "inductor, reduce-overhead, static cache, mask compiled",
+        "inductor, reduce-overhead, static cache",
+        "inductor, static cache",
+    ]
+
+
 def test_a_deadline_stops_blocked_work_and_leaves_nothing_pending():
     with interrupts.deferred():
         with pytest.raises(OutOfTime), deadline(0.01):
