@@ -43,5 +43,7 @@ class Recipe:
     rewrites: Rewrites = field(default_factory=Rewrites)
     models: tuple[str, ...] = ()
     """What the rewrites apply to."""
+    generator: str | None = None
+    """The one of them whose ``generate`` is called."""
     optimizers: tuple[str, ...] = ()
     edits: tuple[str, ...] = ()

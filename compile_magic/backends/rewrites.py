@@ -96,6 +96,8 @@ class Rewrites:
     static_cache: bool = False
     mask: bool = False
     """Whether the model makes a static cache's causal mask, which ``generate`` would do eagerly."""
+    deferred_stop: bool = False
+    """Whether ``generate`` looks for the end a token late, so as not to wait for the GPU."""
     loss: bool = False
     """Whether the loss is compiled with the model."""
     optimizer: Optimizer | None = None
@@ -117,7 +119,7 @@ class Rewrites:
     def labels(self) -> list[str]:
         chosen = self.optimizer, self.attention, self.precision, self.quantization
         labels = ["static cache"] * self.static_cache + ["mask compiled"] * self.mask
-        labels += ["loss compiled"] * self.loss
+        labels += ["deferred stop"] * self.deferred_stop + ["loss compiled"] * self.loss
         labels += [choice.value for choice in chosen if choice is not None]
         return labels + [f"memory budget {self.memory_budget}"] * (self.memory_budget is not None)
 

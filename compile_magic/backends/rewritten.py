@@ -20,7 +20,7 @@ from compile_magic.backends.rewrites import (
     Wrapper,
 )
 from compile_magic.compiler.inductor.options import memory_budget
-from compile_magic.integrations import torchao
+from compile_magic.integrations import torchao, transformers
 from compile_magic.step import loss
 from compile_magic.step import targets as targeting
 from compile_magic.step.definition import WithLoss
@@ -101,6 +101,8 @@ class Holdings:
             self._entries.append((vars(model.generation_config), "cache_implementation", "static"))
         if rewrites.mask:
             self._entries.append((vars(model), MASK_HOOK, _made(PADDED_MASK)))
+        if rewrites.deferred_stop:
+            self._entries += transformers.as_if_self_compiled(model, typed.compile_switches)
         for optimizer in typed.optimizers if rewrites.optimizer is Optimizer.COMPILED else ():
             self._entries.append((vars(optimizer), "step", compiled(optimizer.step)))
 

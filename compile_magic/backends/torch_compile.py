@@ -133,6 +133,7 @@ class TorchCompile(Eager):
         )
         changed = self._typed.models if config.rewrites else ()
         converted = self._typed.models if config.channels_last else ()
+        generator = self._typed.eager_run.whole.generator
         return Recipe(
             calls=tuple(calls),
             stacks=tuple(stacks),
@@ -141,6 +142,7 @@ class TorchCompile(Eager):
             wrappers=tuple(self._wrapped_variables()),
             rewrites=config.rewrites,
             models=tuple(names[id(model)] for model in changed),
+            generator=next((names[id(model)] for model in changed if model is generator), None),
             optimizers=tuple(optimizers),
             edits=tuple(edit.name for edit in config.edits),
         )

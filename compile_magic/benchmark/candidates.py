@@ -6,16 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from compile_magic.backends.config import Config
+from compile_magic.benchmark.generation_moves import ON_OUR_CACHE, STATIC_CACHE
 from compile_magic.benchmark.ladder import Ladder
 from compile_magic.benchmark.moves import BLOCKS, CUDA_GRAPHS, DYNAMIC, MOVES, Move
-from compile_magic.benchmark.rewriting_moves import MASK, REWRITING_MOVES, STATIC_CACHE
+from compile_magic.benchmark.rewriting_moves import REWRITING_MOVES
 from compile_magic.benchmark.shares import Shares
 from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
 
 _LEAST_GAIN = 0.025
 """A little over the least gap that a timing can show."""
-_CHEAP = 1.2
+_CHEAP, COSTLY = 1.2, 2.0
 """In plain compiles."""
 _SURE_GAIN = 0.15
 """A cheap move that promises this much goes ahead of the other plain modes."""
@@ -118,17 +119,21 @@ class Candidates:
             # A plain mode pays for each token's launches, which these graphs have spared.
             yield from (c for c, _, gain in made if gain >= _LEAST_GAIN)
         yield from plain
-        yield from (c for c, move, gain in made if move.cost < 2 and gain >= _LEAST_GAIN)
+        yield from (c for c, move, gain in made if move.cost < COSTLY and gain >= _LEAST_GAIN)
         yield from (c for c, move, _ in made if move is BLOCKS)
         yield from (c for c, _, gain in made if gain >= _LEAST_GAIN)
 
     def _with_graphs_at_once(self, cached: Candidate) -> Iterator[Candidate]:
         """A static cache pays by what it allows, and a compile for each of those may not fit."""
-        config = CUDA_GRAPHS.apply(cached.config) if CUDA_GRAPHS in self._moves else None
-        masked = MASK.apply(config) if config and MASK in self._moves else None
-        for whole in filter(None, (masked, config)):
-            if whole.label not in self._ladder:
-                yield Candidate(whole, cached.reason)
+        graphs = CUDA_GRAPHS.apply(cached.config) if CUDA_GRAPHS in self._moves else None
+        if graphs is None:
+            return
+        whole = graphs
+        for move in filter(self._moves.__contains__, ON_OUR_CACHE):
+            whole = move.apply(whole) or whole
+        for config in (whole, graphs):
+            if config.label not in self._ladder:
+                yield Candidate(config, cached.reason)
 
     def _plain_base(self, config: Config) -> Config | None:
         return (

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from compile_magic.backends import layout
 from compile_magic.backends.config import Config
@@ -21,7 +22,7 @@ _WITH_GRAPHS = {None: "reduce-overhead", "max-autotune-no-cudagraphs": "max-auto
 _WITHOUT_GRAPHS = {mode: without for without, mode in _WITH_GRAPHS.items()}
 _WITH_AUTOTUNING = {None: "max-autotune-no-cudagraphs", "reduce-overhead": "max-autotune"}
 _AUTOTUNING_S_PER_SHAPE = 6.0
-NOT_KEPT = "--keep cannot bind it without changing your own model."
+Obstacle = Callable[[PreparedStep, Settings], str | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +30,7 @@ class Move:
     name: str
     apply: Callable[[Config], Config | None]
     """None if the configuration has it already, or has something that takes its place."""
-    obstacle: Callable[[PreparedStep, Settings], str | None] = lambda prepared, settings: None
+    obstacle: Obstacle = lambda prepared, settings: None
     """Why it cannot be used on this step at all."""
     gain: Callable[[Shares], float]
     """The fraction of the step that it may save."""
@@ -41,6 +42,20 @@ class Move:
     is_listed: Callable[[PreparedStep, Settings], bool] = lambda prepared, settings: True
     """False if it has nothing to do with this kind of step, or was not asked for."""
     saves_memory: bool = False
+
+
+def rewriting(name: str, value: Any) -> Callable[[Config], Config | None]:
+    return lambda c: None if getattr(c.rewrites, name) else c.rewritten(**{name: value})
+
+
+def any_of(*obstacles: Obstacle) -> Obstacle:
+    return lambda prepared, settings: next(
+        filter(None, (obstacle(prepared, settings) for obstacle in obstacles)), None
+    )
+
+
+def unless_kept(prepared: PreparedStep, settings: Settings) -> str | None:
+    return "--keep cannot bind it without changing your own model." if settings.keep else None
 
 
 def _with_option(config: Config, option: str) -> Config | None:
@@ -98,13 +113,13 @@ def _freezing_obstacle(prepared: PreparedStep, settings: Settings) -> str | None
 def _layout_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
     if not layout.convertible(prepared):
         return "The model has no convolution weights to convert."
-    return _needs_fixed_weights(prepared) or (NOT_KEPT if settings.keep else None)
+    return _needs_fixed_weights(prepared) or unless_kept(prepared, settings)
 
 
 def _blocks_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
     if not blocks.stacks_of(prepared):
         return "The model is not made of repeated blocks of one shape."
-    return NOT_KEPT if settings.keep else None
+    return unless_kept(prepared, settings)
 
 
 def _autotuning_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:

@@ -2,45 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 
 from compile_magic.backends.config import Config
-from compile_magic.backends.rewrites import MASK_HOOK, Attention, Optimizer, Precision, Quantization
+from compile_magic.backends.rewrites import Attention, Optimizer, Precision, Quantization
 from compile_magic.backends.rewritten import with_loss
+from compile_magic.benchmark.generation_moves import GENERATION_MOVES
 from compile_magic.benchmark.moves import (
-    NOT_KEPT,
     Move,
+    Obstacle,
+    any_of,
     needs_gpu,
     needs_inference,
-    overhead_text,
     products_text,
+    rewriting,
+    unless_kept,
 )
 from compile_magic.benchmark.shares import Shares
-from compile_magic.integrations import torchao, transformers
+from compile_magic.integrations import torchao
 from compile_magic.measure.step_facts import abilities_of, can_fuse
 from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
 
-Obstacle = Callable[[PreparedStep, Settings], str | None]
 _ALWAYS = 0.05
 """A gain that is enough to be tried, whatever the profile says."""
-
-
-def _setting(name: str, value: Any) -> Callable[[Config], Config | None]:
-    return lambda c: None if getattr(c.rewrites, name) else c.rewritten(**{name: value})
-
-
-def _any_of(*obstacles: Obstacle) -> Obstacle:
-    return lambda prepared, settings: next(
-        filter(None, (obstacle(prepared, settings) for obstacle in obstacles)), None
-    )
-
-
-def _unless_kept(prepared: PreparedStep, settings: Settings) -> str | None:
-    return NOT_KEPT if settings.keep else None
 
 
 def _needs_own_loop(prepared: PreparedStep, settings: Settings) -> str | None:
@@ -55,50 +40,6 @@ def _trains(prepared: PreparedStep, settings: Settings) -> bool:
 
 def _is_lossy_allowed(prepared: PreparedStep, settings: Settings) -> bool:
     return settings.max_error is not None
-
-
-def _has_static_cache(prepared: PreparedStep) -> bool:
-    return any(target.eager_prefill for target in prepared.targets)
-
-
-def _needs_generator(prepared: PreparedStep, settings: Settings) -> str | None:
-    model = prepared.eager_run.whole.generator
-    is_target = any(t.callee is model and t.call is None for t in prepared.targets)
-    if is_target and transformers.can_generate(model):
-        return None
-    return "It needs a model of transformers whose forward is what is compiled."
-
-
-def _cache_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
-    return "The step has one already." if _has_static_cache(prepared) else None
-
-
-def _mask_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
-    model = prepared.eager_run.whole.generator
-    if hasattr(model, MASK_HOOK) or transformers.has_older_mask_method(model):
-        return "The model prepares its mask in a way of its own."
-    if not transformers.has_plain_causal_mask(model):
-        return "It needs a decoder of text alone, with SDPA or eager attention and no window."
-    return None
-
-
-def _mask(*, has_cache: bool) -> Move:
-    """``has_cache`` says whether it is for a step that is typed with a static cache."""
-
-    def apply(config: Config) -> Config | None:
-        can_add = (has_cache or config.rewrites.static_cache) and not config.blocks
-        return _setting("mask", True)(config) if can_add else None
-
-    return Move(
-        name="mask compiled",
-        apply=apply,
-        is_listed=lambda prepared, settings: (
-            prepared.kind == "generation" and _has_static_cache(prepared) == has_cache
-        ),
-        obstacle=_any_of(_unless_kept, _needs_generator, _mask_obstacle),
-        gain=lambda shares: 0.25 * shares.overhead,
-        evidence=overhead_text,
-    )
 
 
 def _loss_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
@@ -129,9 +70,9 @@ def _optimizer_obstacle(kind: Optimizer) -> Obstacle:
 def _optimizer(kind: Optimizer) -> Move:
     return Move(
         name=kind.value,
-        apply=_setting("optimizer", kind),
+        apply=rewriting("optimizer", kind),
         is_listed=lambda prepared, settings: bool(prepared.optimizers),
-        obstacle=_any_of(_unless_kept, _needs_own_loop, _optimizer_obstacle(kind)),
+        obstacle=any_of(unless_kept, _needs_own_loop, _optimizer_obstacle(kind)),
         gain=lambda shares: max(0.6 * shares.optimizer, _ALWAYS),
         evidence=lambda shares: f"The optimizer takes {shares.optimizer:.0%} of the step.",
         cost=0.5 if kind is Optimizer.FUSED else 1.0,
@@ -141,7 +82,7 @@ def _optimizer(kind: Optimizer) -> Move:
 def _attention(kind: Attention, device: str) -> Move:
     return Move(
         name=kind.value,
-        apply=_setting("attention", kind),
+        apply=rewriting("attention", kind),
         is_listed=lambda prepared, settings: prepared.device.type == device,
         obstacle=_needs_own_loop,
         gain=lambda shares: 0.3 * shares.attention,
@@ -164,7 +105,7 @@ def _precision_obstacle(kind: Precision) -> Obstacle:
             return f"This device has no fast {kind.value}."
         if kind is Precision.TF32:
             is_off = modes.values["matmul_precision"] == "highest"
-            return _unless_kept(prepared, settings) if is_off else "You have set it yourself."
+            return unless_kept(prepared, settings) if is_off else "You have set it yourself."
         if kind is Precision.FP16 and prepared.kind == "training":
             return "Training in float16 needs a GradScaler."
         return None
@@ -179,9 +120,9 @@ def _precision(kind: Precision, saving: float) -> Move:
 
     return Move(
         name=kind.value,
-        apply=_setting("precision", kind),
+        apply=rewriting("precision", kind),
         is_listed=_is_lossy_allowed,
-        obstacle=_any_of(_needs_own_loop, _precision_obstacle(kind)),
+        obstacle=any_of(_needs_own_loop, _precision_obstacle(kind)),
         gain=gain,
         evidence=products_text,
         saves_memory=kind is not Precision.TF32,
@@ -198,9 +139,9 @@ def _quantization(kind: Quantization, saving: float) -> Move:
 
     return Move(
         name=kind.value,
-        apply=_setting("quantization", kind),
+        apply=rewriting("quantization", kind),
         is_listed=_is_lossy_allowed,
-        obstacle=_any_of(needs_inference, _unless_kept, obstacle),
+        obstacle=any_of(needs_inference, unless_kept, obstacle),
         gain=lambda shares: saving * shares.matmul,
         evidence=lambda shares: f"Matrix products take {shares.matmul:.0%} of the step.",
         cost=1.2,
@@ -218,31 +159,20 @@ def _memory_budget(share: float) -> Move:
         is_listed=lambda prepared, settings: (
             _trains(prepared, settings) and settings.max_memory is not None
         ),
-        obstacle=_unless_kept,
+        obstacle=unless_kept,
         gain=lambda shares: 0.0,
         evidence=lambda shares: "It trades time for memory, until the step fits.",
         saves_memory=True,
     )
 
 
-STATIC_CACHE = Move(
-    name="static cache",
-    apply=lambda c: None if c.freezes else _setting("static_cache", True)(c),
-    is_listed=lambda prepared, settings: prepared.kind == "generation",
-    obstacle=_any_of(_unless_kept, _cache_obstacle, _needs_generator),
-    gain=lambda shares: 0.9,
-    evidence=lambda shares: "With it, one graph of fixed shapes serves every token.",
-)
-MASK = _mask(has_cache=False)
 REWRITING_MOVES = (
-    STATIC_CACHE,
-    MASK,
-    _mask(has_cache=True),
+    *GENERATION_MOVES,
     Move(
         name="loss compiled",
-        apply=lambda c: None if c.blocks else _setting("loss", True)(c),
+        apply=lambda c: None if c.blocks else rewriting("loss", True)(c),
         is_listed=_trains,
-        obstacle=_any_of(_unless_kept, _needs_own_loop, _loss_obstacle),
+        obstacle=any_of(unless_kept, _needs_own_loop, _loss_obstacle),
         gain=lambda shares: max(0.6 * shares.loss, _ALWAYS),
         evidence=lambda shares: f"The loss takes {shares.loss:.0%} of the step.",
         saves_memory=True,

@@ -9,7 +9,7 @@ from dataclasses import replace
 from compile_magic.backends.config import Config
 from compile_magic.benchmark import shares
 from compile_magic.benchmark.bounds import Bounds
-from compile_magic.benchmark.candidates import Candidate, Candidates
+from compile_magic.benchmark.candidates import COSTLY, Candidate, Candidates
 from compile_magic.benchmark.duels import SHORT_TIMING_S, against, duel, takes_over
 from compile_magic.benchmark.experiment import Experiment, LiveVariant, frozen
 from compile_magic.benchmark.ladder import Ladder
@@ -54,6 +54,8 @@ class Search:
         self.profiling_s = 1.0
         self.interrupted = False
         self._compile_s: float | None = None
+        self._costly_s = 0.0
+        """What the trial took of a costly move that the best has."""
         self._profiled_step_s = 0.0
 
     def spent_s(self) -> float:
@@ -117,6 +119,8 @@ class Search:
     def _try(self, candidate: Candidate) -> None:
         label, left_s, before_s = candidate.config.label, self._left_s(), self.spent_s()
         needed_s = candidate.cost * (self._compile_s or 0) + candidate.more_s
+        if candidate.move is not None:  # it builds on the best, so it pays for that one's tuning
+            needed_s = max(needed_s, min(candidate.cost, 1) * self._costly_s)
         if needed_s >= left_s:
             needs = f"It would take about {needed_s:.0f} s, and" if needed_s else "Only"
             said = f"{needs} {max(left_s, 0):.0f} s of the budget remained."
@@ -133,7 +137,10 @@ class Search:
                 if candidate.cost >= 1:  # the first compile also pays to start the compiler
                     self._compile_s = min(took_s, self._compile_s or 0.6 * took_s)
                 self.ladder.note(label, reason="Its short timing was interrupted.")
+                made_s = self.spent_s() - before_s
                 self._judge(variant, candidate)
+                if self.best is variant and (candidate.move is None or candidate.cost >= COSTLY):
+                    self._costly_s = made_s if candidate.move else 0.0
         finally:
             self.ladder.note(label, spent_s=self.spent_s() - before_s)
 

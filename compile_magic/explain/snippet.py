@@ -7,7 +7,14 @@ import textwrap
 from collections.abc import Iterator
 
 from compile_magic.backends.recipe import CompileCall, Recipe
-from compile_magic.backends.rewrites import MASK_HOOK, PADDED_MASK, Optimizer, Precision, Wrapper
+from compile_magic.backends.rewrites import (
+    MASK_HOOK,
+    PADDED_MASK,
+    Optimizer,
+    Precision,
+    Rewrites,
+    Wrapper,
+)
 from compile_magic.integrations.trainers import Library, Trainer
 from compile_magic.measure.measurements import Measurements
 from compile_magic.settings.values import AUTOCAST_DTYPES
@@ -26,6 +33,11 @@ def forward(*args, **kwargs):  # the call that makes the static cache must stay 
 
 {forward} = {result}"""
 """``integrations.transformers.decoding_with``, as code to paste."""
+_DEFERRED_STOP = """\
+# If it takes the model for its own compiled code, generate does not wait for the GPU at each token
+{0}.generation_config.disable_compile = False
+{0}.get_compiled_call = lambda config, model={0}: model"""
+"""``integrations.transformers.as_if_self_compiled``, as code to paste."""
 TF32 = 'torch.set_float32_matmul_precision("high")'
 _FUSED = """\
 for group in {0}.param_groups:  # as if it had been made with fused=True
@@ -88,6 +100,16 @@ def _lines(call: CompileCall, inner: Wrapper | None, outer: Wrapper | None) -> I
     yield f"{result} = {_around(outer, _compiled(function, call))}{binding}"
 
 
+def _generating(model: str, rewrites: Rewrites) -> Iterator[str]:
+    if rewrites.static_cache:
+        yield f'{model}.generation_config.cache_implementation = "static"'
+    if rewrites.mask:
+        yield f"\n{PADDED_MASK.source}\n"
+        yield f"{model}.{MASK_HOOK} = {PADDED_MASK.name}"
+    if rewrites.deferred_stop:
+        yield _DEFERRED_STOP.format(model)
+
+
 def _rewriting(recipe: Recipe) -> Iterator[str]:
     """All but the wrappers."""
     rewrites, models = recipe.rewrites, list(map(as_python, recipe.models))
@@ -97,11 +119,8 @@ def _rewriting(recipe: Recipe) -> Iterator[str]:
         yield f"from torchao.quantization import {kind.config}, quantize_"
         for model in models:
             yield f"quantize_({model}, {kind.config}(set_inductor_config=False))  # for good"
-    for model in models if rewrites.static_cache else ():
-        yield f'{model}.generation_config.cache_implementation = "static"'
-    if rewrites.mask:
-        yield f"{PADDED_MASK.source}\n"
-        yield from (f"{model}.{MASK_HOOK} = {PADDED_MASK.name}" for model in models)
+    if recipe.generator is not None:
+        yield from _generating(as_python(recipe.generator), rewrites)
     if rewrites.memory_budget is not None:
         yield "import torch._functorch.config"
         yield f"torch._functorch.config.activation_memory_budget = {rewrites.memory_budget}"
@@ -175,7 +194,7 @@ def snippet(recipe: Recipe, run: Measurements) -> str:
     if lines and trainer and trainer.library is Library.TRANSFORMERS and run.step.abilities.tf32:
         lines.append("# transformers may then also turn TF32 on, which changes the answer")
     lines = lines or list(_compiling(recipe, run.environment.device.partition(":")[0]))
-    if name := run.step.compiles_itself:
+    if (name := run.step.compiles_itself) and not recipe.rewrites.deferred_stop:
         lines.append(f"{name}.generation_config.disable_compile = True  # or it compiles again")
     if run.precision == "tf32":
         lines.insert(0, TF32)

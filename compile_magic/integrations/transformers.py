@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -84,6 +87,24 @@ def automatic_compiles(objects: Iterable[Any]) -> Iterator[CompiledPart]:
             )
 
 
+def defers_stop_if_compiled(device: torch.device) -> bool:
+    """Whether ``generate`` then queues a token's work before it knows that the last is no end."""
+    check = getattr(sys.modules.get("transformers.generation.utils"), "DeferredStopCheck", None)
+    if check is None or device.type != "cuda":
+        return False
+    return "is_compiled" in inspect.signature(check.is_supported).parameters
+
+
+def as_if_self_compiled(
+    model: Any, switches: Iterable[CompiledPart]
+) -> Iterator[tuple[Any, str, Any]]:
+    """The entries with which ``generate`` takes the model as it is for its own compiled code."""
+    yield from ((switch.table, switch.name, switch.compiled) for switch in switches)
+    yield vars(model.generation_config), "disable_compile", False
+    yield vars(model), "get_compiled_call", lambda config: model
+    yield os.environ, "TOKENIZERS_PARALLELISM", "0"  # or generate would set it for good
+
+
 def own_compile(model: Any) -> Callable[..., Any] | None:
     """What ``generate`` has compiled of this model by itself, as it does on a GPU."""
     compiled: Callable[..., Any] | None = vars(model).get("_compiled_call")
@@ -106,7 +127,7 @@ def has_plain_causal_mask(model: Any) -> bool:
     return is_full and config._attn_implementation in ("sdpa", "eager")
 
 
-def has_older_mask_method(model: torch.nn.Module) -> bool:
+def has_older_mask_method(model: Any) -> bool:
     """In transformers 5.0, ``generate`` prefers it to any other way of making the mask."""
     name = "_prepare_4d_causal_attention_mask_with_cache_position"
     return any(hasattr(module, name) for module in model.modules())

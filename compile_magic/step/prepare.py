@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 
 from compile_magic.compiler import hooks
-from compile_magic.compiler.dynamo.frames import compiled_parts, original
+from compile_magic.compiler.dynamo.frames import CompiledPart, compiled_parts, original
 from compile_magic.compiler.dynamo.switches import eagerly
 from compile_magic.compiler.eager_trace import EagerRun
 from compile_magic.compiler.features import Unavailable
@@ -54,6 +54,8 @@ class PreparedStep:
     ranks: Ranks
     is_random: bool
     own_compiled: OwnCompiledCode | None
+    compile_switches: list[CompiledPart]
+    """Those that let ``generate`` compile itself. They are held off."""
     changes_state: bool
     """On any rank."""
     scaler_skips: bool
@@ -162,7 +164,8 @@ def prepare(
         stack.enter_context(fsdp.sharded(objects))
         safety = stack.enter_context(audited(step, differences))
         stack.enter_context(refusing(step, objects))
-        parts = [*compiled_parts(objects), *transformers.automatic_compiles(objects)]
+        switches = list(transformers.automatic_compiles(objects))
+        parts = [*compiled_parts(objects), *switches]
         for part in parts:
             stack.enter_context(replaced_item(part.table, part.name, part.plain))
         stack.enter_context(iterators.protected(step.roots, step.taken))
@@ -225,6 +228,7 @@ def prepare(
             ranks=ranks,
             is_random=is_random,
             own_compiled=own_compiled_code(step, objects, parts, eager_run, targets),
+            compile_switches=switches,
             changes_state=ranks.any(guard.step_changes_state),
             scaler_skips=scaler_skips,
             unavailable=unavailable,

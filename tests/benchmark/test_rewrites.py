@@ -1,6 +1,7 @@
 """The rungs beyond the compiler's switches: their bounds, and that their code does the same."""
 
 import copy
+import os
 import time
 from dataclasses import replace
 
@@ -222,6 +223,33 @@ def test_a_compiled_mask_keeps_to_padding_that_the_tuner_did_not_see(
     shell.run(f"ids[0, :2] = 0\nwant = {logits}\n{report.variants[0].snippet}\ngot = {logits}")
     assert MASK_HOOK in vars(shell["model"])
     torch.testing.assert_close(shell["got"], shell["want"])
+
+
+def test_a_deferred_stop_ends_at_the_same_token_and_only_the_generator_is_rewritten(
+    shell, device, search, monkeypatch
+):
+    pytest.importorskip("transformers")
+    monkeypatch.delenv("TOKENIZERS_PARALLELISM", raising=False)
+    shell.run(TINY_DECODER.format("Llama"))
+    shell.run("""
+        model.generation_config.compile_config = transformers.CompileConfig()
+        model.generation_config.compile_config._compile_all_devices = True
+        end = int(generate()[0, -2])
+        ids, scorer = ids[:1], nn.Embedding(99, 4).to(device)
+    """)
+    cell = "out = model.generate(ids, max_new_tokens=9, eos_token_id=end)\nscores = scorer(out)"
+    report, trials = search(cell, start=with_rewrites(static_cache=True, deferred_stop=True))
+    variant, want, model = report.variants[0], shell["out"], shell["model"]
+    assert variant.accuracy.passed, trials
+    assert want.shape[1] <= 9
+    assert "TOKENIZERS_PARALLELISM" not in os.environ
+    assert "get_compiled_call" not in vars(model)
+    assert model.generation_config.disable_compile is None
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "0")  # generate sets it; this takes it back
+    shell.run(f"{variant.snippet}\n{cell}")
+    assert shell["out"].equal(want)
+    assert model.generation_config.disable_compile is False
+    assert "_compiled_call" not in vars(model)
 
 
 def test_the_mask_of_a_sliding_window_is_left_to_generate(shell, search):

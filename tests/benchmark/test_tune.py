@@ -14,9 +14,9 @@ from torch._inductor import config as inductor_config
 
 from compile_magic.backends.config import Config
 from compile_magic.benchmark import candidates
+from compile_magic.benchmark.generation_moves import STATIC_CACHE
 from compile_magic.benchmark.ladder import Ladder
 from compile_magic.benchmark.moves import MOVES
-from compile_magic.benchmark.rewriting_moves import STATIC_CACHE
 from compile_magic.benchmark.shares import Shares, of_eager
 from compile_magic.compiler.observed import Span, TracedOp
 from compile_magic.runtime import interrupts
@@ -106,13 +106,13 @@ def test_a_generation_on_a_gpu_starts_with_all_that_a_static_cache_allows(monkey
     order = candidates.Candidates(
         SimpleNamespace(kind="generation"), Settings(), [Config()], Ladder()
     )
-    order._moves = [candidates.CUDA_GRAPHS, candidates.STATIC_CACHE, candidates.MASK]
+    order._moves = [candidates.CUDA_GRAPHS, candidates.STATIC_CACHE, *candidates.ON_OUR_CACHE]
     labels = []
     for _ in range(3):
         labels.append(order.after(None, is_refused=False, needs_room=False).config.label)
         order._ladder.skip(labels[-1], "It failed.")
     assert labels == [
-        "inductor, reduce-overhead, static cache, mask compiled",
+        "inductor, reduce-overhead, static cache, mask compiled, deferred stop",
         "inductor, reduce-overhead, static cache",
         "inductor, static cache",
     ]
