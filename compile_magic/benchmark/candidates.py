@@ -81,7 +81,7 @@ class Candidates:
         return BLOCKS in self._moves or STATIC_CACHE in self._moves
 
     def _by_moves(self, best: Config | None) -> Iterator[Candidate]:
-        for move in sorted(self._moves, key=lambda m: -m.gain(self.shares) / m.cost):
+        for move in sorted(self._moves, key=lambda move: -move.worth(self.shares)):
             config = move.apply(best or self.default)
             if config is not None and config.label not in self._ladder:
                 reason, more_s = move.evidence(self.shares), move.more_s(self.shares)
@@ -116,7 +116,8 @@ class Candidates:
         yield from (c for c, move, gain in made if move.cost <= _CHEAP and gain >= _SURE_GAIN)
         yield from (c for c, move, gain in made if move.cost <= 0.5 and gain >= _LEAST_GAIN)
         if best and best.rewrites.static_cache and best.wants_cuda_graphs:
-            # A plain mode pays for each token's launches, which these graphs have spared.
+            # Plain modes and blocks pay for each token's launches, which these graphs have spared.
+            made = [item for item in made if item[1] is not BLOCKS or item[2] >= _LEAST_GAIN]
             yield from (c for c, _, gain in made if gain >= _LEAST_GAIN)
         yield from plain
         yield from (c for c, move, gain in made if move.cost < COSTLY and gain >= _LEAST_GAIN)

@@ -22,6 +22,7 @@ _WITH_GRAPHS = {None: "reduce-overhead", "max-autotune-no-cudagraphs": "max-auto
 _WITHOUT_GRAPHS = {mode: without for without, mode in _WITH_GRAPHS.items()}
 _WITH_AUTOTUNING = {None: "max-autotune-no-cudagraphs", "reduce-overhead": "max-autotune"}
 _AUTOTUNING_S_PER_SHAPE = 6.0
+_USUAL_COMPILE_S = 10.0
 Obstacle = Callable[[PreparedStep, Settings], str | None]
 
 
@@ -42,6 +43,10 @@ class Move:
     is_listed: Callable[[PreparedStep, Settings], bool] = lambda prepared, settings: True
     """False if it has nothing to do with this kind of step, or was not asked for."""
     saves_memory: bool = False
+
+    def worth(self, shares: Shares) -> float:
+        """Its gain for the time that it takes."""
+        return self.gain(shares) / (self.cost + self.more_s(shares) / _USUAL_COMPILE_S)
 
 
 def rewriting(name: str, value: Any) -> Callable[[Config], Config | None]:

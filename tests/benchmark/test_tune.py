@@ -63,7 +63,15 @@ def test_every_candidate_is_distinct_and_torch_accepts_it():
     ],
 )
 def test_the_profile_decides_what_comes_first(shares, first):
-    assert max(MOVES, key=lambda move: move.gain(shares) / move.cost).name == first
+    assert max(MOVES, key=lambda move: move.worth(shares)).name == first
+
+
+def test_autotuning_many_shapes_comes_after_coordinate_descent():
+    shares = Shares(overhead=0, matmul=0.5, convolution=0, fusible=0.4)
+    costly = [move for move in MOVES if move.name in ("max-autotune", "coordinate descent")]
+    for count, first in ((0, "max-autotune"), (5, "coordinate descent")):
+        known = replace(shares, product_shapes=count)
+        assert max(costly, key=lambda move: move.worth(known)).name == first
 
 
 @pytest.mark.parametrize(
@@ -97,7 +105,13 @@ def test_a_generation_under_cuda_graphs_tunes_its_products_before_any_plain_mode
     order = candidates.Candidates(step, Settings(), [Config()], Ladder())
     order.shares = Shares(overhead=0.46, matmul=0.39, convolution=0, fusible=0.13, decodes=True)
     best = Config(mode="reduce-overhead").rewritten(static_cache=True)
-    assert order.after(best, is_refused=False, needs_room=False).name == "coordinate descent"
+    names = []
+    while candidate := order.after(best, is_refused=False, needs_room=False):
+        names.append(candidate.name)
+        order._ladder.skip(candidate.config.label, "It lost.")
+    assert names[0] == "coordinate descent"
+    assert "inductor" in names
+    assert "blocks only" not in names
 
 
 def test_a_generation_on_a_gpu_starts_with_all_that_a_static_cache_allows(monkeypatch):
