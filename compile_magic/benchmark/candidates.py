@@ -153,7 +153,7 @@ class Candidates:
         for config in self.plain:
             if config.label not in self._ladder:
                 self._ladder.skip(config.label, stopped)
-        for move in self._moves:
+        for move in (move for move in self._moves if not move.is_in(base)):
             if (made := move.apply(base)) is None:
                 self._ladder.skip(move.name, f"It does not add to {base.label}.")
             elif made.label in self._ladder:

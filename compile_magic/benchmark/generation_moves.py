@@ -57,6 +57,7 @@ def _after_our_cache(move: Move) -> Move:
 _ON_A_TYPED_CACHE = (
     Move(
         name="mask compiled",
+        is_in=lambda config: config.rewrites.mask,
         apply=lambda c: None if c.blocks else rewriting("mask", True)(c),
         is_listed=lambda prepared, settings: _has_static_cache(prepared),
         obstacle=any_of(unless_kept, _needs_generator, _mask_obstacle),
@@ -65,6 +66,7 @@ _ON_A_TYPED_CACHE = (
     ),
     Move(
         name="deferred stop",
+        is_in=lambda config: config.rewrites.deferred_stop,
         apply=rewriting("deferred_stop", True),
         is_listed=lambda prepared, settings: _has_static_cache(prepared),
         obstacle=any_of(unless_kept, _needs_generator, _stop_obstacle),
@@ -76,6 +78,7 @@ _ON_A_TYPED_CACHE = (
 ON_OUR_CACHE = tuple(map(_after_our_cache, _ON_A_TYPED_CACHE))
 STATIC_CACHE = Move(
     name="static cache",
+    is_in=lambda config: config.rewrites.static_cache,
     apply=lambda c: None if c.freezes else rewriting("static_cache", True)(c),
     is_listed=lambda prepared, settings: prepared.kind == "generation",
     obstacle=any_of(unless_kept, _cache_obstacle, _needs_generator),

@@ -43,6 +43,8 @@ class Move:
     is_listed: Callable[[PreparedStep, Settings], bool] = lambda prepared, settings: True
     """False if it has nothing to do with this kind of step, or was not asked for."""
     saves_memory: bool = False
+    is_in: Callable[[Config], bool] = lambda config: False
+    """For one that a trial may have without its being made as a move of its own."""
 
     def worth(self, shares: Shares) -> float:
         """Its gain for the time that it takes."""
@@ -152,6 +154,7 @@ def products_text(shares: Shares) -> str:
 CUDA_GRAPHS = Move(
     name="CUDA graphs",
     apply=_with_graphs,
+    is_in=lambda config: config.wants_cuda_graphs,
     obstacle=needs_gpu,
     gain=lambda shares: shares.overhead,
     evidence=overhead_text,

@@ -132,6 +132,19 @@ def test_a_generation_on_a_gpu_starts_with_all_that_a_static_cache_allows(monkey
     ]
 
 
+def test_no_move_that_the_best_has_is_listed_as_skipped(monkeypatch):
+    monkeypatch.setattr(candidates, "MOVES", ())
+    monkeypatch.setattr(candidates, "REWRITING_MOVES", ())
+    ladder = Ladder()
+    order = candidates.Candidates(
+        SimpleNamespace(kind="generation"), Settings(), [Config()], ladder
+    )
+    order._moves = [candidates.CUDA_GRAPHS, STATIC_CACHE, *candidates.ON_OUR_CACHE]
+    best = Config(mode="reduce-overhead").rewritten(static_cache=True, mask=True)
+    order.skip_the_rest(best, interrupted=True)
+    assert [t.label for t in ladder.trials({}, None, won=False)] == ["inductor", "deferred stop"]
+
+
 def test_a_deadline_stops_blocked_work_and_leaves_nothing_pending():
     with interrupts.deferred():
         with pytest.raises(OutOfTime), deadline(0.01):
