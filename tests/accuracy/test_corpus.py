@@ -8,6 +8,7 @@ from benchmarks.corpus.miscompiles import MISCOMPILES
 
 
 @pytest.mark.parametrize("index", range(len(faults.FAULTS)), ids=[f.name for f in faults.FAULTS])
+@pytest.mark.slow
 def test_each_planted_fault_is_caught(device, index):
     fault = faults.FAULTS[index]
     network, dtype = list(networks.NETWORKS)[index % 3], list(networks.DTYPES)[index // 3 % 3]

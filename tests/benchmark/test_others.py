@@ -82,6 +82,7 @@ def test_bench_takes_the_functions_themselves():
 
 
 @pytest.mark.parametrize("target", ["plain", "module"])
+@pytest.mark.slow
 def test_what_another_builds_on_its_first_call_is_not_timed_and_does_not_stay(shell, target):
     shell.run("""
         import time

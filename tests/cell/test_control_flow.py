@@ -53,6 +53,7 @@ CELLS = [
 
 
 @pytest.mark.parametrize(("cell", "kind"), CELLS)
+@pytest.mark.slow
 def test_the_step_is_found_and_checked(shell, cell, kind):
     ran = bench_like_a_plain_run(shell, SETUP, cell, EAGER)
     assert (ran.report.step.kind, ran.report.step.compiled) == (kind, ["model"])
@@ -114,6 +115,7 @@ OTHER_STEPS = {
 
 
 @pytest.mark.parametrize("name", OTHER_STEPS)
+@pytest.mark.slow
 def test_other_steps(shell, name):
     setup, cell = OTHER_STEPS[name]
     ran = bench_like_a_plain_run(shell, SETUP + setup, cell, then=cell)

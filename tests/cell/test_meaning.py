@@ -61,6 +61,7 @@ TABLE = [
 
 
 @pytest.mark.parametrize(("cell", "compiled", "lines"), TABLE, ids=[row[0] for row in TABLE])
+@pytest.mark.slow
 def test_what_is_compiled_and_timed_and_pasted(shell, cell, compiled, lines):
     shell.run(SETUP)
     ran = shell.bench(cell, COUNTING)

@@ -32,6 +32,7 @@ def with_line(shell, line, flags=EAGER):
 
 
 @pytest.mark.parametrize(("line", "words", "rewritten"), BREAKS)
+@pytest.mark.slow
 def test_the_rewrite_for_a_graph_break(shell, line, words, rewritten):
     (found,) = with_line(shell, line).graph_breaks
     assert (found.code, words in found.hint) == (line, True)

@@ -31,6 +31,7 @@ def left_by(shell, made, cell):
     "seed",
     [pytest.param(n, marks=[pytest.mark.slow] * (n >= QUICK_EXAMPLES)) for n in range(EXAMPLES)],
 )
+@pytest.mark.slow
 def test_no_silent_difference_and_no_false_name(shell, record_property, seed):
     made = example(random.Random(seed))
     plain, expected = left_by(shell, made, made.cell)

@@ -47,6 +47,7 @@ def benched(shell, setup, also):
 
 
 @pytest.mark.parametrize("name", PUT_BACK)
+@pytest.mark.slow
 def test_it_is_put_back_and_not_named(shell, name):
     setup, also, probe = PUT_BACK[name]
     ran = benched(shell, setup, also)

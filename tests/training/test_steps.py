@@ -164,6 +164,7 @@ def test_a_wrong_backward_pass_fails_with_dropout(shell, device):
 
 
 @pytest.mark.parametrize(("factor", "status"), [(1.0, "ok"), (1.01, "mismatch")])
+@pytest.mark.slow
 def test_a_backend_that_draws_its_own_masks_is_judged_with_dropout_off(shell, factor, status):
     shell.run("device = 'cpu'" + MLP + SKEWED + "model.insert(2, nn.Dropout(0.5));")
     shell.run(f"""
