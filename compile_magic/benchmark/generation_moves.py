@@ -12,12 +12,8 @@ from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
 
 
-def _has_static_cache(prepared: PreparedStep) -> bool:
-    return any(target.eager_prefill for target in prepared.targets)
-
-
 def _lacks_static_cache(prepared: PreparedStep, settings: Settings) -> bool:
-    return prepared.kind == "generation" and not _has_static_cache(prepared)
+    return prepared.kind == "generation" and not prepared.has_static_cache
 
 
 def _needs_generator(prepared: PreparedStep, settings: Settings) -> str | None:
@@ -29,7 +25,7 @@ def _needs_generator(prepared: PreparedStep, settings: Settings) -> str | None:
 
 
 def _cache_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
-    return "The step has one already." if _has_static_cache(prepared) else None
+    return "The step has one already." if prepared.has_static_cache else None
 
 
 def _mask_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
@@ -59,7 +55,7 @@ _ON_A_TYPED_CACHE = (
         name="mask compiled",
         is_in=lambda config: config.rewrites.mask,
         apply=lambda c: None if c.blocks else rewriting("mask", True)(c),
-        is_listed=lambda prepared, settings: _has_static_cache(prepared),
+        is_listed=lambda prepared, settings: prepared.has_static_cache,
         obstacle=any_of(unless_kept, _needs_generator, _mask_obstacle),
         gain=lambda shares: 0.25 * shares.overhead,
         evidence=overhead_text,
@@ -68,7 +64,7 @@ _ON_A_TYPED_CACHE = (
         name="deferred stop",
         is_in=lambda config: config.rewrites.deferred_stop,
         apply=rewriting("deferred_stop", True),
-        is_listed=lambda prepared, settings: _has_static_cache(prepared),
+        is_listed=lambda prepared, settings: prepared.has_static_cache,
         obstacle=any_of(unless_kept, _needs_generator, _stop_obstacle),
         gain=lambda shares: 0.5 * min(shares.overhead, 1 - shares.overhead),  # the two overlap
         evidence=overhead_text,

@@ -112,7 +112,7 @@ def needs_inference(prepared: PreparedStep, settings: Settings) -> str | None:
 
 def _freezing_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
     """An index into a frozen cache goes out of range, which on a GPU ends the CUDA context."""
-    if any(target.eager_prefill for target in prepared.targets):
+    if prepared.has_static_cache:
         return "It would freeze the static cache too."
     return needs_inference(prepared, settings)
 

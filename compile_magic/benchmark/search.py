@@ -55,7 +55,7 @@ class Search:
         self.interrupted = False
         self._compile_s: float | None = None
         self._costly_s = 0.0
-        """What the trial took of a costly move that the best has."""
+        """What the best's costly move took, if it has one. A move made from it pays that again."""
         self._profiled_step_s = 0.0
 
     def spent_s(self) -> float:
@@ -116,11 +116,15 @@ class Search:
             if compile_s > self._left_s():
                 candidates.wants_blocks = f"Compiling all {len(ops):,} ops may not fit the budget."
 
+    def _needed_s(self, candidate: Candidate) -> float:
+        own_s = candidate.cost * (self._compile_s or 0) + candidate.more_s
+        if candidate.move is None:
+            return own_s
+        return max(own_s, min(candidate.cost, 1) * self._costly_s)
+
     def _try(self, candidate: Candidate) -> None:
         label, left_s, before_s = candidate.config.label, self._left_s(), self.spent_s()
-        needed_s = candidate.cost * (self._compile_s or 0) + candidate.more_s
-        if candidate.move is not None:  # it builds on the best, so it pays for that one's tuning
-            needed_s = max(needed_s, min(candidate.cost, 1) * self._costly_s)
+        needed_s = self._needed_s(candidate)
         if needed_s >= left_s:
             needs = f"It would take about {needed_s:.0f} s, and" if needed_s else "Only"
             said = f"{needs} {max(left_s, 0):.0f} s of the budget remained."
@@ -139,8 +143,10 @@ class Search:
                 self.ladder.note(label, reason="Its short timing was interrupted.")
                 made_s = self.spent_s() - before_s
                 self._judge(variant, candidate)
-                if self.best is variant and (candidate.move is None or candidate.cost >= COSTLY):
-                    self._costly_s = made_s if candidate.move else 0.0
+                if self.best is variant and candidate.move is None:  # it builds on no trial
+                    self._costly_s = 0.0
+                elif self.best is variant and candidate.cost >= COSTLY:
+                    self._costly_s = made_s
         finally:
             self.ladder.note(label, spent_s=self.spent_s() - before_s)
 

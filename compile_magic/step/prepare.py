@@ -75,6 +75,10 @@ class PreparedStep:
         return [owner for owner in owners if isinstance(owner, torch.nn.Module)]
 
     @property
+    def has_static_cache(self) -> bool:
+        return any(target.eager_prefill for target in self.targets)
+
+    @property
     def eps(self) -> float:
         """Of the coarsest dtype in the step."""
         dtypes = self.eager_run.float_dtypes or {torch.float32}
