@@ -23,13 +23,14 @@ _ASSIGNABLE = re.compile(r"\w+(\.\w+|\[[^\[\]]+\])*")
 _TRAINER_TAKES = re.compile(r'(backend|mode)="[\w-]+"')
 _DECODING_WITH = """\
 import functools
-eager_forward, compiled_forward = {eager}, {compiled}
 
-@functools.wraps(eager_forward)
-def forward(*args, **kwargs):  # the call that makes the static cache must stay eager
-    caches = [getattr(value, "self_attention_cache", value) for value in kwargs.values()]
-    made = any(getattr(cache, "is_initialized", False) for cache in caches)
-    return (compiled_forward if made else eager_forward)(*args, **kwargs)
+def decoding_with(compiled_forward, eager_forward):
+    @functools.wraps(eager_forward)
+    def forward(*args, **kwargs):  # the call that makes the static cache must stay eager
+        caches = [getattr(value, "self_attention_cache", value) for value in kwargs.values()]
+        made = any(getattr(cache, "is_initialized", False) for cache in caches)
+        return (compiled_forward if made else eager_forward)(*args, **kwargs)
+    return forward
 
 {forward} = {result}"""
 """``integrations.transformers.decoding_with``, as code to paste."""
@@ -88,12 +89,8 @@ def _lines(call: CompileCall, inner: Wrapper | None, outer: Wrapper | None) -> I
     if call.in_place and not rebinds:
         yield f"# {_NO_COPIES}"
     if call.eager_prefill:
-        yield _DECODING_WITH.format(
-            forward=name,
-            eager=_around(inner, name),
-            compiled=_compiled(function, call),
-            result=_around(outer, "forward"),
-        )
+        decoding = f"decoding_with({_compiled(function, call)}, {_around(inner, name)})"
+        yield _DECODING_WITH.format(forward=name, result=_around(outer, decoding))
         return
     result = name if _ASSIGNABLE.fullmatch(name) else "compiled"
     binding = f".__get__({as_python(call.target)})" * rebinds

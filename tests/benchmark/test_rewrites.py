@@ -186,6 +186,8 @@ def test_a_static_cache_gives_the_same_tokens(shell, device, search):
     shell.run(f"{variant.snippet}\n{cell}")
     assert shell["model"].generation_config.cache_implementation == "static"
     assert shell["out"].equal(want)
+    shell.run(f"{variant.snippet}\n{cell}")  # as when its cell is run again
+    assert shell["out"].equal(want)
 
 
 TINY_DECODER = """
