@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -18,7 +19,9 @@ def add_settings(parser: argparse.ArgumentParser, *, without: Collection[str]) -
     for name, flag in flags_of(Settings).items():
         if name in without:
             continue
-        how: dict[str, Any] = {"action": "append" if flag.repeatable else "store"}
+        how: dict[str, Any] = {
+            "action": "append" if flag.repeatable or flag.if_repeated else "store"
+        }
         if flag.metavar is None:
             how = {"action": argparse.BooleanOptionalAction if flag.negatable else "store_true"}
         else:
@@ -32,8 +35,14 @@ def add_settings(parser: argparse.ArgumentParser, *, without: Collection[str]) -
 
 def typed_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """Those that were given, for ``Settings.parse``."""
-    given = {name: getattr(arguments, name, None) for name in flags_of(Settings)}
-    return {name: value for name, value in given.items() if value is not None}
+    given = {}
+    for name, flag in flags_of(Settings).items():
+        if (value := getattr(arguments, name, None)) is None:
+            continue
+        if flag.if_repeated and len(value) > 1:
+            print(f"compile-magic: {flag.if_repeated}", file=sys.stderr)
+        given[name] = value[-1] if flag.if_repeated else value
+    return given
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:

@@ -58,8 +58,11 @@ def test_a_flag_adds_the_details_to_the_short_text(command, script):
     assert "\x1b" not in whole + short + command("show", "run.json", "--code").out
 
 
-def test_a_script_can_be_swept(command, script):
-    assert command("bench", script, *QUICK, "--sweep", "batch=3,5", "--save", "r.json").status == 0
+def test_a_script_is_swept_by_the_last_sweep_flag(command, script):
+    sweeps = "--sweep", "width=1,2", "--sweep", "batch=3,5"
+    typed = command("bench", script, *QUICK, *sweeps, "--save", "r.json")
+    assert typed.status == 0
+    assert typed.err.count("Only the last --sweep counts") == 1
     assert compile_magic.load("r.json").variants[0].accuracy.outputs[0].shape == [5, 4]
 
 
