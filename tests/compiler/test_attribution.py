@@ -20,6 +20,21 @@ def test_a_frozen_convolution_keeps_its_time_from_its_activation(shell):
     assert times["net.0"] > times["net.1"]
 
 
+def test_a_frozen_convolution_that_adds_in_place_keeps_its_own_line(shell):
+    shell.run("""
+        class Residual(nn.ModuleList):
+            def forward(self, x):
+                x = self[0](x)
+                y = self[1](x).relu()
+                return (self[2](y) + x).relu()
+        net = Residual(nn.Conv2d(16, 16, size, padding=size // 2) for size in (1, 3, 5)).eval()
+        x = torch.randn(1, 16, 32, 32)
+    """)
+    ran = shell.bench("with torch.no_grad(): net(x)", INDUCTOR + " --option freezing=True")
+    calls = [kernel for kernel in ran.variant.kernels if kernel.category == "convolution"]
+    assert [[o.module for o in call.origins] for call in calls] == [["net.0"], ["net.1"], ["net.2"]]
+
+
 def test_a_branch_of_cond_keeps_its_lines(shell, device):
     shell.run("""
         def taken(x):

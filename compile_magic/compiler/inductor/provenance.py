@@ -32,7 +32,7 @@ def of(wrapper: Wrapper, ops: Sequence[SourceOp]) -> dict[int, Provenance] | Non
     from torch._inductor.virtualized import V
 
     signature = hashlib.sha256(" ".join(op.op for op in ops).encode()).hexdigest()[:16]
-    stored = Path(wrapper.path).with_suffix(f".{signature}.provenance_2.json")
+    stored = Path(wrapper.path).with_suffix(f".{signature}.provenance_3.json")
     scheduler = getattr(V.graph, "scheduler", None)
     if scheduler is None:
         return _read(stored)
@@ -61,13 +61,19 @@ def _users_call(scheduled: Any) -> Any:
     return next((p.fx_node for p in parts if type(p).__name__ == "UserDefinedTritonKernel"), None)
 
 
+def _does_work(scheduled: Any) -> bool:
+    """A ``MultiOutput`` only picks a call's result, under a name that its reader bears first."""
+    is_pick = type(scheduled.node).__name__ == "MultiOutput"
+    return not is_pick and type(scheduled).__name__ != "NopKernelSchedulerNode"
+
+
 def _match(graph: Any, launches: Sequence[Launch]) -> list[list[Any]]:
     """The scheduler nodes of each launch.
 
     A buffer is written by the first launch that names it. A node whose buffers no launch names
     (they were reused in place, or it changes an input) goes with its neighbour in the schedule.
     """
-    nodes = [n for n in graph.scheduler.nodes if type(n).__name__ != "NopKernelSchedulerNode"]
+    nodes = list(filter(_does_work, graph.scheduler.nodes))
     writers = {name: index for index, n in enumerate(nodes) for name in n.get_buffer_names()}
     users = [number for number, launch in enumerate(launches) if launch.is_users]
     owners = dict(zip((i for i, n in enumerate(nodes) if _users_call(n)), users, strict=False))
@@ -76,14 +82,15 @@ def _match(graph: Any, launches: Sequence[Launch]) -> list[list[Any]]:
             if nodes[index].is_extern() == (launch.language == "extern"):
                 owners.setdefault(index, number)
     for index, node in enumerate(nodes):
-        if index in owners or node.is_extern():
+        is_call = node.is_extern()
+        if index in owners or (is_call and not any(b.get_mutations() for b in node.get_outputs())):
             continue
         low = max((n for i, n in owners.items() if i < index), default=0)
         high = min((n for i, n in owners.items() if i > index), default=len(launches) - 1)
-        between = [n for n in range(low, high + 1) if launches[n].language != "extern"]
+        between = [n for n in range(low, high + 1) if (launches[n].language == "extern") == is_call]
         between = [n for n in between if n not in users]
         idle = [n for n in between if n not in owners.values()]
-        if between:
+        if idle or (between and not is_call):
             owners[index] = idle[0] if idle else between[-1]
     matched: list[list[Any]] = [[] for _ in launches]
     for index, number in sorted(owners.items()):
