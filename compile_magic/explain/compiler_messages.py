@@ -168,6 +168,13 @@ def explain_guard(text: str, *, dynamic: bool = False) -> Explained:
     return Explained(guard.strip().strip('",')[:300], hint, where and (where[1], int(where[2])))
 
 
+def _traced_error(text: str) -> list[str]:
+    """Dynamo gives an op's own error last, after all of the op's arguments."""
+    call = text.partition("Dynamo failed to run FX node with fake tensors: ")[2].partition("\n")[0]
+    found = re.fullmatch(r"(\w+)\(['\"](.*)['\"]\)", call.rpartition("): got ")[2].strip())
+    return [f"{found[1]} as Dynamo traced an op: {found[2][:300]}"] if found else []
+
+
 def explain_failure(text: str) -> str:
     """A compiler's error in a few lines, and the usual fix."""
     text = re.split(r"\n\s*(Set TORCHDYNAMO_VERBOSE|Set TORCH_LOGS|You can suppress)", text)[0]
@@ -178,7 +185,7 @@ def explain_failure(text: str) -> str:
     position = user_position_in(text) if re.search("User stack:|from user code:", text) else None
     code = linecache.getline(*position).strip()[:300] if position else ""
     blamed = [f'File "{position[0]}", line {position[1]}: {code}'] if position else []
-    return "\n".join([*said, *built[:2], *blamed, *fix[:1]])
+    return "\n".join([*(_traced_error(text) or said), *built[:2], *blamed, *fix[:1]])
 
 
 def has_known_fix(text: str) -> bool:
