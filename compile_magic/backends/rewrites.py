@@ -112,6 +112,11 @@ class Rewrites:
         return self.precision is not None or self.quantization is not None
 
     @property
+    def reach_outside(self) -> bool:
+        """Whether they change the ops that run outside the compiled code."""
+        return bool(self.loss or self.optimizer or self.static_cache or self.mask)
+
+    @property
     def dtype(self) -> str | None:
         return self.precision.dtype if self.precision else None
 

@@ -353,9 +353,11 @@ class Experiment:
         prepared, eager = self.prepared, self.eager
         running = [variant for variant in variants if variant.measured.runs]
         self.progress(Update(Doing.PROFILING))
-        self._costs(eager, prepared.unavailable)
+        self.measure_costs(eager, prepared.unavailable)
         for variant in running:
-            self._costs(variant, variant.runner.capture.unavailable, variant.runner.pooled_bytes)
+            self.measure_costs(
+                variant, variant.runner.capture.unavailable, variant.runner.pooled_bytes
+            )
         if self.settings.profile and running:
             self.profile_eager()
             with optional("The device's memory bandwidth", prepared.unavailable):
@@ -367,6 +369,12 @@ class Experiment:
                 profile, built = profiles.of_variant(variant.runner, step_s)
             variant.note(profile=profile, binaries=built)
             variant.profiled_step_s = step_s
+            config = variant.runner.config
+            # On an accelerator the trace shows what runs outside the graphs.
+            if step_s and config.rewrites.reach_outside and not prepared.accelerators:
+                variant.note(uncompiled_ops=())
+                with optional("The ops outside the graphs", variant.runner.capture.unavailable):
+                    variant.note(uncompiled_ops=profiles.of_uncompiled(prepared, config))
             if prepared.changes_state and self._ranks.size == 1 and not self._is_slow:
                 variant.note(in_use=recompile_in_use(variant.runner))
 
@@ -394,7 +402,7 @@ class Experiment:
             with optional("Peak memory", unavailable):
                 side.note(peak_memory_bytes=costs.peak_memory_bytes(side.runner, pooled_bytes))
 
-    def _costs(
+    def measure_costs(
         self,
         side: Live[Any, Any],
         unavailable: list[Unavailable],

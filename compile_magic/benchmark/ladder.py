@@ -10,6 +10,7 @@ from typing import Any
 from compile_magic.measure.measurements import VariantMeasurements
 from compile_magic.report.model import Trial
 
+_NOT_SHOWN = "Its gain over eager is not beyond the noise."
 _LEVEL = "It is level with the best, to within the noise."
 
 
@@ -72,6 +73,8 @@ class Ladder:
             elif trial.outcome == "slower" and label != top:
                 if (speedup or 0) >= speedups.get(top or "", math.inf):
                     speedup, trial = None, replace(trial, reason=f"{trial.reason} {_LEVEL}")
+            elif trial.outcome == "slower" and (speedup or 0) > 1:
+                trial = replace(trial, reason=f"{trial.reason} {_NOT_SHOWN}")
             before = 1.0 if parent is None else speedups.get(parent)
             gain = speedup / before if speedup and before else None
             trials.append(replace(trial, speedup=speedup, gain=gain, is_rung=label in rungs))

@@ -107,7 +107,8 @@ class Search:
                 eager.note(ops=ops)
                 eager.profiled_step_s = self._profiled_step_s
             decodes = self._prepared.kind == "generation"
-            found = shares.of_eager(ops, self._profiled_step_s)
+            experiment.measure_costs(eager, self._prepared.unavailable)
+            found = shares.of_eager(ops, self._profiled_step_s, eager.measured.training)
             candidates.shares = replace(found, decodes=decodes)
             # One graph serves all the tokens.
             compile_s = len(ops) * _COMPILE_S_PER_OP * (not decodes)
@@ -191,10 +192,11 @@ class Search:
 
     def _charge_first_compile(self, variant: LiveVariant) -> None:
         """A move that leaves the graphs as they are finds them in the cache."""
-        if self.best is not None and variant.measured.own_compile is None:
-            first = self.best.runner.capture
-            if variant.runner.capture.cache_hits:
-                variant.note(own_compile=same_code(first, variant.measured.graphs_run))
+        best, measured = self.best, variant.measured
+        if best is None or measured.own_compile or not variant.runner.capture.cache_hits:
+            return
+        if first := same_code(best.runner.capture, measured.graphs_run, wholly=True):
+            variant.note(own_compile=best.measured.own_compile or first)
 
     def _is_worth_compiling(self, config: Config) -> bool:
         """Eager shows a rewrite's error at once, and whether a CPU only emulates its dtype."""

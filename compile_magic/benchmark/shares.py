@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from compile_magic.compiler.observed import TracedOp
 from compile_magic.explain.kernels import category_of
-from compile_magic.report.model import Kernel, Variant
+from compile_magic.report.model import Kernel, TrainingSplit, Variant
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,10 +66,18 @@ def _loss_s(ops: Sequence[TracedOp]) -> float:
     return total_s
 
 
-def of_eager(ops: Sequence[TracedOp], step_s: float) -> Shares:
+def _optimizer(parts: TrainingSplit | None) -> float:
+    if parts is None or not parts.optimizer_s:
+        return 0.0
+    return parts.optimizer_s / (parts.forward_s + parts.backward_s + parts.optimizer_s)
+
+
+def of_eager(ops: Sequence[TracedOp], step_s: float, parts: TrainingSplit | None) -> Shares:
     shares = _shares(((category_of(op.name), op.span.time_s) for op in ops), step_s)
     loss = min(_loss_s(ops) / step_s, 1.0)
-    return replace(shares, loss=loss, eager_fuses_attention=shares.attention > 0)
+    return replace(
+        shares, loss=loss, optimizer=_optimizer(parts), eager_fuses_attention=shares.attention > 0
+    )
 
 
 def _lost_attention(kernels: Sequence[Kernel], step_s: float) -> float:
@@ -86,9 +94,7 @@ def of_variant(variant: Variant, before: Shares, before_s: float) -> Shares:
         return before
     known_s = sum(time_s for _, time_s in times_s)
     left_eager_s = max(((variant.split and variant.split.kernel_s) or 0) - known_s, 0)
-    optimizer = 0.0
-    if (parts := variant.training) and parts.optimizer_s:
-        optimizer = parts.optimizer_s / (parts.forward_s + parts.backward_s + parts.optimizer_s)
+    optimizer = _optimizer(variant.training)
     return replace(
         _shares([*times_s, ("other", left_eager_s)], variant.median_s),
         lost_attention=_lost_attention(variant.kernels, variant.median_s)

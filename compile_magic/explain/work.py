@@ -155,7 +155,8 @@ def of_variant(
     work = of_launches(profile.launched) + of_own_launches(profile.own_launches, eager.ops or ())
     if not profile.is_timed:
         return [replace(item, time_s=None) for item in work]
-    outside = left_eager(eager.ops or [], measured.capture.graphs, measured.status == "partial")
+    ops = (eager.ops or []) if measured.uncompiled_ops is None else measured.uncompiled_ops
+    outside = left_eager(ops, measured.capture.graphs, measured.status == "partial")
     if not on_device:
         return work + of_ops(outside)
     if any(item.time_s is None for item in work):  # the C++ wrapper: its kernels are in the trace

@@ -84,11 +84,13 @@ def recompile_in_use(runner: CompiledRunner) -> Recompiled | None:
     return None
 
 
-def same_code(own: Capture | None, graphs: Sequence[Graph]) -> Capture | None:
-    """The cell's own compiles, if they made code that these graphs then took from the cache."""
+def same_code(
+    own: Capture | None, graphs: Sequence[Graph], *, wholly: bool = False
+) -> Capture | None:
+    """Earlier compiles, if they made some, or all, of the code that these graphs then ran."""
     made = {wrapper.key for graph in own.graphs for wrapper in graph.wrappers} if own else set()
-    is_same = any(wrapper.key in made for graph in graphs for wrapper in graph.wrappers)
-    if own is None or not is_same:
+    used = {wrapper.key for graph in graphs for wrapper in graph.wrappers}
+    if own is None or used.isdisjoint(made) or (wholly and not used <= made):
         return None
     return Capture(phases_s=dict(own.phases_s), cache_hits=own.cache_hits)
 

@@ -109,6 +109,8 @@ class VariantMeasurements(Costs):
     capture: Capture = field(default_factory=Capture)
     graphs_run: Sequence[Graph] = ()
     profile: CompiledProfile | None = None
+    uncompiled_ops: Sequence[TracedOp] | None = None
+    """On a CPU, those of its rewritten step, if that runs others outside the graphs than eager."""
     binaries: Mapping[tuple[str, str], Binary] = field(default_factory=dict)
     """By wrapper path and kernel name."""
     in_use: Recompiled | None = None

@@ -14,7 +14,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from compile_magic.backends.config import Config
 from compile_magic.backends.protocol import CompiledRunner, Runner
+from compile_magic.backends.rewrites import Optimizer
+from compile_magic.backends.uncompiled import Uncompiled
 from compile_magic.compiler import own_triton, profiler
 from compile_magic.compiler.eager_trace import OpTrace
 from compile_magic.compiler.features import optional
@@ -34,6 +37,8 @@ from compile_magic.compiler.profiler import Marks
 from compile_magic.measure.clock import clock_for
 from compile_magic.measure.statistics import SLOW_STEP_S
 from compile_magic.runtime import interrupts
+from compile_magic.step.hooks import around_optimizers, closure_in
+from compile_magic.step.prepare import PreparedStep
 from compile_magic.step.targets import Target
 
 T = TypeVar("T")
@@ -177,6 +182,24 @@ def of_eager(eager: Runner, step_s: float) -> list[TracedOp]:
     if not on_device:
         _fit([op.span for op in ops], step_s)
     return ops
+
+
+def of_uncompiled(typed: PreparedStep, config: Config) -> list[TracedOp]:
+    """The ops of a step with a configuration's rewrites, less those of a compiled optimizer."""
+
+    def left_out(step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return closure() if (closure := closure_in(args, kwargs)) else None
+
+    is_compiled = config.rewrites.optimizer is Optimizer.COMPILED
+    config = config.rewritten(optimizer=None) if is_compiled else config
+    with (
+        around_optimizers(typed.optimizers if is_compiled else (), left_out),
+        contextlib.closing(Uncompiled(typed, config.uncompiled())) as runner,
+    ):
+        runner.build()
+        with runner.active() as run:
+            step_s = clock_for(typed).sample(run)
+        return of_eager(runner, step_s)
 
 
 def _guards_s(runner: Runner, run: Callable[[], object], trace: Trace, step_s: float) -> float:

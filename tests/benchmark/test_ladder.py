@@ -30,3 +30,9 @@ def test_a_trial_that_was_not_shown_to_be_faster_has_no_higher_figure():
     _, b = ladder.trials({"a": 1.9}, "a", won=True)
     assert (b.speedup, b.outcome) == (None, "slower")
     assert "level with the best" in b.reason
+
+
+def test_a_best_trial_that_did_not_win_says_why_its_gain_does_not_count():
+    (best,) = climbed(("a", None, 1.1, None)).trials({"a": 1.08}, "a", won=False)
+    assert (best.speedup, best.outcome) == (1.08, "slower")
+    assert "not beyond the noise" in best.reason

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import time
 from dataclasses import replace
 
@@ -324,6 +325,92 @@ def test_a_trial_that_hangs_or_runs_out_of_memory_is_lost_alone(shell, device, s
     assert "stopped, unfinished" in trials["hangs"].reason
     assert trials["full"].outcome == "rejected"
     assert trials["eager"].outcome in ("slower", "winner")
+
+
+def test_a_move_from_a_costly_winner_is_expected_to_pay_that_cost_again(
+    shell, device, search, monkeypatch
+):
+    def dawdles(graph, inputs):
+        time.sleep(2)
+        return graph
+
+    def to(backend, name, cost):
+        return Move(
+            name=name,
+            apply=lambda config: replace(config, backend=backend, backend_name=name),
+            gain=lambda shares: 0.1 * cost**2,
+            evidence=lambda shares: "",
+            cost=cost,
+        )
+
+    estimates, needed_s = {}, Search._needed_s
+    monkeypatch.setattr(Search, "_is_better", lambda *_: True)
+    monkeypatch.setattr(
+        Search, "_needed_s", lambda self, c: estimates.setdefault(c.name, needed_s(self, c))
+    )
+    shell.run(CLASSIFIER)
+    search(CALL, more=[to(dawdles, "costly", 3), to("eager", "next", 2)])
+    assert list(estimates)[1:] == ["costly", "next"]
+    assert estimates["next"] >= 2
+
+
+def test_a_trial_that_an_op_refuses_gives_that_ops_own_error(shell, search):
+    shell.run("""
+        class Attends(nn.Module):
+            def forward(self, x):
+                return nn.functional.scaled_dot_product_attention(x, x, x)
+        model, x = Attends(), torch.randn(1, 2, 16, 8)
+    """)
+    _, trials = search(CALL, start=with_rewrites(attention=Attention.CUDNN_ATTENTION))
+    (refused,) = (trial for trial in trials.values() if trial.outcome == "rejected")
+    assert "No viable backend" in refused.reason
+
+
+@pytest.mark.parametrize(
+    ("rewrites", "outside", "gone"),
+    [
+        ({"optimizer": Optimizer.FUSED}, {"_fused_adam_", "_log_softmax"}, {"lerp_"}),
+        ({"optimizer": Optimizer.COMPILED}, {"_log_softmax"}, {"lerp_"}),
+        ({"loss": True}, {"lerp_"}, {"_log_softmax", "nll_loss_backward"}),
+    ],
+    ids=["fused", "compiled", "loss"],
+)
+def test_the_ops_listed_outside_the_graphs_are_the_rewritten_steps(
+    shell, monkeypatch, rewrites, outside, gone
+):
+    start = Config(rewrites=Rewrites(**rewrites))
+    monkeypatch.setattr(candidates, "MOVES", ())
+    monkeypatch.setattr(candidates, "REWRITING_MOVES", ())
+    monkeypatch.setattr("compile_magic.benchmark.cell.configs_of", lambda *_: [start])
+    shell.run("device = 'cpu'")
+    shell.run(CLASSIFIER)
+    shell.run("opt = torch.optim.Adam(model.parameters())")
+    kernels = shell.bench(STEP, "--tune --time 0.2 --profile").variant.kernels
+    names = {kernel.name.removeprefix("aten.") for kernel in kernels}
+    assert outside <= names
+    assert not gone & names
+
+
+def test_a_first_move_is_chosen_by_what_eagers_optimizer_takes(shell, search, monkeypatch):
+    monkeypatch.setattr("compile_magic.benchmark.search._COMPILE_S_PER_OP", 1)
+    shell.run("device = 'cpu'")
+    shell.run(CLASSIFIER)
+    shell.run("opt = torch.optim.Adam(model.parameters())")
+    first = search(STEP, only=["fused"])[0].tuning.trials[0]
+    assert re.match(r"The optimizer takes [1-9]", first.reason), first
+
+
+def test_a_trial_with_code_of_its_own_is_not_given_an_earlier_ones_compile_time(
+    shell, search, monkeypatch
+):
+    monkeypatch.setattr(Search, "_is_better", lambda *_: True)
+    shell.run("device = 'cpu'")
+    shell.run(CLASSIFIER)
+    shell.run("opt = torch.optim.RMSprop(model.parameters())")
+    report, _ = search(STEP, only=["compiled optimizer"], start=Config())
+    winner = report.variants[0]
+    assert winner.label == "inductor, compiled optimizer"
+    assert not any("an earlier trial" in note.text for note in winner.notes)
 
 
 def test_inputs_that_vary_get_code_for_dynamic_shapes(shell, device, search):
