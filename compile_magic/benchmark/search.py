@@ -35,6 +35,8 @@ Each is followed by a check and a profile. On a CPU the C++ builds can take seve
 """
 _FINAL_ROUNDS = 20
 _FINAL_S = 3.0
+_CHECK_STEPS = 30
+"""About what the check of several steps in a row takes, in eager steps. Dropout doubles it."""
 _LEAST_EMULATED_GAIN = 1.1
 """What eager must gain from a dtype, on a CPU that has no instructions for it."""
 _SAME_MEMORY = 0.02
@@ -66,14 +68,21 @@ class Search:
         wanted_s = self._settings.time or max(_FINAL_S, _FINAL_ROUNDS * round_s)
         return min(wanted_s, share * self._settings.budget)
 
+    def kept_for_results_s(self) -> float:
+        """For the last profiles, and the longer check of finalists whose step changes state."""
+        finalists = len({id(variant) for variant in (self.best, *self.references)})
+        checks = finalists * self._prepared.changes_state * (1 + self._prepared.is_random)
+        step_s = self._experiment.eager.measured.guess_s
+        return 2 * self.profiling_s + checks * _CHECK_STEPS * step_s
+
     def final_timing_s(self) -> float:
         """A tenth of the budget is set aside for it. It takes up to a fifth, if that is left."""
-        spare_s = self._settings.budget - self.spent_s() - 2 * self.profiling_s
+        spare_s = self._settings.budget - self.spent_s() - self.kept_for_results_s()
         return max(self._kept_for_timing_s(0.1), min(self._kept_for_timing_s(0.2), spare_s))
 
     def _left_s(self) -> float:
         """What remains for compiling, once a short timing and the final one are set aside."""
-        reserve_s = self._kept_for_timing_s(0.1) + 4 * SHORT_TIMING_S + 2 * self.profiling_s
+        reserve_s = self._kept_for_timing_s(0.1) + 4 * SHORT_TIMING_S + self.kept_for_results_s()
         return self._settings.budget - self.spent_s() - min(reserve_s, self._settings.budget / 2)
 
     def _next(self) -> Candidate | None:
@@ -154,7 +163,8 @@ class Search:
     def _made(self, candidate: Candidate, limit_s: float) -> LiveVariant | None:
         """Compiled, checked and within the bound on its error; or else None, and it is noted."""
         config, experiment, variant = candidate.config, self._experiment, None
-        end_s, reason = time.monotonic() + limit_s, None
+        start_s, reason = time.monotonic(), None
+        end_s = start_s + limit_s
         try:
             with deadline(limit_s):
                 if candidate.changes_answer and not self._is_worth_compiling(config):
@@ -166,9 +176,8 @@ class Search:
                 experiment.check([variant], most_steps=1)
                 reason = self.bounds.error(variant) if variant.measured.matches else None
         except OutOfTime:
-            self.ladder.note(
-                config.label, reason=f"It was stopped, unfinished, at {limit_s:.0f} s."
-            )
+            took_s = time.monotonic() - start_s
+            self.ladder.note(config.label, reason=f"It was stopped, unfinished, at {took_s:.0f} s.")
             if config in self.candidates.plain:
                 self.candidates.wants_blocks = "The whole model takes too long to compile."
         except CompileMagicError:

@@ -72,7 +72,7 @@ def _optimizer(parts: TrainingSplit | None) -> float:
     return parts.optimizer_s / (parts.forward_s + parts.backward_s + parts.optimizer_s)
 
 
-def of_eager(ops: Sequence[TracedOp], step_s: float, parts: TrainingSplit | None) -> Shares:
+def of_eager(ops: Sequence[TracedOp], step_s: float, parts: TrainingSplit | None = None) -> Shares:
     shares = _shares(((category_of(op.name), op.span.time_s) for op in ops), step_s)
     loss = min(_loss_s(ops) / step_s, 1.0)
     return replace(

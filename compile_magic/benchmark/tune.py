@@ -42,7 +42,7 @@ def _finalists(experiment: Experiment, search: Search) -> list[LiveVariant]:
     if variants and variants[0].measured.runs:
         overtaken = against(variants[0], in_order(variants)[0]).speedup >= LEAST_GAP
         unsure = against(experiment.baseline, variants[0]).verdict == "inconclusive"
-        left_s = settings.budget - search.spent_s() - len(variants) * search.profiling_s
+        left_s = settings.budget - search.spent_s() - search.kept_for_results_s()
         if not overtaken and not (unsure and left_s > budget_s and not search.interrupted):
             return variants[:1] + in_order(variants[1:])
         budget_s = min(max(left_s, SHORT_TIMING_S), budget_s * (3 if unsure else 1))

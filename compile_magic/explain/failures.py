@@ -47,7 +47,7 @@ def error_of(variant: VariantMeasurements, *, interrupted: bool = False) -> str 
         return _of_failure(variant.failure)
     if variant.out_of_time:
         advice = "" if interrupted else " Raise --budget."
-        return f"The search ended before the first compile did.{advice}"
+        return f"The search ended before any trial was compiled and checked.{advice}"
     if variant.status != "not_compiled":
         return None
     return next((explain_break(found).reason for found in variant.capture.breaks), _NO_GRAPH)

@@ -46,6 +46,7 @@ def _eager_fits(run: Measurements) -> bool:
 def stay_eager(best: Variant, its_answer: str, run: Measurements) -> str:
     """The headline of a search that has no winner."""
     unsure = best.verdict == "inconclusive" and (best.speedup or 0) > 1
+    unsure |= run.variants[0].out_of_time
     lead = "No clear winner" if unsure else labels.STAY[run.baseline_name].capitalize()
     if run.max_memory_bytes is not None and not _eager_fits(run):
         peaks = [t.peak_memory_bytes for t in run.tuning.trials] if run.tuning else []

@@ -123,7 +123,7 @@ class VariantMeasurements(Costs):
     is_another: bool = False
     """Whether it runs another implementation than the step's own."""
     out_of_time: bool = False
-    """Whether a search ended before this, its first compile, did."""
+    """Whether a search ended before any of its trials was compiled and checked."""
 
     @property
     def runs(self) -> bool:

@@ -413,6 +413,22 @@ def test_a_trial_with_code_of_its_own_is_not_given_an_earlier_ones_compile_time(
     assert not any("an earlier trial" in note.text for note in winner.notes)
 
 
+def test_time_is_kept_to_check_the_finalists_of_a_training_step_alone(shell, search, monkeypatch):
+    kept_s, climb = [], Search.climb
+
+    def noting(self):
+        climb(self)
+        kept_s.append(self.kept_for_results_s() - 2 * self.profiling_s)
+
+    monkeypatch.setattr(Search, "climb", noting)
+    shell.run("device = 'cpu'")
+    shell.run(CLASSIFIER)
+    shell.run("opt = torch.optim.SGD(model.parameters())")
+    search(CALL)
+    search(STEP)
+    assert kept_s[0] == 0 < kept_s[1]
+
+
 def test_inputs_that_vary_get_code_for_dynamic_shapes(shell, device, search):
     shell.run(CLASSIFIER)
     report, _ = search("with torch.no_grad():\n    for n in (4, 8, 12):\n        model(x[:n])")

@@ -159,7 +159,7 @@ def test_a_budget_too_small_for_one_compile_says_so(shell):
     shell.run(CONVNET)
     report = shell.bench(CALL, "--tune --budget 0.01").report
     assert report.tuning.winner is None
-    assert report.summary.startswith("Stay eager")
+    assert report.summary.startswith("No clear winner")
     assert "Raise --budget" in report.variants[0].error
     assert {trial.outcome for trial in report.tuning.trials} == {"skipped"}
     assert "fp16" not in trials(report)
