@@ -68,21 +68,23 @@ class Search:
         wanted_s = self._settings.time or max(_FINAL_S, _FINAL_ROUNDS * round_s)
         return min(wanted_s, share * self._settings.budget)
 
-    def kept_for_results_s(self) -> float:
-        """For the last profiles, and the longer check of finalists whose step changes state."""
-        finalists = len({id(variant) for variant in (self.best, *self.references)})
-        checks = finalists * self._prepared.changes_state * (1 + self._prepared.is_random)
+    def _kept_for_results_s(self) -> float:
+        """For the last profiles, and the winner's longer check where the step changes state."""
+        checks = self._prepared.changes_state * (1 + self._prepared.is_random)
         step_s = self._experiment.eager.measured.guess_s
         return 2 * self.profiling_s + checks * _CHECK_STEPS * step_s
 
+    def spare_s(self) -> float:
+        """What the final timings may take."""
+        return self._settings.budget - self.spent_s() - self._kept_for_results_s()
+
     def final_timing_s(self) -> float:
         """A tenth of the budget is set aside for it. It takes up to a fifth, if that is left."""
-        spare_s = self._settings.budget - self.spent_s() - self.kept_for_results_s()
-        return max(self._kept_for_timing_s(0.1), min(self._kept_for_timing_s(0.2), spare_s))
+        return max(self._kept_for_timing_s(0.1), min(self._kept_for_timing_s(0.2), self.spare_s()))
 
     def _left_s(self) -> float:
         """What remains for compiling, once a short timing and the final one are set aside."""
-        reserve_s = self._kept_for_timing_s(0.1) + 4 * SHORT_TIMING_S + self.kept_for_results_s()
+        reserve_s = self._kept_for_timing_s(0.1) + 4 * SHORT_TIMING_S + self._kept_for_results_s()
         return self._settings.budget - self.spent_s() - min(reserve_s, self._settings.budget / 2)
 
     def _next(self) -> Candidate | None:

@@ -39,32 +39,39 @@ def _finalists(experiment: Experiment, search: Search) -> list[LiveVariant]:
     variants = variants or search.rejected[:1]
     budget_s = search.final_timing_s() if variants else SHORT_TIMING_S
     experiment.time(variants, repeat=settings.repeat, budget_s=budget_s)
-    if variants and variants[0].measured.runs:
-        overtaken = against(variants[0], in_order(variants)[0]).speedup >= LEAST_GAP
-        unsure = against(experiment.baseline, variants[0]).verdict == "inconclusive"
-        left_s = settings.budget - search.spent_s() - search.kept_for_results_s()
-        if not overtaken and not (unsure and left_s > budget_s and not search.interrupted):
-            return variants[:1] + in_order(variants[1:])
-        budget_s = min(max(left_s, SHORT_TIMING_S), budget_s * (3 if unsure else 1))
-    variants = in_order(variants)
-    if variants and variants[0].measured.runs:  # that timing made a choice, so it is not reported
-        experiment.time(variants, repeat=settings.repeat, budget_s=budget_s)
+    if not any(variant.measured.runs for variant in variants):
+        return variants
+    first, fastest = variants[0], in_order(variants)[0]
+    if not first.measured.runs or against(first, fastest).speedup >= LEAST_GAP:
+        variants = in_order(variants)  # that timing made a choice, so it is not reported
+        again_s = min(max(search.spare_s(), SHORT_TIMING_S), budget_s)
+        experiment.time(variants, repeat=settings.repeat, budget_s=again_s)
+    is_unsure = against(experiment.baseline, variants[0]).verdict == "inconclusive"
+    if is_unsure and search.spare_s() > budget_s and not search.interrupted:
+        longer_s = min(search.spare_s(), 3 * budget_s)
+        experiment.time(variants, repeat=settings.repeat, budget_s=longer_s)
     return variants[:1] + in_order(variants[1:])
 
 
 def _checked_further(
     experiment: Experiment, search: Search, finalists: list[LiveVariant]
 ) -> list[LiveVariant]:
-    """A trial is checked on the first step alone."""
-    if experiment.prepared.changes_state:
-        experiment.check([variant for variant in finalists if variant.measured.matches])
+    """A trial is checked on its first step alone. A runner-up with no time for more is left out."""
+    checked, needed_s = [], 0.0
     for variant in finalists:
+        if experiment.prepared.changes_state and variant.measured.matches:
+            before_s = search.spent_s()
+            if needed_s and before_s + needed_s > experiment.settings.budget:
+                continue
+            experiment.check([variant])
+            needed_s = search.spent_s() - before_s if variant.measured.matches else needed_s
+        checked.append(variant)
         if not variant.measured.matches:
             reason = rejection(frozen(variant))
             search.ladder.note(
                 variant.measured.label, outcome="rejected", reason=reason, speedup=None
             )
-    return sorted(finalists, key=lambda variant: not variant.measured.matches)
+    return sorted(checked, key=lambda variant: not variant.measured.matches)
 
 
 def _profile_as_timed(experiment: Experiment, variants: Sequence[LiveVariant]) -> None:

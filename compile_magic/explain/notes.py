@@ -224,7 +224,8 @@ def of_variant(
             "which made the same code first."
         )
     if variant.cache_hit:
-        yield Note(text="A cache served this compile. `--cold` shows the first-ever cost.")
+        part = "a part of " * bool((measured.own_compile or measured.capture).cache_misses)
+        yield Note(text=f"A cache served {part}this compile. `--cold` shows the first-ever cost.")
     if measured.runs:
         yield from of_graphs(graphs, variant.backend)
     if variant.kernels and variant.split and all(k.time_s is None for k in variant.kernels):

@@ -92,7 +92,9 @@ def same_code(
     used = {wrapper.key for graph in graphs for wrapper in graph.wrappers}
     if own is None or used.isdisjoint(made) or (wholly and not used <= made):
         return None
-    return Capture(phases_s=dict(own.phases_s), cache_hits=own.cache_hits)
+    return Capture(
+        phases_s=dict(own.phases_s), cache_hits=own.cache_hits, cache_misses=own.cache_misses
+    )
 
 
 def tracing_only(config: Config) -> Config:

@@ -410,23 +410,30 @@ def test_a_trial_with_code_of_its_own_is_not_given_an_earlier_ones_compile_time(
     report, _ = search(STEP, only=["compiled optimizer"], start=Config())
     winner = report.variants[0]
     assert winner.label == "inductor, compiled optimizer"
-    assert not any("an earlier trial" in note.text for note in winner.notes)
+    notes = " ".join(note.text for note in winner.notes)
+    assert "an earlier trial" not in notes
+    assert "A cache served" in notes
 
 
-def test_time_is_kept_to_check_the_finalists_of_a_training_step_alone(shell, search, monkeypatch):
-    kept_s, climb = [], Search.climb
+@pytest.mark.parametrize("is_spent", [False, True])
+def test_a_runner_up_is_shown_only_if_time_remains_to_check_several_steps(
+    shell, search, monkeypatch, is_spent
+):
+    climb = Search.climb
 
-    def noting(self):
+    def then_late(self):
         climb(self)
-        kept_s.append(self.kept_for_results_s() - 2 * self.profiling_s)
+        self._start_s -= 180 * is_spent
 
-    monkeypatch.setattr(Search, "climb", noting)
+    monkeypatch.setattr(Search, "climb", then_late)
+    monkeypatch.setattr(Search, "_is_better", lambda *_: True)
     shell.run("device = 'cpu'")
     shell.run(CLASSIFIER)
-    shell.run("opt = torch.optim.SGD(model.parameters())")
-    search(CALL)
-    search(STEP)
-    assert kept_s[0] == 0 < kept_s[1]
+    shell.run("opt = torch.optim.Adam(model.parameters())")
+    report, trials = search(STEP, only=["fused"])
+    assert len(report.variants) == (1 if is_spent else 2)
+    assert all("4 steps" in variant.accuracy.reason for variant in report.variants)
+    assert {"aot_eager", "fused optimizer"} <= trials.keys()
 
 
 def test_inputs_that_vary_get_code_for_dynamic_shapes(shell, device, search):
