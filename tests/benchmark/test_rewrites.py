@@ -376,17 +376,13 @@ def test_a_trial_that_an_op_refuses_gives_that_ops_own_error(shell, search):
     ids=["fused", "compiled", "loss"],
 )
 def test_the_ops_listed_outside_the_graphs_are_the_rewritten_steps(
-    shell, monkeypatch, rewrites, outside, gone
+    shell, search, rewrites, outside, gone
 ):
-    start = Config(rewrites=Rewrites(**rewrites))
-    monkeypatch.setattr(candidates, "MOVES", ())
-    monkeypatch.setattr(candidates, "REWRITING_MOVES", ())
-    monkeypatch.setattr("compile_magic.benchmark.cell.configs_of", lambda *_: [start])
     shell.run("device = 'cpu'")
     shell.run(CLASSIFIER)
     shell.run("opt = torch.optim.Adam(model.parameters())")
-    kernels = shell.bench(STEP, "--tune --time 0.2 --profile").variant.kernels
-    names = {kernel.name.removeprefix("aten.") for kernel in kernels}
+    report, _ = search(STEP, "--profile", start=Config(rewrites=Rewrites(**rewrites)))
+    names = {kernel.name.removeprefix("aten.") for kernel in report.variants[0].kernels}
     assert outside <= names
     assert not gone & names
 
