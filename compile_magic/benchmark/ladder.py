@@ -10,7 +10,7 @@ from typing import Any
 from compile_magic.measure.measurements import VariantMeasurements
 from compile_magic.report.model import Trial
 
-_NOT_SHOWN = "Its gain over eager is not beyond the noise."
+_NOT_SHOWN = "Its gain is not beyond the noise."
 _LEVEL = "It is level with the best, to within the noise."
 
 
