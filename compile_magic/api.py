@@ -16,6 +16,7 @@ from compile_magic.benchmark.history import HISTORY
 from compile_magic.errors import SettingsError, StepError
 from compile_magic.report.files import check_destination
 from compile_magic.report.model import Report
+from compile_magic.runtime.interrupts import whole_imports
 from compile_magic.runtime.progress import silent
 from compile_magic.runtime.progress_line import with_forecasts
 from compile_magic.settings import Settings
@@ -49,6 +50,7 @@ def _no_text(text: str) -> Any:
     raise SettingsError(f"vs= takes the function or module itself. Try: vs={text}")
 
 
+@whole_imports()
 def bench(
     target: Callable[..., Any],
     args: Any = (),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import linecache
 from collections.abc import Iterable
 
 
@@ -16,6 +17,29 @@ class SettingsError(CompileMagicError, ValueError):
 
 class StepError(CompileMagicError, ValueError):
     """There is no step to time, or no way to choose one."""
+
+
+class EffectError(StepError):
+    """A repeat cannot go on without changing something outside the process."""
+
+    def __init__(self, position: tuple[str, int], cause: str = "") -> None:
+        super().__init__(position, cause)
+        self.position, self.cause = position, cause
+
+    def __str__(self) -> str:
+        line = linecache.getline(*self.position).strip()[:200] or "{}, line {}".format(
+            *self.position
+        )
+        cause = f" ({self.cause})" if self.cause else ""
+        return (
+            "The step cannot be repeated without this line, and the line must not be repeated, "
+            f"since it reaches outside the process{cause}:\n\n    {line}\n\n"
+            "Move it out of the step, and pass in what it gives as an argument."
+        )
+
+
+class ReadBackError(EffectError):
+    """A repeat reads what was dropped as never read. From now on it is kept."""
 
 
 class ReportError(CompileMagicError, ValueError):

@@ -13,9 +13,18 @@ from typing import Any
 
 import torch
 
-from compile_magic.accuracy.effects import GRADIENT, IN_PLACE, Effects, Memory, parts_in
+from compile_magic.accuracy.effects import (
+    GRADIENT,
+    IN_PLACE,
+    Effects,
+    Memory,
+    parts_in,
+    subclass_of,
+)
+from compile_magic.accuracy.gradients import like, of_higher_orders, without_gradients
 from compile_magic.compiler import tensors
-from compile_magic.compiler.uncharted import unwatched
+from compile_magic.compiler.eager_mode import unwatched
+from compile_magic.compiler.indexes import BadIndex, CheckedIndexes
 from compile_magic.measure.checked import Kind
 from compile_magic.runtime import interrupts
 from compile_magic.runtime.devices import CPU
@@ -32,6 +41,7 @@ from compile_magic.step.prepare import PreparedStep
 from compile_magic.step.targets import Target
 
 Function = Callable[..., Any]
+_MOST_GAP_BYTES = 2**26
 _CONTAINERS = (dict, list, set, collections.deque, types.CellType, Variables, type)
 
 
@@ -91,15 +101,31 @@ class Call:
         self._before.records[:0] = history_records(self.tensors)
         self._generators = global_generators()
         self._before.records.extend(self._generators)
+        self._before.records.extend(record.renewed() for record in prepared.guard.outside)
         self.copied = list(filter(prepared.guard.has_copy, self.tensors))
         """Those whose numbers ``again`` puts back."""
         self._before.contents.save(self.copied)
+        self.copied_bytes = sum(map(tensors.distinct_bytes, self.copied))
+        self._gaps = [
+            (tensor, tensors.gaps_of(tensor))
+            for tensor in filter(tensors.has_gaps, self.copied)
+            if tensors.spanned_bytes(tensor) < _MOST_GAP_BYTES
+        ]
         self._versions = [tensors.version(tensor) for tensor in self.tensors]
         self._memory = Memory((self.name_of(tensor), tensor) for tensor in self.tensors)
         self.unchanged: dict[str, Any] = {}
         """What each thing that some run changed is in a run that leaves it alone."""
         self.incoming: dict[str, torch.Tensor] = {}
         """The gradients that the step's backward pass sent to what the call made."""
+        self.looked_at: set[str] = set()
+        """What the call made, and whose own gradient the step takes."""
+        self.order = 1
+        """The highest order of the gradients that the step takes through the call."""
+        self.differentiated_by: set[int] = set()
+        """The ids of the tensors by which it takes those that it differentiates again."""
+        self.unwritten: dict[str, torch.Tensor] = {}
+        """By name, the places in a result that nobody writes. ``again`` gives zeros there."""
+        self._has_indexes = prepared.eager_run.has_indexes
 
     def name_of(self, tensor: torch.Tensor) -> str:
         return self._names.get(id(tensor)) or self._paths.of(tensor)
@@ -108,17 +134,31 @@ class Call:
         """For a block, go back to the moment before the call."""
         return self._before.applied()
 
+    def _rounded_indexes(self, eager: Callable[..., Effects]) -> list[int] | None:
+        """None if an index is out of range."""
+        checked = CheckedIndexes()
+        try:
+            if self._has_indexes:
+                eager(within=checked, backward=False)
+        except BadIndex:
+            return None
+        return checked.rounded_indexes
+
     @contextlib.contextmanager
-    def moved(self, change: Callable[[], object]) -> Iterator[None]:
-        """Inside ``rewound``: start each call from numbers that ``change`` has altered in place."""
-        first = self._before
+    def moved(self, change: Callable[[], object], eager: Callable[..., Effects]) -> Iterator[bool]:
+        """Inside ``rewound``: start each call from numbers that ``change`` has altered in place.
+
+        Gives whether it is safe to call from there. An index that the move has shifted is not, even
+        if it is in range for ``eager``: compiled code rounds otherwise.
+        """
+        first, indexes = self._before, self._rounded_indexes(eager)
         try:
             with tensors.plain():
                 change()
             self._before = Snapshot(
                 first.records, first.contents.joined(first.contents.changed().renewed())
             )
-            yield
+            yield indexes is not None and indexes == self._rounded_indexes(eager)
         finally:
             self._before = first
             first.contents.changed().restore()
@@ -168,6 +208,8 @@ class Call:
             effects.private |= {name} if private else set()
             if isinstance(value, torch.Tensor):
                 effects.live[name] = value
+                if (subclass := subclass_of(value)) is not None:
+                    effects.classes[name] = subclass
                 effects.differentiable |= {name} if value.grad_fn is not None else set()
                 if kind is Kind.OUTPUT:
                     effects.aliases[name] = self._memory.sharing(value) | outputs.sharing(value)
@@ -181,16 +223,29 @@ class Call:
             if tensors.version(tensor) != version or (changed and changed.covers(tensor)):
                 effects.add(name := self.name_of(tensor) + IN_PLACE, Kind.STATE, tensor)
                 self.unchanged[name] = tensor
+        for tensor, before in self._gaps if changed else ():
+            if not torch.equal((now := tensors.gaps_of(tensor)).nan_to_num(), before.nan_to_num()):
+                effects.add(
+                    name := f"the gaps in {self.name_of(tensor)}{IN_PLACE}", Kind.STATE, now
+                )
+                self.unchanged[name] = before
         return changed
+
+    def blank(self, effects: Effects) -> None:
+        """Put zeros in the places that nobody writes."""
+        for name, places in self.unwritten.items():
+            value = effects.values.get(name)
+            if isinstance(value, torch.Tensor) and value.shape == places.shape:
+                value.masked_fill_(places.to(value.device), 0)
 
     def effects_of(self, result: Any) -> Effects:
         """Of the step's own call, which has just returned ``result``."""
         self._add_writes(effects := self._noted(result))
         return effects
 
-    def _cut(self, gradients: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _cut(self, gradients: dict[str, Any], cuts: dict[int, Any]) -> tuple[Any, dict[str, Any]]:
         """The arguments, with every tensor that the call can reach cut from the step's graph."""
-        anchor, cuts = torch.zeros((), device=CPU, requires_grad=True), {}
+        anchor = torch.zeros((), device=CPU, requires_grad=True)
         for tensor in self.tensors:
             if tensor.grad_fn is not None:
                 sink = functools.partial(gradients.__setitem__, self.name_of(tensor) + GRADIENT)
@@ -208,7 +263,7 @@ class Call:
                     assign(holder, via, key, cut)
         return swapped(self._args), {key: swapped(value) for key, value in self._kwargs.items()}
 
-    def _backward(self, effects: Effects, gradients: dict[str, Any]) -> None:
+    def _backward(self, effects: Effects, gradients: dict[str, Any], cuts: dict[int, Any]) -> None:
         roots = {
             name: tensor
             for name, tensor in effects.live.items()
@@ -216,14 +271,24 @@ class Call:
             if tensor.shape == self.incoming[name].shape
         }
         leaves = [tensor for tensor in self.tensors if tensor.is_leaf and tensor.requires_grad]
-        with contextlib.ExitStack() as stack:
-            for leaf in leaves:
-                stack.callback(setattr, leaf, "grad", leaf.grad)
-                leaf.grad = None
-            # Copies, since a compiled backward pass may work in the memory that it is given.
-            incoming = [_like(self.incoming[name], root) for name, root in roots.items()]
-            torch.autograd.backward(list(roots.values()), incoming)
+        outputs, incoming = (
+            list(roots.values()),
+            [like(self.incoming[n], t) for n, t in roots.items()],
+        )
+        if self.order > 1 and roots:
+            sources = {id(leaf): leaf for leaf in leaves} | cuts
+            by = [sources[key] for key in sources if key in self.differentiated_by]
+            named = {self.name_of(t): sources[id(t)] for t in self.tensors if id(t) in sources}
+            by = by or list((cuts or sources).values())
+            for name, order, value in of_higher_orders(outputs, incoming, by, named, self.order):
+                gradients[f"{name}{GRADIENT} (order {order})"] = value
+        looked_at = {name: root for name, root in roots.items() if name in self.looked_at}
+        for root in looked_at.values():
+            root.retain_grad()
+        with without_gradients(leaves):
+            torch.autograd.backward(outputs, incoming)
             gradients.update({self.name_of(leaf) + GRADIENT: leaf.grad for leaf in leaves})
+        gradients.update({name + GRADIENT: root.grad for name, root in looked_at.items()})
 
     def again(
         self,
@@ -235,6 +300,7 @@ class Call:
     ) -> Effects:
         """Make the call, forward and backward, and undo it. Use this inside ``rewound``."""
         gradients: dict[str, Any] = {}
+        cuts: dict[int, Any] = {}
         written = None
         try:
             with contextlib.ExitStack() as stack:
@@ -242,7 +308,7 @@ class Call:
                 stack.callback(torch.clear_autocast_cache)
                 torch.clear_autocast_cache()  # its casts belong to the step's own graph
                 args, kwargs = (
-                    self._cut(gradients) if self._modes.grad else (self._args, self._kwargs)
+                    self._cut(gradients, cuts) if self._modes.grad else (self._args, self._kwargs)
                 )
                 with within or contextlib.nullcontext():
                     with self._modes.applied():
@@ -251,21 +317,16 @@ class Call:
                         effects = self._noted(result)
                     if backward and self.incoming:
                         before_backward()
-                        interrupts.allowed(lambda: self._backward(effects, gradients))
+                        interrupts.allowed(lambda: self._backward(effects, gradients, cuts))
             for name in [name for name, value in gradients.items() if value is not None]:
                 effects.add(name, Kind.GRADIENT, gradients.pop(name))
             written = self._add_writes(effects)
         finally:
             changed = self._before.contents.changed() if written is None else written
             Snapshot(self._before.records, changed).restore()
+        self.blank(effects)
         effects.live = {name: tensor.detach() for name, tensor in effects.live.items()}
         return effects
 
 
 _NO_AUTOCAST = {f"autocast_{device}": False for device in AUTOCAST_DEVICES}
-
-
-def _like(gradient: torch.Tensor, root: torch.Tensor) -> torch.Tensor:
-    return gradient.to(
-        root.dtype, copy=all(gradient.stride()) if gradient.layout == torch.strided else True
-    )

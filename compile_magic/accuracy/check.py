@@ -6,15 +6,17 @@ than eager, its values are checked on one more compile, which draws eager's or n
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from compile_magic.accuracy.sampling import SPARE_S, Sampler
 from compile_magic.accuracy.stages import Judge
 from compile_magic.accuracy.track import CheckFailed, CompiledCallFailed, Timed, Track
 from compile_magic.accuracy.values import Tolerance
@@ -22,18 +24,42 @@ from compile_magic.backends.as_typed import AsTyped
 from compile_magic.backends.config import Config
 from compile_magic.backends.others import own_names
 from compile_magic.backends.protocol import CompiledRunner, Runner
-from compile_magic.compiler.captured import Graph
+from compile_magic.compiler import backward
+from compile_magic.compiler.captured import Capture, Graph
+from compile_magic.compiler.dynamo.frames import never_compile
+from compile_magic.compiler.eager_trace import in_backward
 from compile_magic.compiler.uncharted import UnchartedRun
 from compile_magic.errors import RankError, first_line
 from compile_magic.measure.checked import Check, Draws, Gap, Judgement
-from compile_magic.runtime import devices
+from compile_magic.runtime import devices, interrupts
 from compile_magic.runtime.patching import replaced
 from compile_magic.runtime.progress import Doing, Progress, Update
 from compile_magic.runtime.ranks import Ranks
 from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
+from compile_magic.step.targets import Target
 
-LEAST_STEPS, MOST_STEPS = 4, 8
+LEAST_STEPS, MOST_STEPS = 4, 20
+"""Past the least, steps go on only while the code recompiles."""
+_QUIET_STEPS = 2
+_LONG_LOOP = 64
+"""A step with this many calls moves its state on by itself."""
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How far a check goes."""
+
+    most_steps: int = MOST_STEPS
+    spare_s: float = SPARE_S
+    """For checking more than a spread of the first step's calls."""
+    calls: frozenset[int] = frozenset()
+    """The numbers of calls that are checked in any case."""
+    may_compile: bool = True
+    """Whether code that draws other random numbers is compiled again."""
+
+
+WHOLE_CHECK = Extent()
 
 
 class Checker:
@@ -43,7 +69,13 @@ class Checker:
         self._prepared, self._settings, self._progress = prepared, settings, progress
 
     def _track(
-        self, runner: Runner, timed: Timed, *, cuda_graphs: bool, config: Config | None = None
+        self,
+        runner: Runner,
+        timed: Timed,
+        extent: Extent,
+        *,
+        cuda_graphs: bool,
+        config: Config | None = None,
     ) -> tuple[Track, Judge]:
         prepared, settings = runner.prepared, self._settings
         is_lossy = config is not None and config.rewrites.is_lossy
@@ -53,8 +85,10 @@ class Checker:
             prepared.ranks if prepared.eager_run.has_collective else Ranks(),
             prepared.eps,
             self._progress,
+            may_leave_unwritten=prepared.eager_run.makes_empty,
         )
-        return Track(runner, judge, timed, cuda_graphs=cuda_graphs, ignored=ignored), judge
+        sampler = Sampler(judge.ranks, extent.spare_s, extent.calls)
+        return Track(runner, judge, timed, sampler, cuda_graphs=cuda_graphs, ignored=ignored), judge
 
     def _walk(
         self, runner: Runner, track: Track, most_steps: int, *, dropout: bool = True
@@ -63,19 +97,19 @@ class Checker:
         prepared, guard, ranks = self._prepared, self._prepared.guard, self._prepared.ranks
         watcher = UnchartedRun(guard.save_before_write)
         ended: dict[str, Any] = {}
+        quiet_steps, capture = 0, getattr(runner, "capture", Capture())
         with contextlib.ExitStack() as stack:
             stack.callback(guard.restore)
             run = stack.enter_context(runner.active(track.wrap))
             guard.reset()
+            stack.enter_context(prepared.safety.barrier.new_path())
             stack.enter_context(held_in_eval([] if dropout else guard.objects))
             while True:
                 compiles, is_later = runner.compiles, track.steps > 0
+                is_uncharted = prepared.changes_state if is_later else False
+                is_uncharted |= not dropout and prepared.eager_run.has_indexes
                 try:
-                    track.step(
-                        functools.partial(watcher.run, run)
-                        if is_later and prepared.changes_state
-                        else run
-                    )
+                    track.step(functools.partial(watcher.run, run) if is_uncharted else run)
                 except RankError:
                     raise
                 except (Exception, CheckFailed) as error:
@@ -91,11 +125,19 @@ class Checker:
                     ended["ran_out_of_memory"] = isinstance(cause, torch.OutOfMemoryError)
                     break
                 repeats_itself = not prepared.changes_state and track.calls >= LEAST_STEPS
-                is_settled = track.steps >= LEAST_STEPS and runner.compiles == compiles
-                done = track.steps >= most_steps or is_settled or repeats_itself
+                quiet_steps = quiet_steps + 1 if runner.compiles == compiles else 0
+                is_enough = track.steps >= LEAST_STEPS or track.sampler.made >= _LONG_LOOP
+                is_settled = is_enough and quiet_steps >= min(_QUIET_STEPS, track.steps)
+                done = (
+                    track.steps >= most_steps or is_settled or repeats_itself or capture.hit_limit
+                )
                 if ranks.any(track.has_fault) or not ranks.any(not done):
                     break
+        chosen, made = track.sampler.chosen, track.sampler.made
+        goes_on = track.steps >= MOST_STEPS and quiet_steps < _QUIET_STEPS
         return Check(
+            sampled=(chosen, made) if chosen < made else None,
+            hits_recompile_limit=ranks.any(capture.hit_limit or goes_on),
             values=tuple(track.values.values()),
             steps=track.steps,
             calls=track.calls,
@@ -105,64 +147,64 @@ class Checker:
         )
 
     def of_variant(
-        self,
-        runner: CompiledRunner,
-        timed_graphs: Sequence[Graph],
-        most_steps: int = MOST_STEPS,
-        *,
-        may_compile: bool = True,
+        self, runner: CompiledRunner, timed_graphs: Sequence[Graph], extent: Extent
     ) -> Check:
         """``timed_graphs`` are those that ran when it was timed."""
-        check = self._of_variant(runner, timed_graphs, most_steps, may_compile)
+        check = self._of_variant(runner, timed_graphs, extent)
         if not self._prepared.ranks.any(check.ran_out_of_memory):
             return check
         for guard in filter(None, (self._prepared.guard, self._prepared.outer_guard)):
             guard.move_to_host()
         gc.collect()  # the failed attempt's frames hold its copies
         with devices.short_of_memory():
-            return self._of_variant(runner, timed_graphs, most_steps, may_compile)
+            return self._of_variant(runner, timed_graphs, extent)
 
     def _of_variant(
-        self,
-        runner: CompiledRunner,
-        timed_graphs: Sequence[Graph],
-        most_steps: int,
-        may_compile: bool,
+        self, runner: CompiledRunner, timed_graphs: Sequence[Graph], extent: Extent
     ) -> Check:
-        known = set(map(id, timed_graphs))
+        known, ranks = set(map(id, timed_graphs)), self._prepared.ranks
+        first_calls = _first_calls(runner) if ranks.any(len(known) > 1) else {}
+        extent = replace(extent, calls=extent.calls | set(first_calls.values()))
+        unchecked = known & first_calls.keys()
 
         def timed(work: Callable[[], object]) -> bool:
             ran = set(map(id, runner.graphs_run(work)))
+            unchecked.difference_update(ran)
             return (bool(ran) or not runner.config.is_compiled) and ran <= known
 
         track, judge = self._track(
-            runner, timed, cuda_graphs=runner.config.wants_cuda_graphs, config=runner.config
+            runner, timed, extent, cuda_graphs=runner.config.wants_cuda_graphs, config=runner.config
         )
-        check = replace(
-            self._walk(runner, track, most_steps), draws=judge.draws, drops_casts=judge.saw_cast
-        )
-        if check.passed is not False and check.gap is None and not track.timed_calls:
-            check = replace(check, gap=Gap.TIMED_CODE_NOT_REACHED)
-        ranks = self._prepared.ranks
+        check = self._walk(runner, track, extent.most_steps)
+        check = replace(check, draws=judge.draws, drops_casts=judge.saw_cast)
+        if check.passed is not False and check.gap is None:
+            if not track.timed_calls:
+                check = replace(check, gap=Gap.TIMED_CODE_NOT_REACHED)
+            elif unchecked:
+                check = replace(check, gap=Gap.GRAPH_NOT_REACHED)
         if not ranks.any(judge.draws is Draws.SKIPPED) or not (
-            self._settings.random_check and may_compile
+            self._settings.random_check and extent.may_compile
         ):
             return check
         if ranks.any(check.passed is False or check.gap is not None):
             return check
-        return self._on_second_compile(runner, check, most_steps)
+        return self._on_second_compile(runner, check, extent)
 
-    def _on_second_compile(self, runner: CompiledRunner, first: Check, most_steps: int) -> Check:
+    def _on_second_compile(self, runner: CompiledRunner, first: Check, extent: Extent) -> Check:
         """Dropout is off, since kernels lay its masks out in many ways. Other draws are eager's."""
         self._progress(Update(Doing.COMPILING_FOR_CHECK))
         second = runner.afresh({"fallback_random": True})
         track, judge = self._track(
-            second, _any_code, cuda_graphs=runner.config.wants_cuda_graphs, config=runner.config
+            second,
+            _any_code,
+            extent,
+            cuda_graphs=runner.config.wants_cuda_graphs,
+            config=runner.config,
         )
         judge.tests_draws = False
         with contextlib.closing(second):
             second.build()
-            check = self._walk(second, track, most_steps, dropout=False)
+            check = self._walk(second, track, min(extent.most_steps, first.steps), dropout=False)
         if check.gap is Gap.CHECK_FAILED:
             return replace(first, gap=Gap.SECOND_COMPILE_FAILED, error=check.error)
         # What the timed code showed by itself stands, unless the second compile finds a fault.
@@ -173,13 +215,47 @@ class Checker:
         has_dropout = self._prepared.layers_in_training or judge.draws is Draws.NONE
         draws = Draws.DROPOUT_OFF if has_dropout else Draws.SECOND_COMPILE
         return replace(
-            check, values=tuple(values.values()), draws=draws, drops_casts=judge.saw_cast
+            check,
+            values=tuple(values.values()),
+            draws=draws,
+            drops_casts=judge.saw_cast,
+            hits_recompile_limit=first.hits_recompile_limit,
         )
 
     def of_as_typed(self, runner: AsTyped) -> Check:
         """On the first state alone, so that the user's own function never recompiles."""
-        track, judge = self._track(runner, _any_code, cuda_graphs=runner.is_isolated)
+        track, judge = self._track(
+            runner, _any_code, Extent(spare_s=SPARE_S / 5), cuda_graphs=runner.is_isolated
+        )
         return replace(self._walk(runner, track, 1), draws=judge.draws)
+
+
+def _first_calls(runner: CompiledRunner) -> dict[int, int]:
+    """Run the compiled step. By each graph's id, the number of the first call that runs it."""
+    numbers: collections.Counter[str] = collections.Counter()
+    found: dict[int, int] = {}
+
+    def wrap(target: Target, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            results = []
+            with runner.unwrapped():
+                graphs = runner.graphs_run(lambda: results.append(compiled(*args, **kwargs)))
+            if not (backward.is_traced() or in_backward()):
+                numbers[target.name] += 1
+                for graph in graphs:
+                    found.setdefault(id(graph), numbers[target.name])
+            return results[0]
+
+        never_compile(counted)
+        return functools.update_wrapper(counted, target.eager, updated=())
+
+    try:
+        with runner.active(wrap) as run:
+            runner.prepared.guard.reset()
+            interrupts.allowed(run)
+    finally:
+        runner.prepared.guard.restore()
+    return found
 
 
 def _any_code(work: Callable[[], object]) -> bool:

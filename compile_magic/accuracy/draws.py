@@ -166,7 +166,7 @@ def _objective(call: Call, effects: Effects) -> torch.Tensor:
     return torch.stack([torch.stack([t.sum(), t @ t]).cpu() for t in terms]).sum(0)
 
 
-def _slope_error(call: Call, redo: Redo, seed: int, eps: float) -> float:
+def _slope_error(call: Call, redo: Redo, eager: Redo, seed: int, eps: float) -> float:
     """How far the gradient is from the slope that two more forward passes show, with one seed."""
     here = redo(within=seeded(seed))
     moves = [
@@ -188,7 +188,9 @@ def _slope_error(call: Call, redo: Redo, seed: int, eps: float) -> float:
                 tensor.data.add_(along, alpha=sign * rate)
                 expected += sign * float(((tensor.data - before).float() * along.float()).sum())
 
-        with call.moved(move):
+        with call.moved(move, eager) as is_safe:
+            if not is_safe:
+                return 0.0
             rise += sign * float(_objective(call, redo(within=seeded(seed), backward=False))[0])
     return abs(rise / expected - 1) if expected else 0.0
 
@@ -224,10 +226,10 @@ def faults_of_masks(
             return
     own, eagers = [], []
     for seed in range(3):
-        own.append(_slope_error(call, compiled, seed, eps))
+        own.append(_slope_error(call, compiled, eager, seed, eps))
         if not ranks.any(own[-1] > _MASK_ERROR):
             return
-        eagers.append(_slope_error(call, eager, seed, eps))
+        eagers.append(_slope_error(call, eager, eager, seed, eps))
         if not ranks.any(min(own) > _MASK_ERROR + 4 * max(eagers)):
             return
     yield first.judged(Judgement.OTHER_MASK)

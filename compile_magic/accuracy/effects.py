@@ -41,6 +41,8 @@ class Effects:
     kinds: dict[str, Kind] = field(default_factory=dict)
     aliases: dict[str, frozenset[str]] = field(default_factory=dict)
     """For each output, the older tensors and earlier outputs that share its memory."""
+    classes: dict[str, str] = field(default_factory=dict)
+    """Of each returned or stored tensor that is of a subclass."""
     differentiable: set[str] = field(default_factory=set)
     private: set[str] = field(default_factory=set)
     """Entries in a library's own objects, which it may keep differently while it is compiled."""
@@ -121,3 +123,9 @@ class Memory:
             for name, other in self._by_storage.get(tensors.storage_id(part), ())
             if tensors.overlap(part, other)
         )
+
+
+def subclass_of(tensor: torch.Tensor) -> str | None:
+    """None also for a parameter, and for the wrapper that only waits for a collective."""
+    name = type(tensor).__name__
+    return None if name in ("Tensor", "Parameter", "AsyncCollectiveTensor") else name

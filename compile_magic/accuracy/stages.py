@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
@@ -17,16 +18,18 @@ import torch
 
 from compile_magic.accuracy import draws, nearby_weights
 from compile_magic.accuracy.call import Call
-from compile_magic.accuracy.distance import distance, is_inexact
+from compile_magic.accuracy.distance import distance, flat, is_inexact
 from compile_magic.accuracy.draws import Redo
 from compile_magic.accuracy.effects import IN_PLACE, Effects
 from compile_magic.accuracy.structure import Pair, paired, value_in
 from compile_magic.accuracy.values import Bounds, Tolerance, Yardstick, against_eager
+from compile_magic.compiler.indexes import on_a_gpu_checking_indexes
 from compile_magic.compiler.jitter import Jitter
 from compile_magic.compiler.reference import Widening, in_float64
+from compile_magic.compiler.unwritten import Filling
 from compile_magic.errors import CompileMagicError
 from compile_magic.measure.checked import Draws, Judgement, Kind, Value
-from compile_magic.runtime.devices import as_float64
+from compile_magic.runtime.devices import CPU, as_float64
 from compile_magic.runtime.progress import Doing, Progress, Update
 from compile_magic.runtime.ranks import Ranks
 
@@ -35,6 +38,7 @@ _JITTERS = ((0, 1), (2, 3, 4, 5))
 _MARGINAL = 4
 _LARGE_MOVE = 0.25
 _ENOUGH_NUMBERS = 16
+_NEARER, _FAR_NEARER = 8, 10**4  # a few numbers come near by chance
 _BY_NUMBERS = (Judgement.DIFFERS, Judgement.NAN_DIFFERS)
 
 
@@ -52,12 +56,22 @@ class Judge:
     draws: Draws = Draws.NONE
     tests_draws: bool = True
     saw_cast: bool = False
+    may_leave_unwritten: bool = False
+    """Whether the calls may give tensors that they have filled only in part."""
 
     def of_call(
         self, call: Call, compiled: Redo, eager: Redo, actual: Effects, expected: Effects
     ) -> list[Value]:
         """``actual`` and ``expected`` are a first run of each. Use this inside ``call.rewound``."""
         values, open_pairs = self._against_eager(call, actual, expected)
+        if self.may_leave_unwritten and self.ranks.any(bool(open_pairs)):
+            self.may_leave_unwritten = self.ranks.any(_find_unwritten(call, eager))
+            for effects in (actual, expected):
+                call.blank(effects)
+            values, open_pairs = self._against_eager(call, actual, expected)
+        for name, places in call.unwritten.items():
+            if name in values and values[name].result.passed and places.all():
+                values[name] = replace(values[name], result=Judgement.UNWRITTEN)
         if self.ranks.any(
             any(v.result.passed is False and v.kind is not Kind.GRADIENT for v in values.values())
         ):
@@ -169,7 +183,7 @@ class Judge:
         for place in (contextlib.nullcontext, torch.autograd.graph.save_on_cpu):
             widening = Widening()
             try:
-                with place():
+                with place(), on_a_gpu_checking_indexes():
                     return eager(within=in_float64(widening)), widening
             except torch.OutOfMemoryError:
                 continue
@@ -213,7 +227,11 @@ class Judge:
                 break
             for seed in seeds:
                 jitter = Jitter(seed, strength=2 if has_jumps and seeds[0] else 1)
-                honest = eager(within=jitter)
+                try:
+                    with on_a_gpu_checking_indexes():
+                        honest = eager(within=jitter)
+                except IndexError:  # the shaking has moved one out of range
+                    continue
                 has_jumps |= jitter.has_jumps
                 for stick in sticks:
                     stick.add(
@@ -237,7 +255,9 @@ class Judge:
             return {}
         del again
         for seed in range(nearby_weights.TRIALS):
-            with call.moved(functools.partial(nearby_weights.nudge, call, seed)):
+            with call.moved(functools.partial(nearby_weights.nudge, call, seed), eager) as is_safe:
+                if self.ranks.any(not is_safe):
+                    continue
                 expected = eager()
                 values, pairs = self._against_eager(call, compiled(), expected, waiting)
                 values |= self._against_rounding(call, pairs, values, eager, expected, wide=False)
@@ -254,8 +274,15 @@ class Judge:
     def of_moved_weights(self, call: Call, compiled: Redo, eager: Redo) -> list[Value]:
         """In 16 bits a few updates are lost in rounding, so stale weights need a larger move."""
         compiled, eager = (functools.partial(redo, backward=False) for redo in (compiled, eager))
-        with call.moved(functools.partial(nearby_weights.nudge, call, 0, _LARGE_MOVE)):
-            values = replace(self, bounds={}).of_call(call, compiled, eager, compiled(), eager())
+        move = functools.partial(nearby_weights.nudge, call, 0, _LARGE_MOVE)
+        with call.moved(move, eager) as is_safe:
+            if self.ranks.any(not is_safe):
+                return []
+            try:
+                expected = eager()
+            except (ValueError, RuntimeError):  # as when a scale turns negative
+                return []
+            values = replace(self, bounds={}).of_call(call, compiled, eager, compiled(), expected)
         return [
             replace(value, result=Judgement.STALE, details=())
             for value in values
@@ -273,6 +300,16 @@ def overflows(effects: Effects, eps: float) -> bool:
     return eps > 1e-4 and not all(gradient.isfinite().all() for gradient in gradients)
 
 
+def _find_unwritten(call: Call, eager: Redo) -> bool:
+    """Note the places that hold whatever ``torch.empty`` gave. Says whether there are any."""
+    zeros, ones = (eager(within=Filling(value), backward=False).values for value in (0, 1))
+    for name, zero in zeros.items():
+        if isinstance(zero, torch.Tensor) and getattr(ones.get(name), "shape", None) == zero.shape:
+            if (places := (zero == 0) & (ones[name].to(zero.device) == 1)).any():
+                call.unwritten[name] = places
+    return bool(call.unwritten)
+
+
 def _floor(name: str, expected: Effects) -> float:
     """A running mean is often zero but for rounding. Its scale is the deviation beside it."""
     mean, variance = f".running_mean{IN_PLACE}", f".running_var{IN_PLACE}"
@@ -285,7 +322,7 @@ def _had_eagers_draws(actual: Effects, expected: Effects, other: Effects) -> boo
 
     Gradients count only where the forward pass gives too few numbers to tell by, as a loss does.
     """
-    numbers = 0
+    numbers, nearness = 0, math.inf
     for kind in (Kind.OUTPUT, Kind.STATE, Kind.GRADIENT):
         if kind is Kind.GRADIENT and numbers >= _ENOUGH_NUMBERS:
             break
@@ -298,9 +335,21 @@ def _had_eagers_draws(actual: Effects, expected: Effects, other: Effects) -> boo
             ):
                 continue
             own, spread = distance(owns[name], tensor), distance(others[name], tensor)
-            if spread.rms and (own.finite < spread.finite or 8 * own.rms >= spread.rms):
+            if not spread.rms:
+                continue
+            if own.finite < spread.finite or _strays(owns[name], others[name], tensor):
                 return False
-            numbers += tensor.numel() * bool(spread.rms)
+            numbers += tensor.numel()
+            nearness = min(nearness, spread.rms / own.rms if own.rms else math.inf)
             if kind is Kind.GRADIENT and numbers >= _ENOUGH_NUMBERS:
                 break
-    return True
+    return nearness > (_NEARER if numbers >= _ENOUGH_NUMBERS else _FAR_NEARER)
+
+
+def _strays(own: torch.Tensor, other: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Judged place by place: with heavy tails, one huge draw would decide a mean."""
+    stride = max(expected.numel() // 2**16, 1) | 1
+    own, other, expected = (as_float64(flat(t)[::stride], CPU) for t in (own, other, expected))
+    spread = (other - expected).abs()
+    strays = (_NEARER * (own - expected).abs() >= spread)[spread > 0]
+    return len(strays) >= _ENOUGH_NUMBERS and float(strays.double().mean()) > 0.4

@@ -63,6 +63,9 @@ def _of_tensors(pair: Pair, actual: Effects, expected: Effects) -> Value | Pair:
         return pair.judged(Judgement.BECAME, *shapes)
     if pair.actual.dtype != pair.expected.dtype:
         return pair.judged(Judgement.BECAME, str(pair.expected.dtype), str(pair.actual.dtype))
+    classes = [side.classes.get(name, "Tensor") for side in (expected, actual)]
+    if classes[0] != classes[1] and name in actual.live and name in expected.live:
+        return pair.judged(Judgement.BECAME, *(f"a `{kind}`" for kind in classes))
     if name.endswith(IN_PLACE) and name not in expected.values:
         if not torch.equal(
             pair.actual.nan_to_num(), pair.expected.to(pair.actual.device).nan_to_num()

@@ -6,11 +6,10 @@ between the calls, such as sampling or a scheduler, is outside the comparison.
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,27 +18,30 @@ from compile_magic.accuracy.call import Call, Function
 from compile_magic.accuracy.draws import Redo
 from compile_magic.accuracy.effects import GRADIENT, IN_PLACE, Effects, Memory
 from compile_magic.accuracy.nearby_weights import is_movable
+from compile_magic.accuracy.passes import Passes
+from compile_magic.accuracy.sampling import Sampler
 from compile_magic.accuracy.stages import Judge, overflows
 from compile_magic.backends.as_typed import AsTyped, Stance
 from compile_magic.backends.protocol import Runner
 from compile_magic.compiler import backward, tensors
 from compile_magic.compiler.dynamo.frames import never_compile
 from compile_magic.compiler.dynamo.switches import eagerly
+from compile_magic.compiler.eager_mode import unwatched
 from compile_magic.compiler.eager_trace import in_backward
-from compile_magic.compiler.uncharted import unwatched
 from compile_magic.errors import CompileMagicError
 from compile_magic.measure.checked import Judgement, Kind, Value
 from compile_magic.runtime import interrupts
 from compile_magic.state.contents import Contents
 from compile_magic.state.nested import tensors_in
 from compile_magic.step.definition import RunStep
+from compile_magic.step.hooks import around_backward
 from compile_magic.step.targets import Target
 
 Timed = Callable[[Callable[[], object]], bool]
 """Runs some work, and says whether that ran the timed code and no other compiled code."""
 
-_MOST_NEW_SHAPES = 6
 _OVERFLOW_RETRIES = 2
+_MOST_WAITING, _MOST_WAITING_BYTES = 256, 2**26
 
 
 class CompiledCallFailed(Exception):
@@ -48,16 +50,6 @@ class CompiledCallFailed(Exception):
 
 class CheckFailed(BaseException):
     """Carries an error out of the step. Not an Exception, so that the step cannot swallow it."""
-
-
-def _is_in_spread(number: int, step: int) -> bool:
-    """The first four calls and each power of two; in a later step, the first two."""
-    return number <= 2 if step > 1 else number <= 4 or not number & (number - 1)
-
-
-def _shapes(args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    found = tensors_in([*args, *kwargs.values()])
-    return torch.is_grad_enabled(), *((t.dtype, t.is_nested or t.shape) for t in found)
 
 
 def _described(tensor: torch.Tensor) -> str:
@@ -74,7 +66,6 @@ class _Waiting:
     eager: Function
     step: int
     number: int
-    hooks: list[Any] = field(default_factory=list)
 
 
 class Track:
@@ -85,6 +76,7 @@ class Track:
         runner: Runner,
         judge: Judge,
         timed: Timed,
+        sampler: Sampler,
         *,
         cuda_graphs: bool,
         ignored: Collection[str] = (),
@@ -100,9 +92,8 @@ class Track:
         self.values: dict[str, Value] = {}
         """By name, the worst that each has come out."""
         self.steps = self.calls = self.timed_calls = 0
-        self._numbers: collections.Counter[str] = collections.Counter()
-        self._shapes: set[tuple[Any, ...]] = set()
-        self._new_shapes = 0
+        self.sampler, self._passes = sampler, Passes()
+        self._calls_with_gradients = 0
         self._waiting: list[_Waiting] = []
         self._last_outputs: dict[str, dict[str, torch.Tensor]] = {}
 
@@ -113,22 +104,23 @@ class Track:
     def step(self, run: RunStep) -> None:
         """Eager's own errors pass through."""
         self.steps += 1
-        self._numbers.clear()
+        self.sampler.next_step()
         try:
             with eagerly():
-                interrupts.allowed(run)
+                with around_backward(self._passes.around):
+                    interrupts.allowed(run)
                 with self._apart():
                     self._flush(self._waiting)
         finally:
             for waiting in self._waiting:
-                _remove(waiting.hooks)
+                self._passes.forget(waiting.call)
             self._waiting = []
 
     @contextlib.contextmanager
     def _apart(self) -> Iterator[None]:
         """Our own work inside the step."""
         try:
-            with unwatched(), self._runner.unwrapped():
+            with unwatched(), self._runner.unwrapped(), self.sampler.checking():
                 yield
         except CompileMagicError:
             raise
@@ -139,12 +131,11 @@ class Track:
         own = target.eager
 
         def tracked(*args: Any, **kwargs: Any) -> Any:
-            if backward.is_traced() or not self._is_chosen(target, args, kwargs):
+            if backward.is_traced() or in_backward() or not self._is_chosen(target, args, kwargs):
                 with self._runner.unwrapped():
                     return own(*args, **kwargs)
             with self._apart():
-                if not in_backward():
-                    self._flush([waiting for waiting in self._waiting if waiting.call.incoming])
+                self._flush([w for w in self._waiting if self._passes.is_done(w.call)])
                 label = f"{target.name} output" if len(self._prepared.targets) > 1 else "output"
                 call = Call(self._prepared, target, label, args, kwargs)
             waiting = _Waiting(
@@ -153,7 +144,7 @@ class Track:
                 tested,
                 tested if self._as_typed else own,
                 self.steps,
-                self._numbers[target.name],
+                self.sampler.numbers[target.name],
             )
             with self._runner.unwrapped():
                 result = own(*args, **kwargs)
@@ -165,35 +156,33 @@ class Track:
         return functools.update_wrapper(tracked, own, updated=())
 
     def _is_chosen(self, target: Target, args: Any, kwargs: dict[str, Any]) -> bool:
-        self._numbers[target.name] += 1
-        shapes = target.name, *_shapes(args, kwargs)
         if self.steps == 1 and target is self._prepared.targets[0] and len(self.shapes) < 64:
             given = tensors_in([*args, *kwargs.values()])
             self.shapes[tuple(_described(t) for t in given if not t.is_nested)] = None
-        is_new = shapes not in self._shapes and self._new_shapes < _MOST_NEW_SHAPES
-        in_spread = _is_in_spread(self._numbers[target.name], self.steps)
-        chosen = self._judge.ranks.any(in_spread or is_new) and not self._judge.ranks.any(
-            self.has_fault
+        if self._judge.ranks.any(self.has_fault):
+            return False
+        # Calls that wait for one backward pass hold their copies until then.
+        is_crowded = (
+            sum(waiting.call.copied_bytes for waiting in self._waiting) > _MOST_WAITING_BYTES
         )
-        self._new_shapes += chosen and not in_spread
-        self._shapes |= {shapes} if chosen else set()
-        return chosen
+        is_crowded |= len(self._waiting) >= _MOST_WAITING
+        return self.sampler.chooses(target.name, args, kwargs, is_crowded=is_crowded)
 
     def _returned(self, waiting: _Waiting, result: Any) -> None:
         """A call that the backward pass may reach waits for the gradients that it sends."""
         call = waiting.call
         for name, _, value, _ in call.results(result) if self._prepared.kind == "training" else ():
             if isinstance(value, torch.Tensor) and value.grad_fn is not None:
-                waiting.hooks.append(value.register_hook(functools.partial(_keep, call, name)))
-        if waiting.hooks:
+                self._passes.follow(call, name, value)
+        if self._passes.follows(call):
             self._waiting.append(waiting)
-        elif not in_backward():
+        else:
             self._check(waiting, None if self._as_typed else call.effects_of(result))
 
     def _flush(self, ready: list[_Waiting]) -> None:
         for waiting in list(ready):
             self._waiting.remove(waiting)
-            _remove(waiting.hooks)
+            self._passes.forget(waiting.call)
             if not self._judge.ranks.any(self.has_fault):
                 self._check(waiting, None)
 
@@ -220,10 +209,12 @@ class Track:
             actual = compiled()
             values = self._judge.of_call(call, compiled, eager, actual, expected)
             values += self._overwritten(waiting.target.name, actual, compiled)
-            is_due = (waiting.step, waiting.number) == (2, 1) and self._judge.is_coarse
-            if is_due and not self._judge.ranks.any(expected.drew or not call.incoming):
+            self._calls_with_gradients += bool(call.incoming)
+            is_due = bool(call.incoming) and self._calls_with_gradients == 2
+            if self._judge.is_coarse and not self._judge.ranks.any(expected.drew or not is_due):
                 values += self._judge.of_moved_weights(call, compiled, eager)
         self.calls += 1
+        self.sampler.start_counting()
         self.timed_calls += ran_timed[0]
         for value in filter(self._counts, values):
             value = replace(value, step=waiting.step, call=waiting.number)
@@ -273,17 +264,6 @@ class Track:
             for name, tensor in shared.items()
             if written.covers(tensor)
         ]
-
-
-def _keep(call: Call, name: str, gradient: torch.Tensor | None) -> None:
-    if gradient is not None and name not in call.incoming:
-        is_broadcast = gradient.layout == torch.strided and not all(gradient.stride())
-        call.incoming[name] = gradient.detach() if is_broadcast else gradient.detach().clone()
-
-
-def _remove(hooks: list[Any]) -> None:
-    for hook in hooks:
-        hook.remove()
 
 
 def _weight(value: Value) -> tuple[int, bool, float]:

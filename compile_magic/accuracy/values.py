@@ -26,7 +26,8 @@ _PEAK_FACTOR = 10
 _SLOPE_FACTOR = 6
 _NOISE_FACTOR = 100
 _MASK_FACTOR = 1e3
-_MANY = 64
+_MANY, _FEWEST = 64, 8
+_LARGE_SLOPE = 0.12
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,18 @@ class Yardstick:
             self._coarsest_eps = max(self._coarsest_eps, coarsest_eps)
 
     @property
+    def _honest_slope(self) -> float:
+        return max(abs(honest.slope) for honest in self._honest)
+
+    def _multiple_of_eagers(self) -> float | None:
+        """Its change of scale, if that is large and all that sets it apart from eager's."""
+        if (self._first.relative_error or 0) < _LARGE_SLOPE or self._own.finite < _FEWEST:
+            return None
+        apart = distance(self._part(self.pair.actual), self._part(self.pair.expected))
+        is_all_scale = abs(apart.slope) * apart.size > 0.995 * apart.rms
+        return apart.slope if is_all_scale and abs(apart.slope) > 2 * self._honest_slope else None
+
+    @property
     def bounds(self) -> Bounds:
         size, count = self._own.size, self._own.finite or 1
         close = _CLOSE.get(self.pair.expected.dtype, 0.0)
@@ -154,12 +167,16 @@ class Yardstick:
         if noise > 10 * size:  # terms that cancel leave only noise, which the sum's order decides
             return Bounds(size, _NOISE_FACTOR * noise, math.inf, math.inf, True)
         few = 12 / math.sqrt(count)  # the errors of few numbers vary more from run to run
+        share = noise / (size or 1)
         slope = max(
-            _SLOPE_FACTOR * max(abs(honest.slope) for honest in self._honest),
-            (0.75 + 2 * few) * noise / (size or 1),
+            _SLOPE_FACTOR * self._honest_slope,
+            (0.75 + 2 * few) * share,
             self._coarsest_eps,
             close / 10,
         )
+        # Large noise, as in a 16-bit gradient, is scattered: it hardly changes the scale.
+        scattered = max(_SLOPE_FACTOR / 2 * self._honest_slope, (0.3 + few / 2) * share)
+        slope = min(slope, max(scattered, _LARGE_SLOPE))
         # A few numbers, such as a loss, may each round the same way in every honest run.
         last_place = self._coarsest_eps * size * (count < _MANY)
         return Bounds(
@@ -211,6 +228,8 @@ class Yardstick:
             return as_(Judgement.BEYOND_ROUNDING, own.rms, noise)
         if own.peak > bounds.peak:
             return as_(Judgement.BEYOND_ROUNDING, own.peak, max(h.peak for h in self._honest))
+        if (slope := self._multiple_of_eagers()) is not None:
+            return as_(Judgement.SCALED, slope)
         if bounds.is_all_rounding:
             return as_(Judgement.ALL_ROUNDING)
         if abs(own.slope) > bounds.slope:

@@ -16,6 +16,8 @@ from compile_magic.errors import SettingsError, first_line
 from compile_magic.step.prepare import PreparedStep
 from compile_magic.step.targets import Target
 
+_JIT: Any = getattr(torch, "jit", None)
+"""From torch 2.16 on, it can neither script nor trace."""
 _OPTIMISING_CALLS = 3  # its executor profiles a call, and then optimises
 
 
@@ -40,7 +42,7 @@ class TorchScript(Eager):
     @staticmethod
     def adapted(config: Config) -> Config:
         """The configuration, without what TorchScript has no use for."""
-        if not hasattr(getattr(torch, "jit", None), "script"):
+        if not hasattr(_JIT, "script"):
             raise SettingsError("This torch no longer has TorchScript. Leave jit out of --backend.")
         return replace(config, dynamic=None)
 
@@ -73,12 +75,12 @@ class TorchScript(Eager):
 
     def _converted(self, target: Target, args: Any, kwargs: Mapping[str, Any]) -> Any:
         try:
-            converted: Any = torch.jit.script(target.callee)
+            converted = _JIT.script(target.callee)
         except Exception as error:
             converted = self._traced(target, args, kwargs)
             call = self._calls[target.name]
             self._calls[target.name] = replace(call, traced_after=first_line(error))
-        if not isinstance(converted, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        if not isinstance(converted, _JIT.ScriptModule | _JIT.ScriptFunction):
             raise ValueError("TorchScript left the code as it was. Unset PYTORCH_JIT=0.")
         self._graphs.append(Graph(("jit", target.name), str(converted.code), finished=True))
         return converted
@@ -99,7 +101,7 @@ class TorchScript(Eager):
             compiler="torch.jit.trace",
             arguments=(text, "strict=False", "check_trace=False"),
         )
-        return torch.jit.trace(target.callee, **example, strict=False, check_trace=False)
+        return _JIT.trace(target.callee, **example, strict=False, check_trace=False)
 
     def graphs_run(self, run: Callable[[], object]) -> list[Graph]:
         run()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Sequence
 
 from compile_magic.backends.config import Config
@@ -15,6 +16,13 @@ from compile_magic.step.definition import StepSource
 
 def run_as_asked(
     source: StepSource, settings: Settings, configs: Sequence[Config], progress: Progress = silent
+) -> Result:
+    """In a copy of the context, since a context variable that a repeat sets cannot be unset."""
+    return contextvars.copy_context().run(_run, source, settings, configs, progress)
+
+
+def _run(
+    source: StepSource, settings: Settings, configs: Sequence[Config], progress: Progress
 ) -> Result:
     if settings.sweep is not None:
         return sweep(settings.sweep, source, settings, configs, progress)

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from compile_magic.accuracy.check import MOST_STEPS, Checker
+from compile_magic.accuracy.check import WHOLE_CHECK, Checker, Extent
 from compile_magic.backends.as_typed import AsTyped
 from compile_magic.backends.choose import runner_for
 from compile_magic.backends.config import Config
@@ -204,6 +204,7 @@ class Experiment:
                 warm_up = self.warm_up(variant.runner, cuda_graphs=config.wants_cuda_graphs)
             status, graphs, failure = confirmed(variant.runner)
             variant.note(warm_up=warm_up, status=status, graphs_run=graphs, failure=failure)
+            variant.note(capture=variant.runner.capture.snapshot())
             variant.note(own_compile=same_code(self.prepared.step.own_compiles, graphs))
             self._notice_stray_writes(variant)
         return variant
@@ -252,27 +253,18 @@ class Experiment:
             typed if typed and typed.measured.is_baseline and typed.measured.warm_up else self.eager
         )
 
-    def check(
-        self,
-        variants: Sequence[LiveVariant],
-        most_steps: int = MOST_STEPS,
-        *,
-        may_compile: bool = True,
-    ) -> None:
+    def check(self, variants: Sequence[LiveVariant], extent: Extent = WHOLE_CHECK) -> None:
         """Later steps may recompile, so this comes after all that measures the timed code."""
         self.progress(Update(Doing.CHECKING))
         if self._is_slow and not self.prepared.changes_state:  # a second step would be the same
-            most_steps = 1
+            extent = replace(extent, most_steps=1)
         if self.prepared.shares_state:  # what later steps would write is not known
-            most_steps = min(most_steps, writers.RUNS)
+            extent = replace(extent, most_steps=min(extent.most_steps, writers.RUNS))
         for variant in variants:
             if variant.measured.is_correct:
                 with variant.runner.capture.unchanged():
                     check = self._checker.of_variant(
-                        variant.runner,
-                        variant.measured.graphs_run,
-                        most_steps,
-                        may_compile=may_compile,
+                        variant.runner, variant.measured.graphs_run, extent
                     )
                 variant.note(
                     check=check,

@@ -52,7 +52,8 @@ def _send_step(experiment: Experiment, variant: LiveVariant, folder: Path) -> No
         random_check=own.random_check,
         profile=False,
     )
-    job = replace(step, names=names, own_compiles=None), settings, variant.runner.config
+    sent = replace(step, names=names, own_compiles=None, own_run=None, narrowed=None)
+    job = sent, settings, variant.runner.config
     torch.save(job, folder / "job.pt", pickle_module=cloudpickle, pickle_protocol=5)
 
 

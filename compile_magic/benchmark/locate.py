@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from compile_magic.accuracy.check import MOST_STEPS
+from compile_magic.accuracy.check import Extent
 from compile_magic.accuracy.narrowing import narrowed
 from compile_magic.accuracy.reproducer import Piece, reproducer
 from compile_magic.backends.config import Config
@@ -59,8 +59,11 @@ class _Search:
         self._first, check = variant.measured, variant.measured.check
         wrong = [value for value in (check.values if check else ()) if value.result.passed is False]
         self._steps = max([value.step for value in wrong] or [check.steps if check else 1])
-        self._needs_second_compile = bool(
-            check and check.draws in (Draws.SECOND_COMPILE, Draws.DROPOUT_OFF)
+        self._extent = Extent(
+            most_steps=self._steps,
+            spare_s=0.0,
+            calls=frozenset(value.call for value in wrong),
+            may_compile=bool(check and check.draws in (Draws.SECOND_COMPILE, Draws.DROPOUT_OFF)),
         )
         self._statements: dict[Statement, None] = {}
         self._pieces: list[Piece] = []
@@ -77,7 +80,7 @@ class _Search:
         trial = self._compile(config, doing)
         try:
             if self._first.check is not None:
-                self._experiment.check([trial], self._steps, may_compile=self._needs_second_compile)
+                self._experiment.check([trial], self._extent)
             is_wrong = trial.measured.status == "mismatch"
             return is_wrong if self._first.status == "mismatch" else _crashes(trial.measured)
         finally:
@@ -138,7 +141,7 @@ class _Search:
 
     def _mends(self, way: Way, config: Config) -> bool:
         trial = self._compile(config, "trying a way round")
-        self._experiment.check([trial], MOST_STEPS)
+        self._experiment.check([trial], Extent(calls=self._extent.calls))
         if trial.measured.matches:
             self.mended = way, trial
             return True

@@ -69,7 +69,7 @@ def ranked(variants: Sequence[LiveVariant]) -> list[LiveVariant]:
     def rank(variant: LiveVariant) -> tuple[bool, bool, float]:
         measured = variant.measured
         time_s = measured.samples.median_s if measured.samples else math.inf
-        return not measured.is_correct, not measured.matches, time_s
+        return not measured.is_correct, not measured.can_win, time_s
 
     return sorted(variants, key=rank)
 

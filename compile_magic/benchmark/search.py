@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from compile_magic.accuracy.check import Extent
 from compile_magic.backends.config import Config
 from compile_magic.benchmark import shares
 from compile_magic.benchmark.bounds import Bounds
@@ -40,6 +41,7 @@ _CHECK_STEPS = 30
 _LEAST_EMULATED_GAIN = 1.1
 """What eager must gain from a dtype, on a CPU that has no instructions for it."""
 _SAME_MEMORY = 0.02
+_TRIALS_CHECK = Extent(most_steps=1, spare_s=1.0)
 
 
 class Search:
@@ -175,8 +177,8 @@ class Search:
             if (failure := variant.measured.failure) and failure.stop is Stop.TOO_LONG:
                 raise OutOfTime
             with deadline(max(end_s - time.monotonic(), min(limit_s, self._left_s()))):
-                experiment.check([variant], most_steps=1)
-                reason = self.bounds.error(variant) if variant.measured.matches else None
+                experiment.check([variant], _TRIALS_CHECK)
+                reason = self.bounds.error(variant) if variant.measured.can_win else None
         except OutOfTime:
             took_s = time.monotonic() - start_s
             self.ladder.note(config.label, reason=f"It was stopped, unfinished, at {took_s:.0f} s.")
@@ -192,7 +194,7 @@ class Search:
             is_whole = variant.measured.status not in ("failed", "not_compiled", "partial")
             if not is_whole and config in self.candidates.plain:
                 self.candidates.wants_blocks = "The whole model does not compile in one piece."
-            if variant.measured.matches and reason is None:
+            if variant.measured.can_win and reason is None:
                 return variant
             self._reject(variant, reason)
             return None
@@ -262,7 +264,7 @@ class Search:
         experiment.weigh(variant, runner.capture.unavailable, runner.pooled_bytes)
         self.ladder.note_costs(variant.measured)
         result = duel(experiment, best, variant)
-        if not variant.measured.matches:  # it failed while it was timed
+        if not variant.measured.can_win:  # it failed while it was timed
             self.best = best
             self._reject(variant)
             return

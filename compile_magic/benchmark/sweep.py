@@ -13,6 +13,7 @@ from compile_magic.backends.config import Config
 from compile_magic.benchmark.method import Result, benchmark
 from compile_magic.compiler.dynamo import isolation
 from compile_magic.errors import RankError, SettingsError, StepError, first_line
+from compile_magic.explain.secrets import without_strings
 from compile_magic.explain.state import notes_on
 from compile_magic.explain.sweep import Twins, point_of, point_result, with_sweep
 from compile_magic.measure.measurements import VariantMeasurements
@@ -135,4 +136,5 @@ def sweep(
         )
     report = with_sweep(last[0].report, swept.name, points, _twins(configs), last[1], interrupted)
     earlier = [d for d in differences if d not in last[0].measurements.differences]
-    return last[0].with_report(replace(report, notes=[*notes_on(earlier), *report.notes]))
+    report = replace(report, notes=[*notes_on(earlier), *report.notes])
+    return last[0].with_report(without_strings(report, last[0].run.strings))

@@ -59,19 +59,19 @@ def _checked_further(
     """A trial is checked on its first step alone. A runner-up with no time for more is left out."""
     checked, needed_s = [], 0.0
     for variant in finalists:
-        if experiment.prepared.changes_state and variant.measured.matches:
+        if experiment.prepared.changes_state and variant.measured.can_win:
             before_s = search.spent_s()
             if needed_s and before_s + needed_s > experiment.settings.budget:
                 continue
             experiment.check([variant])
-            needed_s = search.spent_s() - before_s if variant.measured.matches else needed_s
+            needed_s = search.spent_s() - before_s if variant.measured.can_win else needed_s
         checked.append(variant)
-        if not variant.measured.matches:
+        if not variant.measured.can_win:
             reason = rejection(frozen(variant))
             search.ladder.note(
                 variant.measured.label, outcome="rejected", reason=reason, speedup=None
             )
-    return sorted(checked, key=lambda variant: not variant.measured.matches)
+    return sorted(checked, key=lambda variant: not variant.measured.can_win)
 
 
 def _profile_as_timed(experiment: Experiment, variants: Sequence[LiveVariant]) -> None:
@@ -97,14 +97,14 @@ def _result(experiment: Experiment, search: Search, **more: Any) -> Result:
         variants = [experiment.variant(search.candidates.default)]
         variants[0].note(out_of_time=True)
     lead = variants[0].measured
-    fresh = {v.measured.label: against(baseline, v).speedup for v in variants if v.measured.matches}
+    fresh = {v.measured.label: against(baseline, v).speedup for v in variants if v.measured.can_win}
     # Where eager does not fit, even a slower step wins.
     is_gain = against(baseline, variants[0]).verdict == "faster"
     is_gain |= bounds.memory(experiment.eager.measured) is not None
-    won = lead.matches and is_gain and bounds.memory(lead) is None
+    won = lead.can_win and is_gain and bounds.memory(lead) is None
     tuning = Tuning(
         winner=lead.label if won else None,
-        trials=search.ladder.trials(fresh, lead.label if lead.matches else None, won=won),
+        trials=search.ladder.trials(fresh, lead.label if lead.can_win else None, won=won),
         budget_s=experiment.settings.budget,
         spent_s=search.spent_s(),
         interrupted=search.interrupted,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeGuard
 
 import torch
@@ -18,7 +19,20 @@ from compile_magic.cell.instrument import (
     names_written,
     number,
 )
-from compile_magic.cell.recorder import Recorder
+from compile_magic.cell.recorder import Recorder, is_users_code
+from compile_magic.state.nested import holds_tensor
+
+_WAITS = ("item", "tolist", "cpu", "numpy", "float", "int")
+_ON_A_GRADIENT = ("retain_grad", "register_hook")
+_NOT_ALWAYS_RUN = (
+    ast.BoolOp,
+    ast.IfExp,
+    ast.Lambda,
+    ast.DictComp,
+    ast.GeneratorExp,
+    ast.ListComp,
+    ast.SetComp,
+)
 
 
 class Needs:
@@ -39,10 +53,17 @@ class Needs:
                 self._first_written.setdefault(
                     name, (node.end_lineno or 0, node.end_col_offset or 0)
                 )
+        after = self._after_first_work()
+        self._computed = {number(part) for node in after for part in self._computed_in(node)}
+        """What reads no weight, but is a part of the step's work and so is not recorded."""
         self.live: set[str] = set()
         """The variables that depend on what the step computes."""
         self._find_live_names()
-        self.kept = self._needed()
+        self.waits = {number(node): waits for node in after if (waits := self._waits_in(node))}
+        """By statement, what stays of it if it only logs or saves: its waits for the device."""
+        self.whole = self._needed(filter(self._asks_for_a_gradient, after))
+        """The statements that a repeat runs whole."""
+        self.kept = self.whole | self.waits.keys()
         self.around_kept = self._cell.holders(self.kept)
 
     def ran(self, node: ast.AST) -> TypeGuard[ast.stmt]:
@@ -58,9 +79,62 @@ class Needs:
                 return body
             body = [s for child in ast.iter_child_nodes(body[0]) for s in _statements_in(child)]
 
+    def _after_first_work(self) -> list[ast.stmt]:
+        """The simple statements from the one that first calls a model to the step's end."""
+        simple = [node for node in self.span if isinstance(node, SIMPLE)]
+        first = next(
+            (i for i, s in enumerate(simple) if number(s) in self.around_work), len(simple)
+        )
+        last = max((i for i, s in enumerate(simple) if number(s) in self.core), default=-1)
+        return [
+            s for i, s in enumerate(simple) if first <= i and (i <= last or self._cell.repeats(s))
+        ]
+
+    def _computed_in(self, node: ast.stmt) -> Iterator[ast.AST]:
+        """It leaves out fetching an item, building a model, and making a model's arguments."""
+        statement, value = self._recorder.statements[number(node)], getattr(node, "value", None)
+        sites = [site for site in statement.calls if site.callee is not next]
+        if number(node) not in self.around_work and value is not None and names_written(node):
+            is_fetch = any(site.node is value for site in statement.calls if site not in sites)
+            is_users = any(is_users_code(site.callee) for site in sites)
+            if (statement.gives_tensor or is_users) and not is_fetch and not statement.gives_state:
+                yield from (node, value, *(site.node for site in sites))
+        for site in (site for site in sites if site.is_data):
+            is_argument = any(number(up) in self.work for up in self._cell.ancestors(site.node))
+            if not is_argument and (
+                is_users_code(site.callee) or self._tensors_read(site.node, node)
+            ):
+                yield site.node
+
+    def _tensors_read(self, part: ast.AST, node: ast.stmt) -> set[str]:
+        reads = self._recorder.statements[number(node)].reads
+        return {name for name in names_read(part) if holds_tensor(reads.get(name))}
+
+    def _waits_in(self, node: ast.stmt) -> list[ast.expr]:
+        """``loss.item()`` in ``log.write(f"{loss.item()}")``."""
+
+        def found(part: ast.AST) -> Iterator[ast.expr]:
+            if isinstance(part, ast.Call) and called_name(part) in _WAITS:
+                live = names_read(part) & self.live
+                calls = (self._recorder.sites.get(number(inner)) for inner in ast.walk(part))
+                is_plain = all(site is None or site.role == "other" for site in calls)
+                if live and is_plain and live <= self._tensors_read(part, node):
+                    yield part
+                    return
+            if not isinstance(part, _NOT_ALWAYS_RUN):
+                for child in ast.iter_child_nodes(part):
+                    yield from found(child)
+
+        return [] if number(node) in self.core else list(found(node))
+
+    def _asks_for_a_gradient(self, node: ast.stmt) -> bool:
+        value = getattr(node, "value", None)
+        is_request = isinstance(value, ast.Call) and called_name(value) in _ON_A_GRADIENT
+        return is_request and self.is_live(node)
+
     def is_live(self, node: Any) -> bool:
         """Whether a value depends on what the step computes."""
-        if number(node) in self.around_work:
+        if number(node) in self.around_work or number(node) in self._computed:
             return True
         read = names_read(node) & self.live
         if self._cell.repeats(node):
@@ -88,7 +162,7 @@ class Needs:
             for site in self._recorder.statements[number(node)].calls
         )
 
-    def _needed(self) -> set[int]:
+    def _needed(self, more: Iterable[ast.stmt]) -> set[int]:
         """The core, and the statements that make what it and the blocks around it read."""
         makers: dict[str, list[ast.stmt]] = collections.defaultdict(list)
         for node in self.span:
@@ -100,6 +174,13 @@ class Needs:
         todo = [
             s for s in self.span if number(s) in self.core or self._switches_mode(s) or has_jump(s)
         ]
+        todo += more
+        for key, waits in self.waits.items():
+            around = (
+                up for up in self._cell.ancestors(self._cell.nodes[key]) if number(up) in in_span
+            )
+            read = {name for part in (*waits, *around) for name in names_read(part)}
+            todo += [maker for name in read for maker in makers.pop(name, ())]
         while todo:
             node = todo.pop()
             kept |= (

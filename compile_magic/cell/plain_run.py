@@ -9,9 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from compile_magic.barrier.own_run import OwnRun
 from compile_magic.cell import unused
 from compile_magic.cell.choose import Chooser
 from compile_magic.cell.instrument import Cell, instrumented, names_written, number
+from compile_magic.cell.narrowed import narrowed
 from compile_magic.cell.recorder import Recorder
 from compile_magic.cell.replay import Replay
 from compile_magic.cell.trainer_step import trainer_step
@@ -53,13 +55,21 @@ class PlainRun:
     def execute(self, flags: int = 0) -> None:
         """Run the cell. Its errors pass through. ``flags`` are those of ``compile``."""
         try:
-            with capture.present_or_new() as self._own_compiles, surviving_interrupts([]):
+            with (
+                capture.present_or_new() as self._own_compiles,
+                surviving_interrupts([]),
+                self._recorder.listener.listening(),
+            ):
                 exec(instrumented(self.cell, self._recorder, flags), self._namespace, self._local)
         finally:
             self._recorder.end()
         body, last = self.cell.tree.body, self._recorder.last_result
         if body and last is not None and last[0] == number(body[-1]):
             self.value = last[1]
+
+    @property
+    def own_run(self) -> OwnRun:
+        return self._recorder.listener.own_run
 
     @contextlib.contextmanager
     def step(self, settings: Settings) -> Iterator[Step]:
@@ -70,6 +80,7 @@ class PlainRun:
                 self._read(settings, stack),
                 own_compiles=self._own_compiles,
                 taken=self._recorder.taken,
+                own_run=self.own_run,
                 others=others_in(settings.vs, self._names, lambda t: self._evaluate("--vs", t)),
             )
 
@@ -122,7 +133,12 @@ class PlainRun:
         for moment in moments:  # the earliest goes last, and so wins
             if moment is not None:
                 stack.enter_context(moment.applied())
-        return replay.step(self._names, only)
+        natively = (site.node.lineno for site in choice.sites if site.wrote_natively)
+        return replace(
+            replay.step(self._names, only),
+            narrowed=narrowed(choice.sites, self._names),
+            unplaced_write=next(((self.cell.filename, line) for line in natively), None),
+        )
 
     def _defined(self) -> dict[str, Any]:
         """The variables that the cell assigns, or names on a line of their own."""

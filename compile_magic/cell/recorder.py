@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import torch
 
+from compile_magic.barrier.standing import Listener
 from compile_magic.cell.instrument import (
     Cell,
     called_name,
@@ -24,7 +25,7 @@ from compile_magic.cell.instrument import (
     own_parts,
 )
 from compile_magic.cell.stopwatch import Stopwatch
-from compile_magic.cell.watch import Sight, Training, Watch
+from compile_magic.cell.watch import ModuleCall, Sight, Training, Watch
 from compile_magic.compiler.dynamo.frames import original
 from compile_magic.integrations import accelerate, fsdp
 from compile_magic.integrations.losses import is_auxiliary
@@ -78,6 +79,16 @@ class CallSite:
     """The turns, from 1, on which it did not return."""
     seen: dict[int, Any] = field(default_factory=dict)
     """By id, the arguments that are in ``inputs`` already."""
+    first_call: ModuleCall | None = None
+    """The first that it made of a model."""
+    names_native_code: bool | None = None
+    """Whether the user's function that it calls names native code that we do not know."""
+    native_writes: list[list[bool]] = field(default_factory=list)
+
+    @property
+    def wrote_natively(self) -> bool:
+        """Whether such code wrote in it, in a call that could not be told."""
+        return any(self.native_writes)
 
     @property
     def is_work(self) -> bool:
@@ -95,6 +106,7 @@ class Statement:
     """The statements that last assigned what it reads."""
     calls: list[CallSite] = field(default_factory=list)
     gives_tensor: bool = False
+    gives_state: bool = False
     inputs: Snapshot | None = None
     containers: Snapshot | None = None
     """Those that it adds to."""
@@ -128,6 +140,7 @@ class Recorder:
         self._stand_ins = contextlib.ExitStack()
         self._without_iterators: set[int] = set()
         self.taken: dict[int, Taken] = {}
+        self.listener = Listener()
         self.training: Training | None = None
         self._loop_bytes = 0
         self._has_work = False
@@ -142,6 +155,7 @@ class Recorder:
         self.last_result = None
         node: Any = self.cell.nodes[key]
         if key not in self.statements:
+            self.listener.follow_imports()
             read = names_read(node)
             reads = {name: self._names[name] for name in read if name in self._names}
             sources = [self._writers[name] for name in read if name in self._writers]
@@ -172,7 +186,7 @@ class Recorder:
         statement = self.statements[key]
         node: Any = statement.node
         self._stopwatch.stop(range(node.lineno, node.lineno + 1))
-        statement.gives_tensor = holds_tensor(value)
+        statement.gives_tensor, statement.gives_state = holds_tensor(value), is_state(value)
         if not statement.gives_tensor and not any(s.role != "other" for s in statement.calls):
             statement.inputs = None
         if self._is_derived(node):
@@ -229,13 +243,13 @@ class Recorder:
                 site.callees = site.callees or [site.callee] * site.times
                 site.callees.append(callee)
         site.times += 1
-        return callee
+        return self.listener.native.watched(callee)
 
     def argument(self, key: int, value: Any) -> Any:
         self._arguments[key], node = value, self.cell.nodes[key]
         if isinstance(node, ast.Name) and iterators.is_consumable(value):
             call = next(up for up in self.cell.ancestors(node) if isinstance(up, ast.Call))
-            if _is_users_code(self.sites[number(call)].callee):
+            if is_users_code(self.sites[number(call)].callee):
                 return Noting(self.taken.setdefault(id(value), Taken(value)))
         return value
 
@@ -273,6 +287,7 @@ class Recorder:
                     site, [v for n, v in zip(nodes, values, strict=True) if not self._is_derived(n)]
                 )
             self._note_iterators(key, site, values)
+            self._watch_native_code(site, values)
         if self._watch is not None:
             self._watch.start()
         return {}
@@ -286,14 +301,22 @@ class Recorder:
 
     def _note_iterators(self, key: int, site: CallSite, values: list[Any]) -> None:
         """A function of the user's may take its batch from one, which no repeat could do again."""
-        if not _is_users_code(site.callee) or key in self._without_iterators:
+        if not is_users_code(site.callee) or key in self._without_iterators:
             return
         roots = [("", value) for value in (site.callee, *values)]
         self._stand_ins.enter_context(iterators.noting(roots, self.taken))
         if not self.taken:
             self._without_iterators.add(key)
 
+    def _watch_native_code(self, site: CallSite, values: list[Any]) -> None:
+        native = self.listener.native
+        if site.names_native_code is None:
+            site.names_native_code = native.add(reachable([site.callee, *values]))
+        if site.names_native_code and not site.wrote_natively:
+            site.native_writes = [self._stand_ins.enter_context(native.unplaced())]
+
     def _learn_role(self, site: CallSite, watch: Watch, value: Any) -> None:
+        site.first_call = watch.first_call
         if watch.training is not None and watch.training.step is not None:
             self.training = watch.training
         elif isinstance(value, torch.nn.Module):
@@ -389,7 +412,7 @@ class Recorder:
             taken.is_over = True
 
 
-def _is_users_code(callee: Any) -> bool:
+def is_users_code(callee: Any) -> bool:
     function = callee.forward if isinstance(callee, torch.nn.Module) else callee
     function = function.func if isinstance(function, functools.partial) else function
     is_function = isinstance(function, types.FunctionType | types.MethodType)

@@ -16,6 +16,7 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from compile_magic.barrier.native import Watched, has_written
 from compile_magic.cell.choose import Choice
 from compile_magic.cell.instrument import (
     GROWING,
@@ -75,11 +76,13 @@ class Replay(ast.NodeTransformer):
         self._values: dict[str, Any] = {}
         self._series: dict[str, str] = {}
         self._notes: list[str] = []
+        self._recorded_lines: set[int] = set()
+        """Those that only hand on a value from the plain run, and so are not timed."""
 
     @property
     def statements(self) -> list[Statement]:
         """Those that a repeat runs, in order."""
-        kept = (node for node in self._needs.span if number(node) in self._needs.kept)
+        kept = (node for node in self._needs.span if number(node) in self._needs.whole)
         return [self._recorder.statements[number(node)] for node in kept]
 
     def _pruned(self, body: list[ast.stmt]) -> list[ast.stmt]:
@@ -90,8 +93,11 @@ class Replay(ast.NodeTransformer):
             elif isinstance(node, ast.Assert) and number(node) in needs.core:
                 kept.append(ast.copy_location(ast.Expr(self.visit(node.test)), node))
             elif isinstance(node, SIMPLE):
-                if number(node) in needs.kept:
+                if number(node) in needs.whole:
                     kept.append(self._simple(node))
+                else:
+                    waits = copy.deepcopy(needs.waits.get(number(node), []))
+                    kept += [ast.copy_location(ast.Expr(self.visit(wait)), node) for wait in waits]
             elif needs.ran(node) and (number(node) in needs.around_kept or has_jump(node)):
                 kept += self._block(node)
         return kept
@@ -154,6 +160,9 @@ class Replay(ast.NodeTransformer):
             return node  # type: ignore[no-any-return]
         if number(node) not in self._needs.core:
             node.value = self._hoisted(node.value)
+            stands_for = node.value.func if isinstance(node.value, ast.Call) else node.value
+            if getattr(stands_for, "id", None) in self._values:
+                self._recorded_lines.update(range(node.lineno, node.end_lineno + 1))
             return node  # type: ignore[no-any-return]
         if (
             work := self._without_output(node.value, is_unused=isinstance(node, ast.Expr))
@@ -270,6 +279,8 @@ class Replay(ast.NodeTransformer):
                 if items := self._recorder.values[number(node)].items:
                     return self._recorded(node, items)
             self.generic_visit(node)
+            if site is not None and has_written(site.callee, self._recorder.listener.own_run):
+                node.func = self._constant(Watched(site.callee), node.func)
             return node
         if site.callees:
             node.func = self._in_turn(site)
@@ -322,7 +333,8 @@ class Replay(ast.NodeTransformer):
 
     def step(self, names: Mapping[str, Any], only: Call | None) -> Step:
         body = self._pruned(copy.deepcopy(self._needs.top))
-        lines = _lines_of(body)
+        working = {site.node.lineno for site in self._choice.sites}
+        lines = [n for n in _lines_of(body) if n in working or n not in self._recorded_lines]
         if isinstance(body[-1], ast.Expr | ast.Assign):  # for --train
             body[-1] = ast.copy_location(ast.Return(body[-1].value), body[-1])
         used = {node.id for top in body for node in ast.walk(top) if isinstance(node, ast.Name)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import copy
+import gc
 import re
 import sys
 from collections.abc import Iterator
@@ -12,8 +13,12 @@ from typing import Any
 
 import torch
 
+from compile_magic.barrier.standing import around, standing
+from compile_magic.barrier.threads import Started
 from compile_magic.cell.plain_run import PlainRun
+from compile_magic.compiler.dynamo.frames import import_compiler
 from compile_magic.compiler.dynamo.switches import eagerly
+from compile_magic.compiler.indexes import on_a_gpu_checking_indexes
 from compile_magic.errors import SettingsError, unknown
 from compile_magic.runtime import interrupts
 from compile_magic.runtime.quiet import silence
@@ -143,6 +148,10 @@ class Reruns:
         with contextlib.ExitStack() as stack:
             stack.enter_context(interrupts.deferred())
             stack.enter_context(Modes.current().applied())
+            import_compiler()
+            barrier = stack.enter_context(standing(self._plain.own_run))
+            stack.callback(gc.collect)  # what the rerun made may write when it is freed
+            stack.enter_context(around(barrier, reachable(roots)))
             for scope in self._scopes:
                 stack.callback(_assign, scope, dict(scope))
             stack.enter_context(StateGuard([], roots)).save_everything()
@@ -152,6 +161,14 @@ class Reruns:
             rerun = PlainRun(cell.source, cell.filename, self._namespace, self._local, tree)
             # A function that the user compiled must not recompile for our shapes.
             no_iterators = iterators.protected(self._values_read().items(), {})
-            with eagerly(), silence(), _figures_apart(), no_iterators:
+            stack.callback(barrier.tool(Started).end)
+            with (
+                eagerly(),
+                silence(),
+                _figures_apart(),
+                no_iterators,
+                barrier.new_path(),
+                on_a_gpu_checking_indexes(),
+            ):
                 interrupts.allowed(lambda: rerun.execute(self._flags))
             yield stack.enter_context(rerun.step(settings))

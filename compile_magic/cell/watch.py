@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import sys
+import traceback
 import types
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -15,10 +16,12 @@ from typing import Any
 
 import torch
 
+from compile_magic.compiler.captured import Position
 from compile_magic.compiler.dynamo.frames import is_compiled_entry, original
 from compile_magic.integrations import trainers
 from compile_magic.integrations.losses import is_auxiliary
 from compile_magic.integrations.trainers import Library, SeenStep
+from compile_magic.runtime.user_code import is_users
 from compile_magic.state.modes import Modes
 from compile_magic.state.reach import reachable
 from compile_magic.state.snapshot import Snapshot
@@ -28,6 +31,17 @@ class Sight(Enum):
     MODULE = auto()
     BACKWARD = auto()
     COMPILED_CODE = auto()
+
+
+@dataclass(frozen=True)
+class ModuleCall:
+    """A model's call inside a function, as the own run made it."""
+
+    module: torch.nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    modes: Modes
+    position: Position | None
 
 
 @dataclass
@@ -49,6 +63,7 @@ class Watch:
         self._call, self._outer, self._is_on = call, sys.getprofile(), False
         self.sight: Sight | None = None
         self.module: torch.nn.Module | None = None
+        self.first_call: ModuleCall | None = None
         self.optimizes = False
         self.training: Training | None = None
 
@@ -75,6 +90,7 @@ class Watch:
             module = frame.f_locals.get("self")
             if isinstance(module, torch.nn.Module) and not is_auxiliary(module):
                 self.sight, self.module = Sight.MODULE, original(module)
+                self.first_call = _call_in(frame, module) if name == "_call_impl" else None
         elif name == "backward" and frame.f_globals.get("__name__") == "torch.autograd":
             self.sight = Sight.BACKWARD
         elif name == "step":
@@ -95,3 +111,10 @@ class Watch:
         training.step, training.modes = seen, Modes.current()
         if seen.library is Library.LIGHTNING:
             training.moment = Snapshot.of(reachable([seen.method]))
+
+
+def _call_in(frame: types.FrameType, module: torch.nn.Module) -> ModuleCall:
+    places = ((outer.f_code.co_filename, line) for outer, line in traceback.walk_stack(frame))
+    position = next((place for place in places if is_users(place[0])), None)
+    args, kwargs = frame.f_locals["args"], dict(frame.f_locals["kwargs"])
+    return ModuleCall(module, args, kwargs, Modes.current(), position)

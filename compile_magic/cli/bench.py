@@ -9,6 +9,7 @@ from compile_magic.cli import flags
 from compile_magic.errors import SettingsError
 from compile_magic.models.spec import ModelSpec
 from compile_magic.report.files import check_destination
+from compile_magic.runtime.progress_line import load_compiler
 from compile_magic.settings import Settings
 
 SUMMARY = "Time one model or script, eager against compiled, and check the answer."
@@ -39,6 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         spec = ModelSpec.parse(target).sized(**flags.sizes_of(arguments))
         if settings.module or settings.inputs or settings.vs:
             raise SettingsError("--module, --inputs and --vs are for a script. Leave them out.")
+        load_compiler(quiet=settings.quiet)
         from compile_magic.cli.named import bench_named
 
         result = bench_named(spec, flags.setup_of(arguments), settings)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 from compile_magic.errors import CompileMagicError, StepError
-from compile_magic.runtime.progress_line import progress_line
+from compile_magic.runtime.progress_line import load_compiler, progress_line
 from compile_magic.settings import Settings
 
 if TYPE_CHECKING:
@@ -65,6 +65,7 @@ def _show(error: BaseException, filename: str) -> None:
 def bench_script(path: str, settings: Settings) -> Result | None:
     """None if the script itself failed; its traceback has then been shown."""
     source, filename = _source(path), os.path.abspath(path)
+    load_compiler(quiet=settings.quiet)
     from compile_magic.benchmark.cell import CellBench
     from compile_magic.cell.plain_run import PlainRun
 

@@ -21,7 +21,17 @@ def wrapped(
 
 def asked_for(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
     """Given the arguments of that call, the tensors whose gradients it returns, if it does."""
-    return None if kwargs["accumulate_grad"] else tuple(args[4])
+    return None if kwargs["accumulate_grad"] else inputs_of(args)
+
+
+def inputs_of(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Given that call's arguments, the tensors that it is limited to; none for all leaves."""
+    return tuple(args[4])
+
+
+def makes_graph(args: tuple[Any, ...]) -> bool:
+    """Given that call's arguments, its ``create_graph``."""
+    return bool(args[3])
 
 
 def is_traced() -> bool:

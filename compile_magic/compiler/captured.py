@@ -20,6 +20,8 @@ Position = tuple[str, int]
 """A file, as Python knows it, and a line."""
 USERS_KERNEL_OP = "triton_kernel_wrapper"
 """How the name starts of the op that launches a hand-written Triton kernel."""
+OUTSIDE_CALL = "compile-magic: it reaches outside the process"
+"""What Dynamo quotes when it breaks a graph at one of the barrier's stand-ins."""
 
 
 @dataclass(frozen=True)

@@ -8,20 +8,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch.utils import _python_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from compile_magic.compiler import tensors
 from compile_magic.compiler.captured import Position
 from compile_magic.compiler.dynamo.frames import is_compiled_entry
+from compile_magic.compiler.eager_mode import EagerMode
+from compile_magic.compiler.indexes import check_indexes
 from compile_magic.compiler.observed import OwnLaunch, TracedOp
 from compile_magic.compiler.positions import is_plumbing
 from compile_magic.compiler.profiler import Marks
+from compile_magic.compiler.unwritten import EMPTY_OPS
 
-_IN_MODE = "_is_in_non_infra_torch_dispatch_mode"
 _MODULE_FRAMES = ("_call_impl", "forward")
 
 
@@ -63,23 +62,6 @@ def _is_func_transform(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == "torch._functorch.eager_transforms"
 
 
-class EagerMode(TorchDispatchMode):
-    """Sees each op, also of code that uses ``torch.cond``, which needs Dynamo even in eager."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __enter__(self) -> Any:
-        """Torch 2.8 lacks that method. It would skip, for good, each frame that it met in here."""
-        if hasattr(TorchDispatchMode, "ignore_compile_internals"):
-            return super().__enter__()  # type: ignore[no-untyped-call]
-        with patch.object(_python_dispatch, _IN_MODE, getattr(_python_dispatch, _IN_MODE)):
-            return super().__enter__()  # type: ignore[no-untyped-call]
-
-
 class _Watcher(EagerMode):
     def run(self, work: Callable[[], Any]) -> Any:
         """Run ``work`` under this mode, with the backward pass on this thread."""
@@ -115,7 +97,7 @@ class EagerRun(_Watcher):
         """Where ops ran, and how many."""
         self.float_dtypes: set[torch.dtype] = set()
         self.builds_autograd_graph = False
-        self.has_collective = False
+        self.has_collective = self.has_indexes = self.makes_empty = False
         self.own_s = 0.0
         """About what the watching has cost."""
         self.modules_run: set[int] = set()
@@ -139,7 +121,8 @@ class EagerRun(_Watcher):
     ) -> Any:
         kwargs = kwargs or {}
         start, inputs = time.perf_counter(), tensors.leaves([*args, *kwargs.values()])
-        self._before_op(op, args)
+        self.has_indexes |= check_indexes(op, args)
+        self.makes_empty |= op.__name__.startswith(EMPTY_OPS)
         for tensor in written(op, args, kwargs) if hasattr(op, "_schema") else ():
             if not self._fresh.issuperset(map(tensors.storage_id, tensors.dense_parts(tensor))):
                 with tensors.plain():
@@ -159,9 +142,6 @@ class EagerRun(_Watcher):
         self._note_callers()
         self.own_s += 2 * (time.perf_counter() - start)  # getting here costs as much again
         return result
-
-    def _before_op(self, op: Any, args: tuple[Any, ...]) -> None:
-        """For a subclass."""
 
     def _note_callers(self) -> None:
         outermost = generator = None

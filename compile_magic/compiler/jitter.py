@@ -15,7 +15,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from compile_magic.compiler import tensors
-from compile_magic.compiler.eager_trace import EagerMode, written
+from compile_magic.compiler.eager_mode import EagerMode
+from compile_magic.compiler.eager_trace import written
 
 _PRODUCTS = re.compile(r"\w{0,5}mm|mv|addmv|dot|linear|matmul|einsum|\w*attention\w*")
 _CONVOLUTIONS = re.compile(r"\w*conv(olution|\dd|_transpose)\w*")
@@ -23,6 +24,8 @@ _SUMS = re.compile(
     r"\w*(sum|mean|norm|softmax|avg_pool|loss|cross_entropy|fft|linalg|upsample|grid_sampler)\w*"
     r"|var|std|prod|cumprod|\w*cdist\w*|embedding_dense_backward|index_add|scatter_add"
 )
+_LONG_SUMS = re.compile(r"(nan)?sum|mean|var|std|linalg_vector_norm|dot|(mse|smooth_l1|huber)_loss")
+_LONG_SUM, _MOST_DRIFT = 1024, 256
 _EXACT = re.compile(
     r"clone|where|neg|abs|sign|relu|relu6|clamp\w*|hardtanh\w*|maximum|minimum|masked_fill"
     r"|nan_to_num|threshold\w*|floor|ceil|round|trunc|copysign"
@@ -71,10 +74,11 @@ class Jitter(EagerMode):
         if is_custom or any(kind.fullmatch(name) for kind in (_PRODUCTS, _CONVOLUTIONS, _SUMS)):
             kept = set(map(id, written(op, args, kwargs))) if is_op else set()
             move = functools.partial(self._moved, name)
-            return op(
+            result = op(
                 *tree_map_only(torch.Tensor, lambda t: t if id(t) in kept else move(t), args),
                 **kwargs,
             )
+            return self._drifted(args[0], result) if _LONG_SUMS.fullmatch(name) else result
         result = op(*args, **kwargs)
         if _JUMPS.fullmatch(name) or op.__name__ in ("max.dim", "min.dim"):
             self.has_jumps |= any(t.is_floating_point() for t in tensors.leaves(args))
@@ -84,6 +88,16 @@ class Jitter(EagerMode):
             return result
         # A whole number, such as a position, is exact however it is worked out.
         return result.copy_(torch.where(result == result.round(), result, moved))
+
+    def _drifted(self, terms: Any, result: Any) -> Any:
+        """Eager adds in pairs. Added one by one, like terms all round the same way."""
+        if type(result) is not torch.Tensor or result.dtype not in (torch.float32, torch.float64):
+            return result
+        count = terms.numel() // (result.numel() or 1)
+        if count < _LONG_SUM:
+            return result
+        last_places = min(count / 16, _MOST_DRIFT)
+        return result.mul_(1 + self._strength * last_places * torch.finfo(result.dtype).eps)
 
     def _moved(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_floating_point() or tensor.element_size() < 2:

@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from compile_magic.compiler import backward, tensors
-from compile_magic.compiler.eager_trace import EagerMode, in_backward, written
+from compile_magic.compiler.eager_mode import EagerMode
+from compile_magic.compiler.eager_trace import in_backward, written
 from compile_magic.runtime.devices import has_float64
 
 _CASTS = ("to", "type", "type_as", "half", "bfloat16", "float")
@@ -136,7 +137,8 @@ class _WideOps(EagerMode):
                 return result
             self._widening.rounded_by_cast |= result.element_size() < min(4, args[0].element_size())
             return _widen(result)
-        if (op.is_view and name not in ("to", "type_as")) or "c10d" in op.namespace:
+        reads_layout = name.startswith("as_strided")  # a widened copy would have no gaps
+        if (op.is_view and name not in ("to", "type_as")) or reads_layout or "c10d" in op.namespace:
             return op(*args, **kwargs)
         if name == "_softmax" or name == "_log_softmax":
             args = (*args[:2], False)  # half_to_float

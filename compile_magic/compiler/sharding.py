@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 
-from compile_magic.compiler.uncharted import unwatched
+from compile_magic.compiler.eager_mode import unwatched
 
 _HOOKS = ("unshard", "wait_for_unshard", "reshard", "post_backward", "finalize_backward")
 

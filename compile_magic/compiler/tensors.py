@@ -68,15 +68,32 @@ def identity(tensor: torch.Tensor) -> list[tuple[Any, ...]]:
     ]
 
 
+def _span(tensor: torch.Tensor) -> int:
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def has_gaps(tensor: torch.Tensor) -> bool:
+    """Whether its strides skip memory, as those of ``x[::2]`` do."""
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    return all(tensor.stride()) and 0 < tensor.numel() < _span(tensor)
+
+
+def gaps_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of the memory that a tensor spans, with zeros for its own elements."""
+    with plain():
+        gaps = tensor.detach().as_strided((_span(tensor),), (1,)).clone()
+        gaps.as_strided(tensor.shape, tensor.stride()).zero_()
+    return gaps
+
+
 def byte_windows(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The memory that a tensor spans, as bytes. Writing to it leaves version counters alone."""
     windows = []
     with plain():
         for part in dense_parts(tensor):
             storage, size = part.untyped_storage(), part.element_size()
-            span = 1 + sum(
-                (n - 1) * step for n, step in zip(part.shape, part.stride(), strict=True)
-            )
+            span = _span(part)
             start = int(part.storage_offset()) * size
             if part.numel() and start + span * size <= storage.nbytes():
                 window = torch.empty(0, dtype=torch.uint8, device=part.device)

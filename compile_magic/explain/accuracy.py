@@ -31,6 +31,7 @@ _REASONS = {
     Judgement.ALL_ROUNDING: "Rounding outweighs it, in eager too.",
     Judgement.OVERFLOWS: "It overflows in eager.",
     Judgement.VARIES: "It differs from call to call, in eager too.",
+    Judgement.UNWRITTEN: "It holds only what `torch.empty` left in it.",
     Judgement.RANDOM: "It depends on random draws, which are not eager's.",
     Judgement.ONLY_EAGER: "Only eager gives it.",
     Judgement.ONLY_COMPILED: "Only the compiled code gives it.",
@@ -54,6 +55,7 @@ _GAPS = {
     Gap.SECOND_COMPILE_FAILED: f"The second {_SECOND_COMPILE} failed: {{}}",
     Gap.LATER_CALL_FAILED: "The compiled code fails in a later step, where eager does not ({}).",
     Gap.TIMED_CODE_NOT_REACHED: "Given eager's inputs, no call ran the code that was timed.",
+    Gap.GRAPH_NOT_REACHED: "Given eager's inputs, no call ran one of the graphs that were timed.",
 }
 _ON_TIMED_CODE = (
     "The timed code draws other random numbers, with eager's distribution. "
@@ -104,6 +106,8 @@ def _matched(check: Check) -> str:
         f"{count(right, 'value matches', 'values match')} eager's in {count(check.calls, 'call')}"
     )
     text += f" of {check.steps} steps in a row" * (check.steps > 1)
+    if check.sampled is not None:
+        text += " ({:,} of the {:,} calls of a step, with each graph)".format(*check.sampled)
     if rounded := results[Judgement.WITHIN_ROUNDING]:
         text += f", {rounded:,} within what rounding explains"
     if bounded := results[Judgement.WITHIN_BOUND]:
@@ -157,6 +161,8 @@ def accuracy_of(check: Check | None, *, random_check: bool = True) -> Accuracy |
         max_abs_error=max(errors, default=None),
         outputs=outputs,
         reason=reason_of(check, random_check=random_check),
+        calls_checked=check.sampled and check.sampled[0],
+        calls_made=check.sampled and check.sampled[1],
     )
 
 

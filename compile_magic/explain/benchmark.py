@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from compile_magic.explain import notes, timeline, tuning
+import itertools
+
+from compile_magic.explain import left_out, notes, timeline, tuning
 from compile_magic.explain.accuracy import accuracy_of, advice_on
 from compile_magic.explain.export import export_of
 from compile_magic.explain.failures import can_be_located
@@ -11,15 +13,24 @@ from compile_magic.explain.kernels import category_of
 from compile_magic.explain.lab import gains_of_edits
 from compile_magic.explain.places import Places, without_home
 from compile_magic.explain.run import Run
+from compile_magic.explain.secrets import without_strings
 from compile_magic.explain.state import notes_on
 from compile_magic.explain.texts import Texts
 from compile_magic.explain.variant import Described, described, time_split, timing_fields
 from compile_magic.measure.measurements import EagerMeasurements, Measurements
 from compile_magic.report.headline import joined
-from compile_magic.report.model import AsTyped, Report, StepInfo, Timing, Variant
+from compile_magic.report.model import AsTyped, Report, StepInfo, Timing, Tuning, Variant
 from compile_magic.report.stamp import stamp
 
 _PRODUCTS = ("matmul", "convolution", "attention")
+
+
+def _spans(numbers: list[int]) -> str:
+    """``2 to 4, 6 and 7``: a line in between that is not named was not timed."""
+    runs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    spans = ([str(number) for _, number in run] for _, run in runs)
+    parts = [part for own in spans for part in ([f"{own[0]} to {own[-1]}"] if own[2:] else own)]
+    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
 
 
 def _step_info(run: Measurements, places: Places) -> StepInfo:
@@ -29,7 +40,7 @@ def _step_info(run: Measurements, places: Places) -> StepInfo:
     what = ", ".join(shown[:4]) + (f" and {len(shown) - 4} more" if len(shown) > 4 else "")
     timed = f"`{step.code}`"
     if len(lines) > 1:
-        timed = f"{len(lines)} lines, from line {lines[0].line} to {lines[-1].line}"
+        timed = f"lines {_spans([line.line for line in lines])}"
     elif lines:
         timed = f"line {lines[0].line}"
     if step.trainer is not None:
@@ -93,10 +104,10 @@ def _facts(
     )
 
 
-def _headline(run: Measurements, first: Described) -> str:
+def _headline(run: Measurements, first: Described, search: Tuning | None) -> str:
     lead, *details = first.summary_parts
-    if run.tuning is not None and run.tuning.winner is None:
-        return tuning.stay_eager(first.variant, lead, run)
+    if search is not None and search.winner is None:
+        return tuning.no_winner(search, first.variant, lead, run)
     is_a_choice = len(run.variants) > 1 or run.tuning is not None
     wrong = [f"wrong answer from {v.label}" for v in run.variants[1:] if v.status == "mismatch"]
     return joined(lead, first.variant.label if is_a_choice else None, *wrong[:3], *details)
@@ -114,12 +125,13 @@ def explain(run: Measurements) -> Run:
     typed, as_typed = run.as_typed, None
     if typed is not None and typed.samples is not None:
         as_typed = AsTyped(accuracy=accuracy_of(typed.check), **timing_fields(typed))
+    search = run.tuning and tuning.summed_up(run.tuning, variants, run)
     report = Report(
         **stamp(),
         kind="bench",
         name=run.name,
         environment=run.environment,
-        summary=_headline(run, first),
+        summary=_headline(run, first, search),
         findings=[
             *gains_of_edits(run),
             *findings(_facts(run, eager, first, variants[1:], texts.places)),
@@ -127,6 +139,7 @@ def explain(run: Measurements) -> Run:
         notes=[
             *notes.of_as_typed(run),
             *notes_on(run.differences),
+            *left_out.notes_on(run.step, texts.places),
             *notes.of_run(run, eager, variants),
             *tuning.precision_note(run),
         ],
@@ -135,9 +148,11 @@ def explain(run: Measurements) -> Run:
         as_typed=as_typed,
         baseline=run.baseline_name,
         variants=variants,
-        tuning=run.tuning and tuning.summed_up(run.tuning, variants, run),
+        tuning=search,
         export=export_of(run, first.variant.snippet, texts.places),
         sources=texts.sources,
         files=texts.places.files(),
     )
-    return Run(report, first.graphs, first.artifacts, [(o.graphs, o.artifacts) for o in others])
+    rest = [(other.graphs, other.artifacts) for other in others]
+    strings = run.step.strings
+    return Run(without_strings(report, strings), first.graphs, first.artifacts, rest, strings)

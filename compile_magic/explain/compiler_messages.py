@@ -6,11 +6,17 @@ import linecache
 import re
 from dataclasses import dataclass, replace
 
-from compile_magic.compiler.captured import Break, Position
+from compile_magic.compiler.captured import OUTSIDE_CALL, Break, Position
 from compile_magic.compiler.positions import is_plumbing, position_in, user_position_in
+from compile_magic.explain.secrets import without_compared_strings
 from compile_magic.runtime.user_code import is_users
 
 _BREAKS = (
+    (
+        OUTSIDE_CALL,
+        "A call that works with a file, a connection, a process or a queue cannot go in a graph.",
+        "Move the call out of the model.",
+    ),
     (
         r"Data-dependent (branching|jump)",
         "Python branches on a tensor's value, which is not known while compiling.",
@@ -165,7 +171,8 @@ def explain_guard(text: str, *, dynamic: bool = False) -> Explained:
     where = re.search(r"# (\S+):(\d+) in ", "# " + comment)
     hints = [(_SIZES, _DYNAMIC_ALREADY)] * dynamic + list(_GUARDS)
     hint = next((hint for pattern, hint in hints if re.search(pattern, guard)), "")
-    return Explained(guard.strip().strip('",')[:300], hint, where and (where[1], int(where[2])))
+    guard = without_compared_strings(guard.strip().strip('",'))
+    return Explained(guard[:300], hint, where and (where[1], int(where[2])))
 
 
 def _traced_error(text: str) -> list[str]:

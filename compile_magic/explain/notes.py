@@ -207,9 +207,13 @@ def of_variant(
         yield warning(text)
     if variant.speedup is not None and variant.accuracy and variant.accuracy.passed is None:
         yield warning(f"The answer was not checked. {variant.accuracy.reason}")
-    if measured.capture.hit_limit:
-        yield warning("Torch's recompile limit was reached, so some calls ran eagerly.")
-    if measured.in_use is not None:
+    if measured.hits_recompile_limit:
+        yield warning(
+            "It recompiles until it reaches torch's recompile limit, and later calls run eagerly. "
+            "The compiled time is that of calls before the limit, so it is no gain that you would "
+            "keep: see the guard."
+        )
+    elif measured.in_use is not None:
         yield warning(
             "The step changes something that the compiled code depends on. Each repeat here "
             "starts from the same state, but in use it will recompile: see the guard."

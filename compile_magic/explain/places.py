@@ -1,4 +1,4 @@
-"""Name a line as the user knows it, and keep the source around it for the report."""
+"""Name a line as the user knows it, and keep its text for the report."""
 
 from __future__ import annotations
 
@@ -15,10 +15,9 @@ from typing import Any
 from compile_magic.compiler.captured import Position
 from compile_magic.report.model import Excerpt, Origin, SourceFile
 from compile_magic.runtime.notebook import Notebook, NotebookCell
-from compile_magic.runtime.user_code import library_root
+from compile_magic.runtime.user_code import is_users, library_root
 
 _CONTEXT_LINES = 4
-_WHOLE_CELL_LINES = 150
 _MOST_COLUMNS = 400
 _QUOTED_FILE = re.compile(r'File "([^"]+)", line (\d+)')
 _CELL_FILE = re.compile(r"ipykernel_\d+[/\\]\d+\.py$")
@@ -46,15 +45,16 @@ class _File:
     label: str
     lines: list[str]
     cell: NotebookCell | None
+    is_librarys: bool
     wanted: set[int]
 
     def excerpts(self) -> Iterator[Excerpt]:
-        whole = self.cell is not None and len(self.lines) <= _WHOLE_CELL_LINES
-        reach = len(self.lines) if whole else _CONTEXT_LINES
+        """A line of the user's that nothing points to may hold a key. A library's is public."""
+        reach = _CONTEXT_LINES if self.is_librarys else 0
         spans: list[list[int]] = []
         for line in sorted(n for n in self.wanted if 1 <= n <= len(self.lines)):
             first, last = max(line - reach, 1), min(line + reach, len(self.lines))
-            if spans and first <= spans[-1][1] + 2:
+            if spans and first <= spans[-1][1] + 1:
                 spans[-1][1] = last
             else:
                 spans.append([first, last])
@@ -77,12 +77,16 @@ class Places:
             while label in taken:  # cells that keep no history share a number
                 label = f"{name} ({len(taken) + 1})" if label == name else f"{label}'"
             lines = cell.lines if cell else [t.rstrip("\r\n") for t in linecache.getlines(filename)]
-            self._files[filename] = _File(label, lines, cell, set())
+            self._files[filename] = _File(label, lines, cell, not is_users(filename), set())
         return self._files[filename]
 
-    def origin(self, position: Position, module: str | None = None) -> Origin:
+    def name_of(self, position: Position) -> tuple[str, int]:
+        """The file and the line as the user knows them. The line's text is not kept."""
         file = self._file(position[0])
-        line = position[1] + (file.cell.offset if file.cell else 0)
+        return file.label, position[1] + (file.cell.offset if file.cell else 0)
+
+    def origin(self, position: Position, module: str | None = None) -> Origin:
+        file, (_, line) = self._file(position[0]), self.name_of(position)
         file.wanted.add(line)
         code = file.lines[line - 1].strip()[:_MOST_COLUMNS] if 0 < line <= len(file.lines) else ""
         cell_id = file.cell.cell_id if file.cell else None
@@ -121,4 +125,5 @@ class Places:
                 path=None if file.cell or not file.lines else without_home(os.path.abspath(name)),
             )
             for name, file in self._files.items()
+            if file.wanted
         }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from compile_magic.compiler.captured import Graph
 from compile_magic.explain.kernels import Artifact
@@ -21,3 +21,5 @@ class Run:
     """One for each of that variant's kernels, or none."""
     others: Sequence[tuple[Sequence[Graph], Sequence[Artifact]]] = ()
     """The same two for each of the report's other variants, or none."""
+    strings: frozenset[str] = field(default=frozenset(), repr=False)
+    """Those that its step was given, which no later view of it may quote."""

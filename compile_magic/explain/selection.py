@@ -10,6 +10,7 @@ from compile_magic.errors import ReportError
 from compile_magic.explain import stages
 from compile_magic.explain.notes import warning
 from compile_magic.explain.run import Run
+from compile_magic.explain.secrets import without_strings
 from compile_magic.explain.summary import kernels_summary
 from compile_magic.explain.texts import Texts
 from compile_magic.report.model import Kernel, Note, Stage, Variant
@@ -110,4 +111,4 @@ def selected(run: Run, settings: ShowSettings) -> Run:
         export=None,
         sources={key: text for key, text in texts.sources.items() if key in used},
     )
-    return replace(run, report=report)
+    return replace(run, report=without_strings(report, run.strings))

@@ -42,6 +42,9 @@ def summary_parts(
         lead = "Not compiled" if variant.status == "not_compiled" else "Compile failed"
         lead = "Failed" if variant.backend == labels.NO_BACKEND else lead
         return [lead, f"{'the cell ' * as_typed}{baseline} takes {seconds(baseline_s)}"]
+    if variant.hits_recompile_limit:
+        fate = "it recompiles until torch's limit, and then runs eagerly"
+        return ["No lasting speed-up", fate, f"{baseline} takes {seconds(baseline_s)}"]
     if variant.speedup is None:
         own = "this" if variant.backend == labels.NO_BACKEND else "compiled"
         times = f"{baseline} {seconds(baseline_s)}, {own} {seconds(variant.median_s)}"
@@ -57,6 +60,9 @@ def summary_parts(
         parts[-1] = f"error {percent(error)}" + (f", {agreement_text(same)}" if same else "")
     elif passed and (flipped := flipped_tokens(deviation)):
         parts[-1] = f"logits match, {agreement_text(flipped)}"
+    if passed and variant.accuracy and variant.accuracy.calls_made:
+        checked, made = variant.accuracy.calls_checked, variant.accuracy.calls_made
+        parts.append(f"{checked:,} of {made:,} calls checked")
     if variant.status == "partial":
         breaks = len(variant.graph_breaks)
         parts.append(

@@ -75,8 +75,14 @@ def where_it_pays(name: str, points: Sequence[SweepPoint]) -> str:
         points = sorted(points, key=lambda point: float(point.value or 0))
     pays = [_gain(point) is not None for point in points]
     values = [str(point.value) for point in points if _gain(point)]
+    unsure = [
+        str(point.value)
+        for point in points
+        if not _gain(point) and any(result.verdict == "inconclusive" for result in point.results)
+    ]
+    noise = f" (too noisy to tell at {name}={', '.join(unsure)})" if unsure else ""
     if not values:
-        return f"No gain was shown at any {name} measured"
+        return f"No gain was shown at any {name} measured{noise}"
     if all(pays):
         return f"Compiling pays at every {name} measured"
     where = f"at {name}={', '.join(values)}"
@@ -84,12 +90,6 @@ def where_it_pays(name: str, points: Sequence[SweepPoint]) -> str:
         where = f"from {name}={values[0]}"
     elif ordered and pays == sorted(pays, reverse=True):
         where = f"up to {name}={values[-1]}"
-    unsure = [
-        str(point.value)
-        for point in points
-        if not _gain(point) and any(result.verdict == "inconclusive" for result in point.results)
-    ]
-    noise = f" (too noisy to tell at {name}={', '.join(unsure)})" if unsure else ""
     return f"Compiling pays {where}{noise}"
 
 

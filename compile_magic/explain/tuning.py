@@ -25,7 +25,11 @@ def summed_up(tuning: Tuning, variants: Sequence[Variant], run: Measurements) ->
         wanted = f"both right and faster than {labels.BASELINE[run.baseline_name]}"
         if limit is not None:
             wanted = f"right{', faster' * _eager_fits(run)} and within {size(limit)}"
-        return replace(tuning, summary=f"{lead}. None was shown to be {wanted}.")
+        is_unclear = run.variants[0].out_of_time or any(
+            v.verdict == "inconclusive" for v in variants
+        )
+        summary = f"{lead}. None was shown to be {wanted}."
+        return replace(tuning, summary=summary, is_unclear=is_unclear)
     winner, *others = variants
     default = next((v for v in others if v.mode is None and v.median_s and v.speedup), None)
     text = f"{lead}. The winner was timed afresh"
@@ -43,11 +47,9 @@ def _eager_fits(run: Measurements) -> bool:
     return (run.eager.peak_memory_bytes or 0) <= (run.max_memory_bytes or math.inf)
 
 
-def stay_eager(best: Variant, its_answer: str, run: Measurements) -> str:
+def no_winner(tuning: Tuning, best: Variant, its_answer: str, run: Measurements) -> str:
     """The headline of a search that has no winner."""
-    unsure = best.verdict == "inconclusive" and (best.speedup or 0) > 1
-    unsure |= run.variants[0].out_of_time
-    lead = "No clear winner" if unsure else labels.STAY[run.baseline_name].capitalize()
+    lead = labels.without_winner(run.baseline_name, is_unclear=tuning.is_unclear).capitalize()
     if run.max_memory_bytes is not None and not _eager_fits(run):
         peaks = [t.peak_memory_bytes for t in run.tuning.trials] if run.tuning else []
         least = min(filter(None, [*peaks, run.eager.peak_memory_bytes]))
@@ -61,9 +63,11 @@ def stay_eager(best: Variant, its_answer: str, run: Measurements) -> str:
 
 
 def rejection(variant: VariantMeasurements) -> str:
-    """Why a variant that is not known to be right cannot win, however fast it is."""
+    """Why a variant cannot win, however fast it is."""
     if not variant.runs or variant.check is None:
         return (error_of(variant) or "Nothing was compiled.").partition("\n")[0]
+    if variant.matches:
+        return "It recompiles until torch's limit, and then runs eagerly."
     lead = "Wrong answer." if variant.check.passed is False else "Its answer cannot be checked."
     return f"{lead} {reason_of(variant.check)}"
 

@@ -155,6 +155,7 @@ def described(
             places,
             dynamic=bool(measured.dynamic),
         ),
+        hits_recompile_limit=measured.is_correct and measured.hits_recompile_limit,
         kernels=kernels.kernels,
         launch_order=kernels.launch_order,
         stages=[] if asked is None else stages.graph_stages(graphs, asked, texts),

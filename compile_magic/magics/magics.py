@@ -22,6 +22,7 @@ from compile_magic.magics.cells import Cells
 from compile_magic.magics.flags import parse_line
 from compile_magic.magics.old_ipython import output_can_be_silenced
 from compile_magic.magics.tracebacks import our_errors
+from compile_magic.runtime.progress_line import load_compiler
 from compile_magic.settings import Settings, ShowSettings
 from compile_magic.settings.flags import flags_of, parse_values
 
@@ -98,6 +99,7 @@ class CompileMagics(_Configurable):  # type: ignore[misc]
             defaults = {name: getattr(self, name) for name in _DEFAULTS}
             settings = Settings.parse(defaults | parsed.values)
             source = self._cells.source(cell or parsed.code, is_cell=cell is not None, untime=True)
+            load_compiler(self.shell, quiet=settings.quiet)
             from compile_magic.magics.bench import bench_cell
 
             report, value = bench_cell(self.shell, source, settings, local)

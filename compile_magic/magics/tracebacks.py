@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import types
 from collections.abc import Iterator
 from typing import Any
 
 from IPython.core.error import UsageError
 
 from compile_magic.errors import CompileMagicError
+from compile_magic.runtime import interrupts
 
 
 def _show_as(error: BaseException, lines: list[str]) -> None:
@@ -28,6 +30,13 @@ def _show_next_syntax_error_alone(shell: Any) -> None:
     shell.showsyntaxerror = once
 
 
+def _drop_signal_handler(frames: types.TracebackType | None) -> None:
+    while frames is not None and frames.tb_next is not None:
+        if frames.tb_next.tb_frame.f_code is interrupts.on_stop.__code__:
+            frames.tb_next = None
+        frames = frames.tb_next
+
+
 @contextlib.contextmanager
 def users_errors(shell: Any, filename: str) -> Iterator[None]:
     """Around the cell's own run: tracebacks start at the cell."""
@@ -41,6 +50,7 @@ def users_errors(shell: Any, filename: str) -> Iterator[None]:
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_code.co_filename != filename:
             frames = frames.tb_next
+        _drop_signal_handler(frames)
         if frames is not None and not hasattr(error, "_render_traceback_"):
             render = shell.InteractiveTB.structured_traceback
             _show_as(error, render(type(error), error, frames, tb_offset=0))
@@ -51,7 +61,8 @@ def users_errors(shell: Any, filename: str) -> Iterator[None]:
 def our_errors() -> Iterator[None]:
     """Around a whole magic."""
     try:
-        yield
+        with interrupts.whole_imports():
+            yield
     except CompileMagicError as error:
         message = "\n".join([str(error), *getattr(error, "__notes__", ())])
     except KeyboardInterrupt as error:

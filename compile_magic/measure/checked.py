@@ -28,6 +28,7 @@ class Judgement(Enum):
     ALL_ROUNDING = auto()
     OVERFLOWS = auto()
     VARIES = auto()
+    UNWRITTEN = auto()
     RANDOM = auto()
 
     ONLY_EAGER = auto()
@@ -91,6 +92,7 @@ class Gap(Enum):
     SECOND_COMPILE_FAILED = auto()
     LATER_CALL_FAILED = auto()
     TIMED_CODE_NOT_REACHED = auto()
+    GRAPH_NOT_REACHED = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +100,10 @@ class Check:
     values: Sequence[Value] = ()
     steps: int = 1
     calls: int = 1
+    sampled: tuple[int, int] | None = None
+    """The calls of one step that were checked, and all that it makes, if some were passed over."""
+    hits_recompile_limit: bool = False
+    """Whether steps in a row recompile until torch gives up."""
     draws: Draws = Draws.NONE
     gap: Gap | None = None
     error: str = ""

@@ -58,7 +58,7 @@ def failure_of(error: BaseException) -> Failure:
 def _rehearse(prepared: PreparedStep) -> None:
     """Watched, a second call shows what it writes, and an index out of range is only an error."""
     watcher = UnchartedRun(prepared.guard.save_before_write)
-    with Eager(prepared).active() as run:
+    with Eager(prepared).active() as run, prepared.safety.new_path():
         prepared.guard.reset()
         for _ in range(2):
             interrupts.allowed(lambda: watcher.run(run))
@@ -70,9 +70,12 @@ def recompile_in_use(runner: CompiledRunner) -> Recompiled | None:
     """Call again with only the inputs reset, and see whether a guard fails."""
     guard = runner.prepared.guard
     try:
-        if not guard.has_all_copies or runner.prepared.accelerators:
-            _rehearse(runner.prepared)
-        with runner.active() as run, torch.compiler.set_stance("fail_on_recompile"):
+        _rehearse(runner.prepared)
+        with (
+            runner.active() as run,
+            torch.compiler.set_stance("fail_on_recompile"),
+            runner.prepared.safety.barrier.new_path(),
+        ):
             guard.reset()
             for _ in range(2):
                 interrupts.allowed(run)

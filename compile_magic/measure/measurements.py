@@ -11,6 +11,7 @@ from enum import Enum, auto
 from typing import Literal
 
 from compile_magic.backends.recipe import Recipe
+from compile_magic.barrier.left_out import LeftOut
 from compile_magic.compiler.captured import Capture, Disabled, Graph, Position, Recompiled
 from compile_magic.compiler.features import Unavailable
 from compile_magic.compiler.observed import Binary, CompiledProfile, Launched, Trace, TracedOp
@@ -141,6 +142,16 @@ class VariantMeasurements(Costs):
         return self.runs and bool(self.check and self.check.passed)
 
     @property
+    def hits_recompile_limit(self) -> bool:
+        """Whether torch gives up on it, in the step or in steps in a row, and runs it eagerly."""
+        return self.capture.hit_limit or bool(self.check and self.check.hits_recompile_limit)
+
+    @property
+    def can_win(self) -> bool:
+        """Whether it is right, and any gain of its would last."""
+        return self.matches and not self.hits_recompile_limit
+
+    @property
     def compile_s(self) -> float | None:
         """What the user waited for."""
         if not self.runs or self.warm_up is None or self.backend == NO_BACKEND:
@@ -149,7 +160,7 @@ class VariantMeasurements(Costs):
 
     def against(self, baseline: Costs) -> VariantMeasurements:
         """With its speed-up. The samples of both must come from the same rounds."""
-        if not (self.is_correct and self.samples and baseline.samples):
+        if self.hits_recompile_limit or not (self.is_correct and self.samples and baseline.samples):
             return replace(self, comparison=None, break_even_calls=None)
         result, calls = compare(baseline.samples.times_s, self.samples.times_s), None
         if result.verdict == "faster" and self.compile_s is not None:
@@ -198,6 +209,11 @@ class StepFacts:
     can_fuse_optimizer: bool = True
     sharded: bool = False
     trainer: Trainer | None = None
+    strings: frozenset[str] = field(default=frozenset(), repr=False)
+    """Those that it is given, which the report must not quote."""
+    left_out: Sequence[LeftOut] = ()
+    narrowed_for: Position | None = None
+    """The line of an effect for which only the model's call is repeated."""
     warnings: Sequence[str] = ()
     """From whatever made the step."""
 

@@ -12,6 +12,7 @@ from compile_magic.integrations.transformers import can_generate
 from compile_magic.measure.measurements import Abilities, StepFacts
 from compile_magic.state.stand_ins import Replaying
 from compile_magic.step.prepare import PreparedStep
+from compile_magic.step.strings import strings_given
 
 
 def abilities_of(device: torch.device) -> Abilities:
@@ -61,5 +62,8 @@ def facts_of(prepared: PreparedStep) -> StepFacts:
         can_fuse_optimizer=can_fuse(prepared.guard.objects),
         sharded=bool(prepared.sharded),
         trainer=step.trainer,
+        strings=strings_given(step),
+        left_out=tuple(prepared.safety.barrier.left_out),
+        narrowed_for=step.narrowed_for,
         warnings=tuple(step.notes),
     )

@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from compile_magic.errors import ReadBackError
 from compile_magic.measure import paging
 from compile_magic.measure.statistics import compare, least_rounds
 from compile_magic.report.model import RankTiming
@@ -61,10 +62,12 @@ class Clock:
 
     def sample(self, run: Callable[[], Any], calls: int = 1) -> float:
         """Seconds per call."""
-        self.reset()
-        self.synchronize()
-        self.ranks.align()
-        return interrupts.allowed(functools.partial(self._elapsed, run, calls)) / calls
+        while True:
+            self.reset()
+            self.synchronize()
+            self.ranks.align()
+            with contextlib.suppress(ReadBackError):  # at most once for each line that writes
+                return interrupts.allowed(functools.partial(self._elapsed, run, calls)) / calls
 
     def _elapsed(self, run: Callable[[], Any], calls: int) -> float:
         loop = itertools.repeat(None, calls)

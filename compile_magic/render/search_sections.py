@@ -96,7 +96,9 @@ def tuning(report: Report, budget: Budget) -> list[Block]:
         for trial in trials
     ]
     hint = listed(
-        labels.STAY[report.baseline] if result.winner is None else f"{result.winner} won",
+        labels.without_winner(report.baseline, is_unclear=result.is_unclear)
+        if result.winner is None
+        else f"{result.winner} won",
         units.count(len(result.trials), "candidate"),
         f"{duration(result.spent_s)} of {duration(result.budget_s)}",
         "interrupted" if result.interrupted else None,

@@ -18,3 +18,8 @@ CHECK = {
 }
 NO_BACKEND = "none"
 """The backend of a variant in which another implementation runs eagerly."""
+
+
+def without_winner(baseline: str, *, is_unclear: bool) -> str:
+    """What a search comes to in which nothing was shown to be faster."""
+    return "no clear winner" if is_unclear else STAY[baseline]

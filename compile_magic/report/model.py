@@ -191,6 +191,9 @@ class Accuracy:
     outputs: list[OutputCheck] = field(default_factory=list)
     reason: str = ""
     """How it was judged, or why it could not be, as a sentence."""
+    calls_checked: int | None = None
+    calls_made: int | None = None
+    """Both are set where only a sample of the step's calls was checked."""
     traded_error: float | None = None
     """Where ``--max-error`` let it change the answer: the error against the cell as typed."""
 
@@ -390,6 +393,8 @@ class Variant(Timing):
     """How many compiled graphs ran."""
     graph_breaks: list[GraphBreak] = field(default_factory=list)
     recompiles: list[Recompile] = field(default_factory=list)
+    hits_recompile_limit: bool = False
+    """Whether torch gives up recompiling it and runs it eagerly, so that it has no ``speedup``."""
     kernels: list[Kernel] = field(default_factory=list)
     """In order of first launch."""
     launch_order: list[int] = field(default_factory=list)
@@ -468,11 +473,13 @@ class Tuning:
     """The search for the fastest correct configuration."""
 
     winner: str | None
-    """A variant's label; null for "stay eager"."""
+    """A variant's label; null if none was shown to be faster."""
     trials: list[Trial]
     budget_s: float
     spent_s: float
     interrupted: bool = False
+    is_unclear: bool = False
+    """With no winner: whether noise or a lack of time left it open if one is faster."""
     summary: str = ""
 
 

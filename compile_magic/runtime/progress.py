@@ -10,6 +10,7 @@ from enum import Enum
 class Doing(Enum):
     """The value is what a progress line shows, with the update's subject in the braces."""
 
+    LOADING = "Loading PyTorch's compiler"
     BUILDING = "Building {}"
     FORECASTING = "{}"
     PREPARING = "Preparing"

@@ -1,9 +1,10 @@
-"""A live line that names the phase and the time gone, once a run has taken a moment."""
+"""A live line that names the phase and the time gone."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
+import importlib
 import sys
 import threading
 import time
@@ -53,18 +54,21 @@ def with_forecasts(progress: Progress) -> Progress:
 
 
 @contextlib.contextmanager
-def progress_line(shell: Any = None, *, quiet: bool = False) -> Iterator[Progress]:
+def progress_line(
+    shell: Any = None, *, quiet: bool = False, first: Doing = Doing.PREPARING
+) -> Iterator[Progress]:
     """The line is emptied when the block ends. Without a shell it is for a terminal."""
     show = _in_notebook(shell) if hasattr(shell, "kernel") else _in_terminal()
     if quiet or show is None:
         yield silent if quiet else with_forecasts(silent)
         return
-    updates, start, done = [Update(Doing.PREPARING)], time.monotonic(), threading.Event()
+    updates, start, done = [Update(first)], time.monotonic(), threading.Event()
 
     def tick() -> None:
         while not done.wait(_TICK_S):
             show(f"{updates[-1]}… {time.monotonic() - start:.0f} s")
 
+    show(f"{updates[-1]}…")
     # The context tells the kernel which cell this thread's output belongs to.
     thread = threading.Thread(target=contextvars.copy_context().run, args=(tick,), daemon=True)
     thread.start()
@@ -74,3 +78,10 @@ def progress_line(shell: Any = None, *, quiet: bool = False) -> Iterator[Progres
         done.set()
         thread.join()
         show("")
+
+
+def load_compiler(shell: Any = None, *, quiet: bool = False) -> None:
+    """A process's first run starts with seconds of imports, which must not look like a hang."""
+    if "torch._dynamo" not in sys.modules:
+        with progress_line(shell, quiet=quiet, first=Doing.LOADING):
+            importlib.import_module("torch._dynamo")

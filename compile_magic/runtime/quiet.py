@@ -8,13 +8,30 @@ import logging
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
 
+MUTED_THREADS: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+"""Those that run the repeats, or that a repeat has started."""
+
+
+def _is_muted() -> bool:
+    """Python did not start autograd's threads, and so has only dummies for them."""
+    thread = threading.current_thread()
+    return thread in MUTED_THREADS or type(thread).__name__ == "_DummyThread"
+
 
 class _Sink(io.TextIOBase):
+    """Passes on what the user's other threads write."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
     def write(self, text: str) -> int:
+        if not _is_muted() and self._stream is not None:
+            self._stream.write(text)
         return len(text)
 
 
@@ -28,8 +45,8 @@ def _handlers() -> set[logging.Handler]:
     }
 
 
-def _drop(record: logging.LogRecord) -> bool:
-    return False
+def _passes(record: logging.LogRecord) -> bool:
+    return not _is_muted()
 
 
 def _repoint(streams: dict[int, Any]) -> None:
@@ -41,10 +58,16 @@ def _repoint(streams: dict[int, Any]) -> None:
 
 @contextlib.contextmanager
 def silence() -> Iterator[None]:
-    """Drop prints, warnings, log records and this thread's rich displays."""
-    out, err = _Sink(), _Sink()
+    """Drop warnings, and this thread's prints, log records and rich displays."""
+    here = threading.current_thread()
+    if here in MUTED_THREADS:
+        yield
+        return
+    out, err = _Sink(sys.stdout), _Sink(sys.stderr)
     real = {id(out): sys.stdout, id(err): sys.stderr}
     with contextlib.ExitStack() as stack:
+        MUTED_THREADS.add(here)
+        stack.callback(MUTED_THREADS.discard, here)
         # A library that is first imported in here would log to the sink for good.
         stack.callback(_repoint, real)
         stack.enter_context(contextlib.redirect_stdout(out))
@@ -52,8 +75,8 @@ def silence() -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         for handler in _handlers():
-            handler.addFilter(_drop)
-            stack.callback(handler.removeFilter, _drop)
+            handler.addFilter(_passes)
+            stack.callback(handler.removeFilter, _passes)
         ipython = sys.modules.get("IPython")
         if shell := ipython and ipython.get_ipython():
             for method in ("publish", "clear_output"):
@@ -63,10 +86,8 @@ def silence() -> Iterator[None]:
 
 
 def _muted_here(method: Any) -> Any:
-    here = threading.current_thread()
-
     def muted(*args: Any, **kwargs: Any) -> None:
-        if threading.current_thread() is not here:  # the progress line has its own thread
+        if not _is_muted():  # the progress line has its own thread
             method(*args, **kwargs)
 
     return muted

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,7 +14,7 @@ from compile_magic.integrations import ddp
 from compile_magic.runtime.patching import replaced_item, set_item
 from compile_magic.state.checksums import Checksums, smallest_within
 from compile_magic.state.reach import key_of, reachable
-from compile_magic.state.records import history_records
+from compile_magic.state.records import Record, history_records
 from compile_magic.state.snapshot import Snapshot, global_generators, tensors_among
 
 _MOST_SPARE_BYTES = 2**31
@@ -28,12 +28,14 @@ class StateGuard:
     them, or when a watched run writes to them (``save_before_write``). The rest have checksums.
     """
 
-    def __init__(self, inputs: list[Any], state: list[Any]) -> None:
+    def __init__(self, inputs: list[Any], state: list[Any], outside: Sequence[Record] = ()) -> None:
+        """``outside`` records what the step changes beyond the objects that it reaches."""
+        self.outside = list(outside)
         self.objects = reachable([*inputs, *state])
         self.tensors = tensors_among(self.objects)
         self._has_reducer = any(map(ddp.is_wrapper, self.objects))
         self._whole = Snapshot.of(self.objects)
-        self._whole.records[:0] = history_records(self.tensors)
+        self._whole.records[:0] = [*history_records(self.tensors), *outside]
         self._generators = global_generators()
         self._changing = self._whole
         self._overrides: list[tuple[dict[str, Any], str, Any]] = []
@@ -153,7 +155,7 @@ class StateGuard:
     def reset(self) -> None:
         """Make ready for the next repeat."""
         self._restore_changing(self._changing)
-        for record in self._generators:
+        for record in (*self._generators, *self.outside):
             record.restore()
 
     def reset_inputs(self) -> None:
@@ -168,7 +170,7 @@ class StateGuard:
         keys = set(map(key_of, objects))
         records = [record for record in self._whole.records if key_of(record.subject) in keys]
         contents = self._whole.contents.changed().within(tensors_among(objects))
-        Snapshot([*records, *self._generators], contents).restore()
+        Snapshot([*records, *self._generators, *self.outside], contents).restore()
 
     def restore(self) -> None:
         """Put everything back, also what the step itself does not change."""

@@ -13,7 +13,7 @@ import torch
 from compile_magic.runtime.user_code import home_of, is_users, is_users_class
 from compile_magic.state import threads
 from compile_magic.state.paths import Paths
-from compile_magic.state.reach import Variables, Via, assign, links
+from compile_magic.state.reach import Variables, assign, assign_back, links
 from compile_magic.state.stand_ins import Noting, Replaying, StandIn, Taken, Tripwire
 
 
@@ -36,11 +36,6 @@ def _is_librarys(holder: Any, paths: Paths) -> bool:
     return False
 
 
-def _put_back(holder: Any, via: Via, key: Any, stand_in: StandIn, iterator: Any) -> None:
-    if any(link[:2] == (via, key) and link[2] is stand_in for link in links(holder)):
-        assign(holder, via, key, iterator)
-
-
 @contextlib.contextmanager
 def _replaced(
     roots: Iterable[tuple[str, Any]], make: Callable[[Any, str], StandIn]
@@ -58,7 +53,7 @@ def _replaced(
                     if not _is_librarys(holder, paths) and assign(
                         holder, via, key, stand_ins[id(item)]
                     ):
-                        stack.callback(_put_back, holder, via, key, stand_ins[id(item)], item)
+                        stack.callback(assign_back, holder, via, key, stand_ins[id(item)], item)
         yield
 
 

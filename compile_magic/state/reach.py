@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import functools
 import gc
 import itertools
@@ -26,7 +27,11 @@ _ATOMS = frozenset(
     {str, bytes, int, float, complex, bool, type(None), range, slice, torch.dtype, torch.device}
 )
 _MANY = 1000
-_PLAIN_STDLIB = frozenset({"types", "argparse", "collections", "functools"})
+_PLAIN_STDLIB = frozenset(
+    {"argparse", "collections", "configparser", "functools", "sched", "types"}
+)
+_CACHE = type(functools.cache(print))
+WEAK_DICTS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 OUTSIDE = (
     *("datasets", "ipywidgets", "matplotlib", "mlflow", "pandas", "tensorboard", "torch.utils"),
     *("tqdm", "wandb"),
@@ -69,6 +74,11 @@ def is_in(module: str, packages: tuple[str, ...]) -> bool:
     return any(module == name or module.startswith(name + ".") for name in packages)
 
 
+def is_machinery(module: str) -> bool:
+    """Whether a module runs the notebook, the tests or torch itself."""
+    return module.startswith("torch._") or is_in(module, _MACHINERY)
+
+
 @functools.lru_cache(maxsize=4096)
 def _is_closed(module: str) -> bool:
     package = module.partition(".")[0]
@@ -76,7 +86,7 @@ def _is_closed(module: str) -> bool:
         return package not in _PLAIN_STDLIB
     if module == "compile_magic.state.stand_ins" or is_users_module(module):
         return False
-    return module.startswith("torch._") or is_in(module, OUTSIDE + _MACHINERY)
+    return is_machinery(module) or is_in(module, OUTSIDE)
 
 
 def attributes(value: Any) -> dict[str, Any] | None:
@@ -124,6 +134,26 @@ def _loader_parts(loader: Any) -> Iterator[Any]:
 def is_array(value: Any) -> bool:
     numpy = sys.modules.get("numpy")
     return numpy is not None and isinstance(value, numpy.ndarray)
+
+
+def values_of(variable: contextvars.ContextVar[Any]) -> list[Any]:
+    """Its value or its default, if it has one."""
+    try:
+        return [variable.get()]
+    except LookupError:
+        return []
+
+
+def is_users_cache(value: Any) -> bool:
+    """Whether it is a function of the user's under ``functools.cache`` or ``lru_cache``."""
+    return isinstance(value, _CACHE) and is_users_module(str(getattr(value, "__module__", "")))
+
+
+def unbounded_table(cache: Any) -> dict[Any, Any] | None:
+    """Its results by their keys. A bounded cache also has a list in C, which cannot be put back."""
+    tables = (item for item in gc.get_referents(cache) if type(item) is dict)
+    own = (table for table in tables if table is not vars(cache))
+    return next(own, None) if cache.cache_info().maxsize is None else None
 
 
 def _others(values: Iterable[Any]) -> Iterator[Link]:
@@ -201,8 +231,14 @@ def _object_links(value: Any) -> Iterator[Link]:
         items = list(value)
         if len(items) <= _MANY or not are_atoms(items):
             yield from ((Via.ITEM, index, item) for index, item in enumerate(items))
-    elif isinstance(value, set | frozenset):
+    elif isinstance(value, WEAK_DICTS):
+        yield from ((Via.ITEM, key, item) for key, item in list(value.items()))
+    elif isinstance(value, set | frozenset | weakref.WeakSet):
         yield from _others(list(value))
+    elif isinstance(value, contextvars.ContextVar):
+        yield from _others(values_of(value))
+    elif is_users_cache(value):
+        yield Via.ATTRIBUTE, "cache", unbounded_table(value)
     elif is_array(value) and value.dtype.hasobject:
         yield from ((Via.ITEM, index, item) for index, item in enumerate(value.flat))
     elif isinstance(value, types.MappingProxyType) or home_of(type(value)) == "_csv":
@@ -267,3 +303,9 @@ def assign(holder: Any, via: Via, key: Any, value: Any) -> bool:
     else:
         return False
     return True
+
+
+def assign_back(holder: Any, via: Via, key: Any, stand_in: Any, value: Any) -> None:
+    """Undo ``assign``, unless something else has taken the stand-in's place since."""
+    if any(link[:2] == (via, key) and link[2] is stand_in for link in links(holder)):
+        assign(holder, via, key, value)

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import array
 import collections
+import contextvars
 import functools
 import operator
 import pickle
-import queue
 import random
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -95,7 +96,12 @@ def _write_wrapper(own: dict[str, Any], parts: list[Any]) -> None:
 
 def _write_items(value: Any, items: list[Any]) -> None:
     value.clear()
-    (value.update if isinstance(value, set) else value.extend)(items)
+    (value.update if isinstance(value, set | weakref.WeakSet) else value.extend)(items)
+
+
+def _write_weak_dict(value: Any, parts: list[Any]) -> None:
+    value.clear()
+    value.update(_pairs(parts))
 
 
 def _read_variables(variables: reach.Variables) -> list[Any]:
@@ -193,6 +199,13 @@ def generator_record(generator: Any) -> Record | None:
                 type(generator).set_state,
                 _same_pickle,
             )
+        if isinstance(generator, numpy.BitGenerator):
+            return Record(
+                generator,
+                lambda g: g.state,
+                lambda g, state: setattr(g, "state", state),
+                _same_pickle,
+            )
         if isinstance(generator, numpy.Generator):
             return Record(
                 generator,
@@ -229,12 +242,6 @@ def _write_objects(value: Any, items: list[Any]) -> None:
 
 def _write_bytes(value: Any, data: bytes) -> None:
     value[:] = array.array(value.typecode, data) if isinstance(value, array.array) else data
-
-
-def _write_queue(value: queue.Queue[Any], items: list[Any]) -> None:
-    with value.mutex:
-        value.unfinished_tasks += len(items) - len(value.queue)
-        _write_items(value.queue, items)
 
 
 def _subclass_record(tensor: torch.Tensor) -> Record:
@@ -285,8 +292,12 @@ def records_of(value: Any) -> Iterator[Record]:
         yield Record(value, list, _write_items)
     elif isinstance(value, bytearray | array.array):
         yield Record(value, bytes, _write_bytes, operator.eq)
-    elif isinstance(value, queue.Queue):
-        yield Record(value, lambda own: list(own.queue), _write_queue)
+    elif isinstance(value, reach.WEAK_DICTS):
+        yield Record(value, lambda own: [*own.keys(), *own.values()], _write_weak_dict)
+    elif isinstance(value, weakref.WeakSet):
+        yield Record(value, list, _write_items)
+    elif isinstance(value, contextvars.ContextVar):
+        yield Record(value, reach.values_of, lambda own, values: values and own.set(values[0]))
     elif isinstance(value, reach.Variables):
         yield Record(value, _read_variables, _write_variables)
     elif isinstance(value, types.CellType):

@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import io
 import operator
-import queue
 import sys
+import threading
 import types
 import zlib
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 from compile_magic.runtime.user_code import home_of
 from compile_magic.state.iterators import is_consumable
-from compile_magic.state.reach import OUTSIDE, are_atoms, is_array, is_in
+from compile_magic.state.reach import (
+    OUTSIDE,
+    are_atoms,
+    is_array,
+    is_in,
+    is_users_cache,
+    unbounded_table,
+)
 from compile_magic.state.records import MOST_ARRAY_BYTES
 
 _MOST_CELLS = 10**6
 _MOST_SUMMED_BYTES = 2**31
 _MOST_NESTING = 4
+_C_VALUES: Any = (ctypes.Array, ctypes.Structure, ctypes.c_int.__base__)
 
 
 class _Same:
@@ -56,6 +65,19 @@ def _of_table(table: Any) -> Any:
     return table.shape, int(hashed(table).sum()) if table.size <= _MOST_CELLS else None
 
 
+_BY_HOME: dict[str, Callable[[Any], Any]] = {
+    "multiprocessing.sharedctypes": lambda shared: zlib.crc32(shared.get_obj()),
+    "multiprocessing.shared_memory": lambda shared: zlib.crc32(shared.buf),
+    "mmap": lambda memory: (memory.tell(), zlib.crc32(memory[:_MOST_CELLS])),
+    "_hashlib": lambda digest: digest.digest(),
+    "_blake2": lambda digest: digest.digest(),
+    "decimal": repr,
+    "numpy.random.bit_generator": lambda seeds: seeds.n_children_spawned,
+    "numpy.random._generator": lambda source: source.bit_generator.seed_seq.n_children_spawned,
+}
+"""How to read the holders whose state is in C, by the module of their class."""
+
+
 def sign_of(value: Any) -> Any:
     """None for an object that has none."""
     home = home_of(type(value))
@@ -63,8 +85,14 @@ def sign_of(value: Any) -> Any:
         if isinstance(value, io.IOBase):
             is_console = value in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
             return None if is_console else value.tell()
-        if isinstance(value, queue.SimpleQueue):
-            return value.qsize()
+        if is_users_cache(value) and unbounded_table(value) is None:
+            return value.cache_info().misses
+        if isinstance(value, _C_VALUES):
+            return zlib.crc32(value)
+        if isinstance(value, threading.Semaphore):
+            return vars(value)["_value"]
+        if (read := _BY_HOME.get(home)) is not None:
+            return read(value)
         if is_array(value):
             is_large = (
                 value.flags.writeable and MOST_ARRAY_BYTES < value.nbytes <= _MOST_SUMMED_BYTES

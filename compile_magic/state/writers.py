@@ -2,6 +2,7 @@
 
 Threads cannot be paused. So the step runs a few times, with pauses around it: what changes in a
 pause is a thread's. If that also changes at the same instant of each run, the step writes it too.
+A thread may write too rarely to be seen, so nothing is the step's alone that its code could write.
 """
 
 from __future__ import annotations
@@ -125,9 +126,11 @@ def settle(
         if any(piece.moves_in_runs and not piece.moves_in_pauses for piece in pieces):
             _pause(pieces, max(_PAUSE_S, spent_s / RUNS, min(4 * spent_s, 2.0)))
     finally:
-        own = [piece for piece in pieces if piece.moves_in_runs and not piece.moves_in_pauses]
+        moved = [piece for piece in pieces if piece.moves_in_runs and not piece.moves_in_pauses]
+        own = [piece for piece in moved if not sharing.writes.may_write(piece.holder, piece.key)]
         contents.within(p.holder for p in own if isinstance(p.holder, torch.Tensor)).restore()
         for piece in own:
             piece.first.restore()
             sharing.steps.setdefault(key_of(piece.holder), {})[piece.key] = piece.first
-    return [(piece.holder, piece.key) for piece in pieces if piece.keeps_time_with_the_step]
+    both = (p for p in pieces if p.keeps_time_with_the_step or (p in moved and p not in own))
+    return [(piece.holder, piece.key) for piece in both]

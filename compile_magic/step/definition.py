@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from compile_magic.compiler.captured import Capture
+from compile_magic.barrier.own_run import OwnRun
+from compile_magic.compiler import tensors
+from compile_magic.compiler.captured import Capture, Position
 from compile_magic.integrations import accelerate
 from compile_magic.integrations.trainers import Trainer
 from compile_magic.state.modes import Modes
@@ -87,6 +89,16 @@ class Step:
     with_loss: WithLoss | None = None
     others: Sequence[Call] = ()
     """For ``--vs``: other implementations of its target."""
+    own_run: OwnRun | None = None
+    """What the world outside the process answered in the plain run."""
+    narrowed: Step | None = None
+    """Only its model's first call, for when the whole cannot be repeated without an effect."""
+    narrowed_for: Position | None = None
+    """In such a step, the line of that effect."""
+    unplaced_write: Position | None = None
+    """A line under which native code wrote in the plain run, in a call that could not be told."""
+    needs_backward: bool = False
+    """Whether a backward pass is to be added, as by ``--train``."""
 
     @property
     def roots(self) -> list[tuple[str, Any]]:
@@ -163,5 +175,7 @@ def as_input(value: Any) -> Any:
     with torch.enable_grad():  # a leaf could not be changed in place, as the original can
         leaf = value.detach().requires_grad_()
         cut = leaf.clone()
+        if tensors.has_gaps(value):
+            cut = leaf.new_empty_strided(value.shape, value.stride()).copy_(leaf)
     vars(cut)["cut_at"] = leaf  # so that the guard resets its gradient, and the check sees it
     return cut

@@ -33,4 +33,5 @@ def with_precision(step: Step, precision: str | None) -> Step:
         modes = step.modes.changed(
             **{f"autocast_{device}": True, f"autocast_dtype_{device}": dtype}
         )
-    return replace(step, modes=modes)
+    narrowed = step.narrowed and with_precision(step.narrowed, precision)
+    return replace(step, modes=modes, narrowed=narrowed)

@@ -12,12 +12,14 @@ from typing import Any, Literal
 
 import torch
 
+from compile_magic.barrier.attempt import Barrier
+from compile_magic.barrier.standing import standing
 from compile_magic.compiler import hooks
 from compile_magic.compiler.dynamo.frames import CompiledPart, compiled_parts, original
 from compile_magic.compiler.dynamo.switches import eagerly
 from compile_magic.compiler.eager_trace import EagerRun
 from compile_magic.compiler.features import Unavailable
-from compile_magic.errors import StepError
+from compile_magic.errors import EffectError, RankError, StepError, first_line
 from compile_magic.integrations import fsdp, transformers
 from compile_magic.runtime import interrupts
 from compile_magic.runtime.devices import CPU
@@ -34,7 +36,7 @@ from compile_magic.step.names import names_of
 from compile_magic.step.own_compiled_code import OwnCompiledCode, own_compiled_code
 from compile_magic.step.priming import call_others_once
 from compile_magic.step.refusals import refusing
-from compile_magic.step.safety import audited
+from compile_magic.step.safety import Safety, audited
 from compile_magic.step.targets import Target
 from compile_magic.step.watch import watch_repeat, watch_with_room
 
@@ -45,6 +47,7 @@ class PreparedStep:
 
     step: Step
     guard: StateGuard
+    safety: Safety
     eager_run: EagerRun
     targets: list[Target]
     names: dict[int, str]
@@ -153,7 +156,46 @@ def _with_prefill(target: Target, step: Step, guard: StateGuard) -> Target:
 def prepare(
     step: Step, differences: list[Difference], *, train: bool, ranks: Ranks
 ) -> Iterator[PreparedStep]:
-    """When the block ends the user's state is put back, or else added to ``differences``."""
+    """When the block ends the user's state is put back, or else added to ``differences``.
+
+    A step that cannot go on without one of its effects is narrowed to its model's call.
+    """
+    with standing(step.own_run) as barrier, contextlib.ExitStack() as stack:
+
+        def prepared(step: Step) -> PreparedStep:
+            with_train = train or step.needs_backward
+            return stack.enter_context(_prepared(step, barrier, differences, with_train, ranks))
+
+        try:
+            if step.unplaced_write is not None:
+                raise EffectError(step.unplaced_write)
+            ready = prepared(step)
+        except EffectError as error:
+            if step.narrowed is None or ranks.size > 1:
+                raise
+            barrier.met.clear()
+            ready = prepared(replace(step.narrowed, narrowed_for=error.position))
+        yield ready
+
+
+@contextlib.contextmanager
+def _blaming_effects(barrier: Barrier) -> Iterator[None]:
+    """A first repeat that fails after something was left out is taken to have needed that."""
+    try:
+        yield
+    except EffectError:
+        raise
+    except Exception as error:
+        if not barrier.met or isinstance(error, torch.OutOfMemoryError | RankError):
+            raise
+        cause = f"left out, it leads to {first_line(error.__cause__ or error)}"
+        raise EffectError(barrier.left_out[-1].position, cause) from error
+
+
+@contextlib.contextmanager
+def _prepared(
+    step: Step, barrier: Barrier, differences: list[Difference], train: bool, ranks: Ranks
+) -> Iterator[PreparedStep]:
     unavailable: list[Unavailable] = []
     others = (original(other.callee) for other in step.others)
     step = replace(
@@ -166,7 +208,7 @@ def prepare(
     with contextlib.ExitStack() as stack:
         objects = reachable([*step.inputs, *step.state])
         stack.enter_context(fsdp.sharded(objects))
-        safety = stack.enter_context(audited(step, differences))
+        safety = stack.enter_context(audited(step, barrier, differences))
         stack.enter_context(refusing(step, objects))
         switches = list(transformers.automatic_compiles(objects))
         parts = [*compiled_parts(objects), *switches]
@@ -178,10 +220,12 @@ def prepare(
         if train or not step.has_run or step.others:
             outer = stack.enter_context(safety.guarded(step))
         if outer is not None and step.others:
-            call_others_once(step, outer)
+            with safety.new_path():
+                call_others_once(step, outer)
         if outer is not None and (train or not step.has_run):
             # One call first, so that lazy modules and optimizer state are not made in each repeat.
-            first, _, result = watch_with_room(step, [outer], unavailable)
+            with safety.new_path(), _blaming_effects(barrier):
+                first, _, result = watch_with_room(step, [outer], unavailable)
             safety.audit.after_a_step()
             outer.learn()
             outer.reset_inputs()
@@ -193,7 +237,9 @@ def prepare(
         while True:
             guard = stack.enter_context(safety.guarded(step))
             scales, start = _scales(guard.objects), time.perf_counter()
-            eager_run, activities = watch_repeat(step, [*filter(None, [outer]), guard], unavailable)
+            with safety.new_path(), _blaming_effects(barrier):
+                guards = [*filter(None, [outer]), guard]
+                eager_run, activities = watch_repeat(step, guards, unavailable)
             known = set(map(id, guard.objects))
             unseen = [module for module in eager_run.whole.outermost if id(module) not in known]
             if not unseen or len(step.state) > roots:  # it may build a module on each call
@@ -213,6 +259,8 @@ def prepare(
         targets = targeting.choose(step, activities, names)
         if not targets and any(map(is_array, objects)):  # Dynamo compiles NumPy code too
             targets = targeting.whole_calls(step)
+        if not targets and barrier.met and step.narrowed is not None:
+            raise EffectError(barrier.left_out[-1].position)
         if not targets:
             raise StepError(
                 f"{step.code} does no tensor work, so there is nothing to compile. Try:\n\n"
@@ -224,6 +272,7 @@ def prepare(
         yield PreparedStep(
             step=step,
             guard=guard,
+            safety=safety,
             eager_run=eager_run,
             targets=targets,
             names=names,

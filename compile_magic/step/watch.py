@@ -10,6 +10,7 @@ from compile_magic.compiler.dynamo.frames import original
 from compile_magic.compiler.dynamo.switches import eagerly
 from compile_magic.compiler.eager_trace import Activity, EagerRun
 from compile_magic.compiler.features import Unavailable
+from compile_magic.compiler.indexes import BadIndex
 from compile_magic.errors import CompileMagicError, StepError, first_line
 from compile_magic.runtime import interrupts
 from compile_magic.state.guard import StateGuard
@@ -26,7 +27,7 @@ def _watch(
     with step.modes.applied(), eagerly():
         try:
             result = interrupts.allowed(lambda: eager_run.run(watched))
-        except (CompileMagicError, torch.OutOfMemoryError):
+        except (CompileMagicError, torch.OutOfMemoryError, BadIndex):
             raise
         except Exception as error:
             # Either the step fails by itself, as it now will again, or it cannot be watched.

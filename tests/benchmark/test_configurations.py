@@ -36,12 +36,25 @@ def pasted(variant, model):
 def test_one_failure_loses_no_other_and_the_table_is_ranked(shell, device):
     shell.run(MODEL)
     shell.run("def broken(graph, inputs):\n    raise RuntimeError('no kernels today')")
-    report = shell.bench(CALL, f"--backend broken,jit,eager {QUICK}").report
+    report = shell.bench(CALL, f"--backend broken,aot_eager,eager {QUICK}").report
     assert [variant.status for variant in report.variants] == ["ok", "ok", "failed"]
     assert report.variants[0].median_s <= report.variants[1].median_s
     assert len(report.eager.samples_s) == len(report.variants[1].samples_s) == 2
 
 
+HAS_JIT = hasattr(torch.jit, "script")
+needs_jit = pytest.mark.skipif(not HAS_JIT, reason="this torch has no TorchScript")
+
+
+@pytest.mark.skipif(HAS_JIT, reason="this torch has TorchScript")
+def test_jit_is_refused_before_the_cell_runs_where_torch_has_dropped_it(shell):
+    assert "Leave jit out of --backend" in shell.refusal(
+        "ran = torch.ones(1).sin()", "--backend jit"
+    )
+    assert "ran" not in shell.names
+
+
+@needs_jit
 @pytest.mark.parametrize("flags", ["", "--train"])
 def test_jit_is_torchscript_itself(shell, device, flags):
     shell.run(MODEL)
@@ -52,6 +65,7 @@ def test_jit_is_torchscript_itself(shell, device, flags):
     assert type(shell["model"]) is nn.Sequential
 
 
+@needs_jit
 def test_jit_traces_what_it_cannot_script_and_says_so(shell):
     shell.run("def f(x, **unused):\n    return x.sin() * 2\nx = torch.randn(3)")
     ran = shell.bench("f(x)", f"--backend jit {QUICK}")
@@ -61,6 +75,7 @@ def test_jit_traces_what_it_cannot_script_and_says_so(shell):
     assert isinstance(shell["f"], torch.jit.ScriptFunction)
 
 
+@needs_jit
 def test_jit_says_that_it_cannot_reach_a_forward_in_place(shell):
     shell["device"] = "cpu"
     shell.run(MODEL)

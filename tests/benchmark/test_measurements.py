@@ -23,6 +23,9 @@ class OnlyData(pickle.Pickler):
         )
 
 
+JIT = ["jit"] if hasattr(torch.jit, "script") else []
+
+
 def own_backend(graph, inputs):
     return graph
 
@@ -32,7 +35,7 @@ def broken(graph, inputs):
 
 
 @pytest.mark.parametrize(
-    "backend", [[own_backend, broken, "jit"], pytest.param("inductor", marks=pytest.mark.slow)]
+    "backend", [[own_backend, broken, *JIT], pytest.param("inductor", marks=pytest.mark.slow)]
 )
 def test_measurements_pickle_and_give_the_same_report(device, backend):
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(device)

@@ -34,7 +34,11 @@ def step(total, x):
     return total.log1p()
 
 
-def generated_graph():
+def scan_and_softmax(total, x):
+    return (total.sin() * 2).cumsum(0), (x.view(8, 8) + 1).softmax(1)
+
+
+def generated_graph(function=step, **options):
     stand_ins = [
         (CpuInterface, "raise_if_triton_unavailable", staticmethod(lambda *args: None)),
         (triton_helpers, "try_filter_backend_options_for_target", lambda *args: {}),
@@ -49,7 +53,8 @@ def generated_graph():
             stack.enter_context(patch.object(*stand_in, create=True))
         stack.enter_context(capture.into(made := Capture()))
         stack.enter_context(contextlib.suppress(torch._inductor.exc.InductorError))
-        torch.compile(step, options={"compile_threads": 1})(torch.zeros(64), torch.ones(64))
+        compiled = torch.compile(function, options={"compile_threads": 1, **options})
+        compiled(torch.zeros(64), torch.ones(64))
     return made.graphs[0]
 
 

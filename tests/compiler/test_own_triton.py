@@ -181,3 +181,31 @@ def test_a_kernel_that_triton_built_gives_its_ptx_and_settings(shell, tmp_path, 
     assert binary.launch.config.items() >= {"N": 64, "num_warps": 2}.items()
     assert ".entry scale(" in stage_text(binary, "ptx")
     assert "def twice(x):" in own_triton.source_of(shell["scale"])
+
+
+@pytest.mark.slow
+def test_this_torchs_triton_kernels_are_read_and_can_be_edited():
+    """Torch 2.16 pastes them into the wrapper as code, where earlier ones quote them."""
+    pytest.importorskip("triton")
+    script = """
+from compile_magic.compiler.inductor import editable, wrapper
+from tests.compiler.record_own_kernel import generated_graph, scan_and_softmax
+made = generated_graph(scan_and_softmax, cpu_backend="triton").wrappers[0]
+parsed = wrapper.parse(made.code)
+for launch in parsed.launches:
+    definition = parsed.definitions[launch.name]
+    original = editable.Original(definition)
+    source = editable.module_of(original, editable.cell_text(original)).source
+    again = wrapper.parse(made.code.replace(
+        definition.text, editable.redefined(definition, source, launch.name)
+    ))
+    print(
+        launch.language,
+        source.count("@triton.jit"),
+        "filename=__file__" in source,
+        len(made.provenance[launch.line].sources),
+        [other.name for other in again.launches] == [other.name for other in parsed.launches],
+    )
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["triton 2 True 3 True", "triton 1 True 2 True"], done.stderr

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -29,6 +30,19 @@ def never_compile(function: Callable[..., Any]) -> None:
         frames = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def break_graphs_at(function: Callable[..., Any], reason: str) -> None:
+    """Mark a function as ``torch.compiler.disable`` would, but with no wrapper and no import."""
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
+
+
+def is_backend_at_work(inner: types.FrameType) -> bool:
+    """During a compile: whether a frame is the backend's own, and not code that it traces."""
+    for frame, _ in traceback.walk_stack(inner):
+        if frame.f_code.co_name in ("run_node", "call_user_compiler"):
+            return frame.f_code.co_name == "call_user_compiler"
+    return False
 
 
 def is_compiled_entry(code: types.CodeType) -> bool:
@@ -91,8 +105,11 @@ def compiled_parts(objects: Iterable[Any]) -> Iterator[CompiledPart]:
 
 
 def import_compiler() -> None:
-    """Import the compiler now: an interrupt halfway through would leave it broken for good."""
+    """Import the compiler, and make it ready for our callbacks and stand-ins."""
     import torch._dynamo
-    import torch._inductor.compile_fx  # noqa: F401
+    import torch._inductor.compile_fx
 
+    # Dynamo lists the builtins on first use, when a stand-in must not be in the place of ``open``.
+    torch._dynamo.trace_rules.is_builtin_callable(open)
     never_compile(interrupts.on_signal)
+    never_compile(interrupts.on_stop)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from compile_magic.compiler.inductor.wrapper import Definition
+from compile_magic.compiler.inductor.wrapper import Definition, literal
 from compile_magic.errors import unknown
 from compile_magic.report.model import Scalar
 
@@ -274,7 +274,5 @@ def module_of(original: Original, text: str) -> Module:
 def redefined(definition: Definition, source: str, builder: Any) -> str:
     """The wrapper's statement that builds ``definition``, for another source."""
     call = _call(definition)
-    is_plain = "'''" not in source and "\r" not in source and source.endswith("\n")
-    literal = f"r'''\n{source}'''" if is_plain else repr(source)
     keywords = "".join(f", {ast.unparse(keyword)}" for keyword in call.keywords)
-    return f"{definition.name} = {ast.unparse(call.func)}({builder!r}, {literal}{keywords})"
+    return f"{definition.name} = {ast.unparse(call.func)}({builder!r}, {literal(source)}{keywords})"

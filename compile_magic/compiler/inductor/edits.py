@@ -74,10 +74,10 @@ def _show_edit(wrapper: Wrapper, definition: Definition, edit: Edit) -> None:
     """Make our record of a wrapper say what runs."""
     builder = editable.builder_argument(edit.original.definition)
     setup = editable.redefined(definition, edit.source, builder)
-    above, _, below = wrapper.code.partition(definition.setup)
+    above, _, below = wrapper.code.partition(definition.text)
     wrapper.code = above + setup + below
     if wrapper.provenance is not None:
-        start, added = above.count("\n"), setup.count("\n") - definition.setup.count("\n")
+        start, added = above.count("\n"), setup.count("\n") - definition.text.count("\n")
         wrapper.provenance = {
             line + added * (line > start): origin for line, origin in wrapper.provenance.items()
         }
@@ -178,7 +178,7 @@ class Swap:
         wrappers = [w for graph in graphs for w in graph.wrappers if w.key in self._places]
         for wrapper in wrappers:
             for definition, edit in self._places[wrapper.key]:
-                if definition.setup in wrapper.code:
+                if definition.text in wrapper.code:
                     _show_edit(wrapper, definition, edit)
         return wrappers
 

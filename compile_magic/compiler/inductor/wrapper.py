@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import re
 import textwrap
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from compile_magic.report.model import Language
 _COMMENT = re.compile(r"Source Nodes: \[(.*?)\], Original ATen: \[(.*?)\]")
 _LIBRARIES = ("extern_kernels.", "torch.ops.", "aten.", "inductor_ops.", "_quantized.")
 _METAL = ("async_compile.metal", "compile_mps_shader")  # the second on older torch
+_CACHE_IMPORT = "from torch._inductor.runtime.runtime_utils import cache_dir"
+_OWN_FILE = re.compile(r"filename=os\.path\.join\(cache_dir\(\), [^)]*\)")
 _METHOD = re.compile(r"\.(run|generated_kernel)$")
 _BODY = ("def ", 'extern "C"', "kernel void ")
 _NO_KERNEL = re.compile(
@@ -29,7 +32,9 @@ class Definition:
     language: Language
     source: str
     setup: str
-    """The statement that builds it."""
+    """A statement that builds it."""
+    text: str = ""
+    """How the wrapper defines it: by that statement, or from torch 2.16 on, as plain code."""
 
     @property
     def is_users(self) -> bool:
@@ -80,8 +85,35 @@ def _definition(statement: ast.stmt, lines: list[str]) -> Definition | None:
                 language = "cpp"
             source = textwrap.dedent(texts[-1]) if language == "metal" else texts[-1]
             setup = "\n".join(lines[statement.lineno - 1 : statement.end_lineno])
-            return Definition(name, language, source.strip("\n") + "\n", setup)
+            return Definition(name, language, source.strip("\n") + "\n", setup, setup)
     return None
+
+
+def _is_kernels_code(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return bool(statement.decorator_list)
+    return not any(getattr(node, "id", "") == "async_compile" for node in ast.walk(statement))
+
+
+def _defined_as_code(body: list[ast.stmt], lines: list[str]) -> Iterator[Definition]:
+    """Each is a whole module that is pasted into the wrapper, and told where its own file is."""
+    starts = [i for i, s in enumerate(body) if lines[s.lineno - 1] == _CACHE_IMPORT]
+    for start, end in itertools.pairwise([*starts, len(body) + 1]):
+        own = list(itertools.takewhile(_is_kernels_code, body[start + 1 : end - 1]))
+        for function in (s for s in own if isinstance(s, ast.FunctionDef)):
+            if ast.unparse(function.decorator_list[0]).startswith("triton_heuristics."):
+                text = "\n".join(lines[body[start - 1].lineno - 1 : own[-1].end_lineno])
+                source = "\n".join(lines[own[0].lineno - 1 : own[-1].end_lineno]) + "\n"
+                source = _OWN_FILE.sub("filename=__file__", source)
+                name = function.name
+                setup = f"{name} = async_compile.triton({name!r}, {literal(source)})"
+                yield Definition(name, "triton", source, setup, text)
+
+
+def literal(source: str) -> str:
+    """As Python that can still be read."""
+    is_plain = "'''" not in source and "\r" not in source and source.endswith("\n")
+    return f"r'''\n{source}'''" if is_plain else repr(source)
 
 
 def _choices(statement: ast.stmt) -> tuple[str, tuple[str, ...]] | None:
@@ -118,7 +150,8 @@ class _Reader:
     def __init__(self, code: str) -> None:
         self.lines = code.split("\n")
         tree = ast.parse(code)
-        found = (_definition(statement, self.lines) for statement in tree.body)
+        found = [_definition(statement, self.lines) for statement in tree.body]
+        found += _defined_as_code(tree.body, self.lines)
         self.definitions = {d.name: d for d in found if d is not None}
         self.choices = dict(filter(None, map(_choices, tree.body)))
         classes = [statement for statement in tree.body if isinstance(statement, ast.ClassDef)]

@@ -1,0 +1,84 @@
+"""Choose which of a step's calls to check: all while that costs little, and then a spread."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import time
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+
+from compile_magic.runtime.ranks import Ranks
+from compile_magic.state.nested import tensors_in
+
+SPARE_S = 5.0
+"""What checking the first step's calls may take, beyond what the step itself does."""
+_MOST_NEW_SHAPES = 6
+
+
+def _is_in_spread(number: int, step: int) -> bool:
+    """The first four calls and each power of two; in a later step, the first two."""
+    return number <= 2 if step > 1 else number <= 4 or not number & (number - 1)
+
+
+def _shapes(args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    found = tensors_in([*args, *kwargs.values()])
+    return torch.is_grad_enabled(), *((t.dtype, t.is_nested or t.shape) for t in found)
+
+
+class Sampler:
+    """A target's calls are numbered from 1 in each step. ``needed`` are chosen at any cost."""
+
+    def __init__(
+        self, ranks: Ranks, spare_s: float = SPARE_S, needed: Collection[int] = ()
+    ) -> None:
+        self._ranks, self._spare_s, self._needed = ranks, spare_s, needed
+        self.numbers: collections.Counter[str] = collections.Counter()
+        self._shapes: set[tuple[Any, ...]] = set()
+        self._new_shapes = self._step = 0
+        self._start_s: float | None = None
+        self._checking_s = 0.0
+        self.made = self.chosen = 0
+        """Of the first step's calls."""
+
+    def next_step(self) -> None:
+        self._step += 1
+        self.numbers.clear()
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        start_s = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._checking_s += time.perf_counter() - start_s
+
+    def start_counting(self) -> None:
+        """Call this once a call has been judged. That first one pays for what the rest reuse."""
+        if self._start_s is None:
+            self._start_s, self._checking_s = time.perf_counter(), 0.0
+
+    def _has_time(self) -> bool:
+        """Past the spare time, checking gets as much as the step itself, which spreads it out."""
+        if self._step > 1 or not self._spare_s:
+            return False
+        if self._start_s is None:
+            return True
+        own_s = time.perf_counter() - self._start_s - self._checking_s
+        return self._checking_s < self._spare_s + own_s
+
+    def chooses(self, target: str, args: Any, kwargs: dict[str, Any], *, is_crowded: bool) -> bool:
+        """``is_crowded`` says that there is no room for more than the spread."""
+        self.numbers[target] += 1
+        number, shapes = self.numbers[target], (target, *_shapes(args, kwargs))
+        is_due = _is_in_spread(number, self._step) or (self._step == 1 and number in self._needed)
+        is_due = is_due or (not is_crowded and self._has_time())
+        is_new = shapes not in self._shapes and self._new_shapes < _MOST_NEW_SHAPES
+        if chosen := self._ranks.any(is_due or is_new):
+            self._new_shapes += not is_due
+            self._shapes.add(shapes)
+        if self._step == 1:
+            self.made, self.chosen = self.made + 1, self.chosen + chosen
+        return chosen

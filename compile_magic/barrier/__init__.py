@@ -1,0 +1,1 @@
+"""Keep the repeats from changing anything outside the process. Start at ``standing.py``."""
