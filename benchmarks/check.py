@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 import compile_magic
-from benchmarks.corpus import faults, libraries, networks
+from benchmarks.corpus import faults, libraries, networks, programs
 from benchmarks.corpus.miscompiles import MISCOMPILES
 from benchmarks.corpus.networks import DTYPES, NETWORKS, STEPS
 from benchmarks.models import arguments
@@ -58,6 +58,14 @@ def from_the_tracker(index: int, device: str) -> Outcome:
         return "not in this torch", ""
     torch.compiler.reset()
     return checked((bug.function, bug.inputs(device)), "inference")
+
+
+def of_program(name: str, dtype: str, seed: int, device: str) -> Outcome:
+    program = programs.PROGRAMS[name]
+    torch.manual_seed(seed)
+    with torch.device(device):
+        job, backend = program.make(DTYPES[dtype], seed)
+    return checked(job, program.step, backend)
 
 
 def right_network(cell: tuple[str, str, str], mixed: bool, device: str) -> Outcome:
@@ -113,6 +121,10 @@ def _cases(device: str) -> Iterator[Case]:
             yield Case("faults", fault.kind, " ".join([fault.name, *cell]), run)
     for index, bug in enumerate(MISCOMPILES):
         yield Case("faults", "tracker", f"#{bug.number}", partial(from_the_tracker, index, device))
+    for (name, program), dtype in itertools.product(programs.PROGRAMS.items(), DTYPES):
+        for seed in range(3) if dtype in program.dtypes else ():
+            part, title = "faults" if program.is_wrong else "right", f"{name} {dtype} {seed}"
+            yield Case(part, program.kind, title, partial(of_program, name, dtype, seed, device))
     for cell, mixed in itertools.product(cells, (False, True)):
         if not (mixed and cell[1] == "float32"):
             name = " ".join([*cell, *["autocast"] * mixed])

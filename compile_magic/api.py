@@ -28,7 +28,7 @@ from compile_magic.step.naming import name_of, others_in
 
 def _callers_variables() -> Mapping[str, Any]:
     frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") == __name__:
+    while frame is not None and frame.f_globals.get("__name__") in (__name__, "contextlib"):
         frame = frame.f_back
     return dict(collections.ChainMap(dict(frame.f_locals), frame.f_globals)) if frame else {}
 

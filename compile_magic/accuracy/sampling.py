@@ -13,7 +13,7 @@ import torch
 from compile_magic.runtime.ranks import Ranks
 from compile_magic.state.nested import tensors_in
 
-SPARE_S = 5.0
+SPARE_S = 2.5
 """What checking the first step's calls may take, beyond what the step itself does."""
 _MOST_NEW_SHAPES = 6
 
@@ -61,13 +61,13 @@ class Sampler:
             self._start_s, self._checking_s = time.perf_counter(), 0.0
 
     def _has_time(self) -> bool:
-        """Past the spare time, checking gets as much as the step itself, which spreads it out."""
+        """Past the spare time, checking gets half as much as the step itself, which spreads it out."""
         if self._step > 1 or not self._spare_s:
             return False
         if self._start_s is None:
             return True
         own_s = time.perf_counter() - self._start_s - self._checking_s
-        return self._checking_s < self._spare_s + own_s
+        return self._checking_s < self._spare_s + own_s / 2
 
     def chooses(self, target: str, args: Any, kwargs: dict[str, Any], *, is_crowded: bool) -> bool:
         """``is_crowded`` says that there is no room for more than the spread."""

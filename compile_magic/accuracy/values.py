@@ -228,7 +228,7 @@ class Yardstick:
             return as_(Judgement.BEYOND_ROUNDING, own.rms, noise)
         if own.peak > bounds.peak:
             return as_(Judgement.BEYOND_ROUNDING, own.peak, max(h.peak for h in self._honest))
-        if (slope := self._multiple_of_eagers()) is not None:
+        if bounds.slope < math.inf and (slope := self._multiple_of_eagers()) is not None:
             return as_(Judgement.SCALED, slope)
         if bounds.is_all_rounding:
             return as_(Judgement.ALL_ROUNDING)

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -70,14 +71,16 @@ class _Databases:
     def __init__(self, barrier: Barrier) -> None:
         self._barrier = barrier
         self._copies: dict[Hashable, _Copy] = {}
-        self._homes: dict[int, tuple[Any, Any]] = {}
-        """By id, each of the user's cursors that now works on a copy, and its own connection."""
+        self.homes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        """Each cursor that a repeat has given a statement, and its own connection."""
         self.missing: dict[int, tuple[Any, str]] = {}
         """By id, each connection that stands for a file which is not there, and its path."""
         barrier.undo.callback(self._close)
 
     def _close(self) -> None:
-        for cursor, connection in self._homes.values():
+        for cursor, connection in list(self.homes.items()):
+            if cursor.connection is connection:
+                continue
             with contextlib.suppress(sys.modules["sqlite3"].Error):  # it has been closed
                 _move(cursor, connection)
         for copy in self._copies.values():
@@ -91,9 +94,8 @@ class _Databases:
         file: str = cursor.execute("pragma database_list").fetchone()[2]
         return file or id(connection)
 
-    def run(self, attempt: Attempt, cursor: Any, write: Write, *, is_users: bool) -> None:
-        """``is_users`` says that the cursor may outlast the repeats."""
-        real = self._homes.get(id(cursor), (None, cursor.connection))[1]
+    def run(self, attempt: Attempt, cursor: Any, write: Write) -> None:
+        real = self.homes.setdefault(cursor, cursor.connection)
         key, is_read = self._key(real), bool(_READS.match(write[1]))
         if not is_read and _OF_NO_ROW.match(write[1]):
             return
@@ -102,8 +104,6 @@ class _Databases:
             return
         copy = self._copies[key] = self._copies.get(key) or _Copy(real)
         copy.bring_to(self._barrier.changes.get(("rows", key), []))
-        if is_users:
-            self._homes[id(cursor)] = cursor, real
         _move(cursor, copy.connection)
         if is_read:
             cursor.execute(*write[1:])
@@ -128,8 +128,37 @@ def _statements(script: str) -> Iterator[str]:
             statement = ""
 
 
+def _is_closed(connection: Any) -> bool:
+    try:
+        return connection.total_changes is None
+    except sys.modules["sqlite3"].ProgrammingError:
+        return True
+
+
+def _cursor(attempt: Attempt, connection: Any, /, *_: Any) -> Any:
+    """A closed connection gives a cursor that holds nothing, and that counts as closed too."""
+    if not _is_closed(connection := getattr(connection, "connection", connection)):
+        return GO_ON
+    return _ClosedCursor(connection)
+
+
+class _ClosedCursor:
+    lastrowid, rowcount = None, 1
+
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.connection, name)
+
+
 def _executing(cursor_of: Callable[[Any], Any]) -> Callable[..., Any]:
     def handler(attempt: Attempt, owner: Any, sql: str, parameters: Any = (), /) -> Any:
+        if _is_closed(getattr(owner, "connection", owner)):  # by the cell, after its step
+            if _READS.match(sql):
+                attempt.refuse(Effect.ROW)
+            attempt.leave_out(Effect.ROW)
+            return _cursor(attempt, owner)
         name, cursor = attempt.original.__name__, cursor_of(owner)
         writes: list[Write] = [
             (name, sql, list(parameters) if name == "executemany" else parameters)
@@ -137,7 +166,7 @@ def _executing(cursor_of: Callable[[Any], Any]) -> Callable[..., Any]:
         if name == "executescript":
             writes = [("execute", statement, ()) for statement in _statements(sql)]
         for write in writes:
-            attempt.barrier.tool(_Databases).run(attempt, cursor, write, is_users=cursor is owner)
+            attempt.barrier.tool(_Databases).run(attempt, cursor, write)
         return cursor
 
     return handler
@@ -157,6 +186,11 @@ def _connect(attempt: Attempt, database: Any, *args: Any, **kwargs: Any) -> Any:
     return connection
 
 
+def _fetch(attempt: Attempt, cursor: Any, /, *_: Any, **__: Any) -> Any:
+    """The rows of an earlier query would be used up."""
+    return GO_ON if cursor in attempt.barrier.tool(_Databases).homes else attempt.refuse(Effect.ROW)
+
+
 def _ending(attempt: Attempt, connection: Any, /, *_: Any) -> Any:
     """The own run's open transaction is not the repeats' to end."""
     return GO_ON if attempt.barrier.has_made(connection) else None
@@ -168,5 +202,8 @@ RULES = (
     Rule("sqlite3:Connection", _EXECUTE, _executing(lambda connection: connection.cursor())),
     Rule("sqlite3:Cursor", _EXECUTE, _executing(lambda cursor: cursor)),
     Rule("sqlite3:Connection", "commit rollback close __exit__", _ending),
+    Rule("sqlite3:Cursor", "fetchone fetchmany fetchall", _fetch),
+    Rule("sqlite3:Connection", "cursor", _cursor),
+    Rule("sqlite3:Connection", "__enter__", lambda attempt, connection: connection),
     Rule("sqlite3:Connection", "backup", leaving_out(Effect.ROW)),
 )

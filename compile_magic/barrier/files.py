@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import io
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from compile_magic.barrier.attempt import GO_ON, Attempt, Handler, free, leaving_out
 from compile_magic.barrier.left_out import Effect
-from compile_magic.barrier.scratch import Scratch
+from compile_magic.barrier.own_run import OwnRun
+from compile_magic.barrier.scratch import WRITING, Scratch
 from compile_magic.barrier.stand_ins import Rule
 
+_FOR_A_LOG = ("a", "at", "w", "wt")
+"""Modes. A writer of bytes may seek, or hand the descriptor to native code."""
 _FOLDER_ARGUMENTS = ("dir_fd", "src_dir_fd", "dst_dir_fd")
 
 
@@ -20,15 +25,40 @@ def is_path(value: Any) -> bool:
 
 
 def _by_path(handler: Handler) -> Handler:
-    """A descriptor, or a path within one, is left to the audit hook, which refuses a write."""
+    """A path within an open folder cannot be told, so a change to one is refused."""
 
     def chosen(attempt: Attempt, /, *args: Any, **kwargs: Any) -> Any:
         first = args[0] if args else next(iter(kwargs.values()), ".")
-        if not is_path(first) or any(kwargs.get(name) is not None for name in _FOLDER_ARGUMENTS):
+        if is_path(first) and not (kwargs and any(map(kwargs.get, _FOLDER_ARGUMENTS))):
+            return handler(attempt, attempt.barrier.tool(Scratch), *args, **kwargs)
+        is_opening = handler is _os_open and not [*args[1:], kwargs.get("flags")][0] & WRITING
+        if is_opening or handler in (_open, _file_io, _look, _access, _listdir, _scandir):
             return GO_ON
-        return handler(attempt, attempt.barrier.tool(Scratch), *args, **kwargs)
+        attempt.refuse(Effect.FILE)
 
     return chosen
+
+
+class _Dropped(io.TextIOBase):
+    """A text file that nobody reads back. It is quicker than any real one."""
+
+    encoding = "utf-8"
+
+    def __init__(self, name: Any, mode: str) -> None:
+        self.name, self.mode = name, mode
+
+    def write(self, text: str) -> int:
+        return len(text)
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return 0
+
+    def fileno(self) -> int:
+        """One that no call accepts, and that ``os.fsync``'s stand-in does not look at."""
+        return -1
 
 
 def _open(
@@ -36,17 +66,21 @@ def _open(
 ) -> Any:
     """Through an opener, so that the file object has the name that the step gave."""
     own = kw.pop("opener", None)
+    if mode in _FOR_A_LOG and own is None and scratch.drops(attempt, file):
+        return _Dropped(file, mode)
 
     def opener(path: Any, flags: int) -> int:
         if own is not None:
             with free(False):
                 return own(path, flags)  # type: ignore[no-any-return]
-        is_log = flags & os.O_WRONLY and "b" not in mode  # a writer of bytes may seek
-        if is_log and scratch.drops(attempt, path):
-            return os.open(os.devnull, os.O_WRONLY)
         return scratch.open(attempt, path, flags)
 
     return attempt.original(file, mode, *args, **kw, opener=opener)
+
+
+def _file_io(attempt: Attempt, scratch: Scratch, file: Any, *args: Any, **kwargs: Any) -> Any:
+    kwargs.setdefault("opener", functools.partial(scratch.open, attempt))
+    return attempt.original(file, *args, **kwargs)
 
 
 def _os_open(attempt: Attempt, scratch: Scratch, path: Any, flags: int, *_: Any, **__: Any) -> int:
@@ -174,7 +208,9 @@ def _ignored(attempt: Attempt, /, *_: Any, **__: Any) -> None:
     """No scratch file needs to reach the disk."""
 
 
+OWN_RUN_RULES = (Rule("os", "remove unlink rename replace", OwnRun.before_removal),)
 RULES = (
+    Rule("io", "FileIO", _by_path(_file_io)),
     Rule("builtins", "open", _by_path(_open)),
     Rule("os", "open", _by_path(_os_open)),
     Rule("os", "stat lstat listxattr getxattr statvfs", _by_path(_look)),
@@ -188,6 +224,8 @@ RULES = (
     Rule("os", "symlink", _changing(_symlink, "src", "dst")),
     Rule("os", "mkdir", _changing(Scratch.make_folder, "path")),
     Rule("os", "truncate", _by_path(_truncate)),
-    Rule("os", "chmod fchmod chown utime setxattr removexattr mkfifo", leaving_out(Effect.FILE)),
+    Rule(
+        "os", "chmod fchmod chown utime setxattr removexattr mkfifo mknod", leaving_out(Effect.FILE)
+    ),
     Rule("os", "fsync fdatasync sync", _ignored),
 )

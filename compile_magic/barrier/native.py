@@ -26,7 +26,14 @@ from compile_magic.barrier.left_out import Effect, Outcome
 from compile_magic.barrier.libraries import SAVERS
 from compile_magic.barrier.own_run import OwnRun
 from compile_magic.barrier.scratch import Scratch
-from compile_magic.barrier.stand_ins import Rule, StandIns, barrier_here, in_references, like
+from compile_magic.barrier.stand_ins import (
+    Rule,
+    StandIns,
+    barrier_here,
+    behind_barrier,
+    in_references,
+    like,
+)
 from compile_magic.compiler.captured import OUTSIDE_CALL
 from compile_magic.compiler.dynamo.frames import break_graphs_at, never_compile
 from compile_magic.runtime.user_code import home_of
@@ -41,14 +48,18 @@ _KNOWN = (
 """These write through Python, through a function that has a rule, or only to their own caches."""
 _POINTER: Any = ctypes._CFuncPtr  # type: ignore[attr-defined]
 _WAKE_UP_BYTES = 8
-_KNOWN_WRITERS = {
-    "io:FileIO": "write",
-    "os": "write sendfile copy_file_range",
-    "numpy:ndarray": "tofile",
-    "PIL.ImageFile": "_save",
-    "sqlite3:Connection": "execute executemany executescript commit close __exit__",
-    "sqlite3:Cursor": "execute executemany executescript",
-}
+_KNOWN_WRITERS = [
+    Rule(owner, names, print)  # nothing is handed to a handler
+    for owner, names in (
+        ("_io:FileIO", "write"),
+        ("os", "write sendfile copy_file_range"),
+        ("numpy:ndarray", "tofile"),
+        ("ssl:SSLSocket", "do_handshake read send unwrap write"),
+        ("PIL.ImageFile", "_save"),
+        ("sqlite3:Connection", "execute executemany executescript commit close __exit__"),
+        ("sqlite3:Cursor", "execute executemany executescript"),
+    )
+]
 
 
 class _Counts(threading.local):
@@ -88,7 +99,7 @@ def explained() -> Iterator[list[bool]]:
 def _explaining(original: Function, _: Handler) -> Function:
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         with explained():
-            return original(*args, **kwargs)
+            return behind_barrier(original)(*args, **kwargs)
 
     return like(original, stand_in)
 
@@ -101,6 +112,7 @@ def _is_unknown_package(package: str) -> bool:
     suffixes = tuple(importlib.machinery.EXTENSION_SUFFIXES)
     names = [name for name in list(sys.modules) if is_in(name, (package,))]
     scopes = [getattr(sys.modules[name], "__dict__", {}) for name in names]
+    scopes = [scope for scope in scopes if is_in(str(scope.get("__name__")), (package,))]
     is_native = any(str(scope.get("__file__")).endswith(suffixes) for scope in scopes)
     return is_native and not any("torch" in scope for scope in scopes)
 
@@ -267,8 +279,7 @@ class Watches:
         """Says whether writes can be counted here."""
         if not self._has_any and os.path.exists(_COUNTERS):
             self._has_any = True
-            known = (Rule(owner, names, print) for owner, names in _KNOWN_WRITERS.items())
-            self._stand_ins.add([*known, *SAVERS])
+            self._stand_ins.add([*_KNOWN_WRITERS, *SAVERS])
             self._stand_ins.follow_imports()
         return self._has_any
 

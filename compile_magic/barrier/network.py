@@ -6,6 +6,7 @@ They sit under every client library, and above TLS: a socket that never connects
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import re
 import socket
@@ -140,8 +141,8 @@ def _receive(attempt: Attempt, connection: socket.socket, first: Any = 1024, *mo
     attempt.leave_out(Effect.REQUEST)
     conversation = conversations.of(connection)
     if conversation.unread is None:
-        if not conversation.sent and connection.gettimeout() == 0:  # an event loop reads early
-            raise BlockingIOError
+        if not conversation.sent and connection.gettimeout() == 0:
+            raise BlockingIOError(errno.ENOTCONN, "")  # event loops and ssl both read early
         conversation.unread = memoryview(bytes(_reply(attempt, conversation)))
     size = first if isinstance(first, int) else (more and more[0]) or memoryview(first).nbytes
     data, conversation.unread = conversation.unread[:size], conversation.unread[size:]

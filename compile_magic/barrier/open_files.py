@@ -9,12 +9,20 @@ import os
 import stat
 from typing import Any
 
-from compile_magic.barrier.attempt import GO_ON, Attempt, leaving_out, noting_made, unless_made
+from compile_magic.barrier.attempt import (
+    GO_ON,
+    Attempt,
+    Barrier,
+    leaving_out,
+    noting_made,
+    unless_made,
+)
 from compile_magic.barrier.left_out import Effect
 from compile_magic.barrier.scratch import Scratch
 from compile_magic.barrier.stand_ins import Rule
 
 _WRITES = ("write", "truncate")
+_FILES = (io.TextIOWrapper, io.BufferedRandom, io.FileIO)
 _CONSOLE = (1, 2)
 
 
@@ -37,8 +45,10 @@ def _on_copy(attempt: Attempt, file: Any, descriptor: int, *args: Any) -> Any:
     """Call the method on the file's scratch copy, from where the repeats have got to."""
     scratch, name = attempt.barrier.tool(Scratch), attempt.original.__name__
     path, is_text = _path_of(file, descriptor), isinstance(file, io.TextIOBase)
-    if name == "write" and not file.readable() and scratch.drops(attempt, path):
-        return len(args[0])
+    if name == "write" and not file.readable():
+        attempt.barrier.tool(_Files).logs[id(file)] = file, path
+        if scratch.drops(attempt, path):
+            return len(args[0])
     if file.readable():
         file.flush()  # the copy must hold what the own run wrote
     appends = "a" in str(getattr(file, "mode", "")) or (is_text and not file.readable())
@@ -48,7 +58,7 @@ def _on_copy(attempt: Attempt, file: Any, descriptor: int, *args: Any) -> Any:
         location = scratch.to_read(path, content=name.startswith("read"))
     mode = ("r+" if name in (*_WRITES, "fileno") else "r") + ("" if is_text else "b")
     if name == "fileno":  # for native code to write to; it lasts until the next call
-        held = attempt.barrier.tool(_Descriptors)
+        held = attempt.barrier.tool(_Files).for_native_code
         held[id(file)] = open(location, "ab")  # noqa: SIM115
         return held[id(file)].fileno()
     positions = attempt.barrier.changes.changing("positions", dict[int, int])
@@ -62,15 +72,27 @@ def _on_copy(attempt: Attempt, file: Any, descriptor: int, *args: Any) -> Any:
     return result
 
 
-class _Descriptors(dict[int, Any]):
-    def __init__(self, barrier: Any) -> None:
-        barrier.undo.callback(self.clear)
+class _Files:
+    """By the id of a file of the user's."""
+
+    def __init__(self, barrier: Barrier) -> None:
+        self.logs: dict[int, tuple[Any, str]] = {}
+        """One that is only written to, and its path."""
+        self.for_native_code: dict[int, Any] = {}
+        barrier.undo.callback(self.for_native_code.clear)
 
 
 def _method(attempt: Attempt, file: Any, /, *args: Any) -> Any:
     name = attempt.original.__name__
     if getattr(file, "_finalizing", False):  # garbage, which may hold the own run's last lines
         return attempt.original(file, *args)
+    scratch = attempt.barrier.tool(Scratch)
+    if name == "write" and (known := attempt.barrier.tool(_Files).logs.get(id(file))):
+        if scratch.drops(attempt, known[1]):
+            return len(args[0])
+    if file.closed and name in ("write", "flush"):  # the cell closed it after its step
+        attempt.leave_out(Effect.FILE)
+        return len(args[0]) if args else None
     if (descriptor := _users_descriptor(attempt, file)) is None:
         return GO_ON
     mode = os.fstat(descriptor).st_mode
@@ -110,7 +132,7 @@ def _csv_rows(attempt: Attempt, writer: Any, rows: Any) -> Any:
         item for item in gc.get_referents(writer) if getattr(item, "__name__", "") == "write"
     )
     file = getattr(write, "__self__", None)
-    if not isinstance(file, io.IOBase) or _users_descriptor(attempt, file) is None:
+    if not isinstance(file, _FILES) or not (file.closed or _users_descriptor(attempt, file)):
         return GO_ON
     text = io.StringIO()
     attempt.original(csv.writer(text, writer.dialect), rows)
@@ -119,7 +141,7 @@ def _csv_rows(attempt: Attempt, writer: Any, rows: Any) -> Any:
 
 def _compressed(attempt: Attempt, file: Any, data: Any = b"", /, *_: Any) -> Any:
     """The compressor's state would no longer fit what is in the file."""
-    if not file.writable():
+    if not file.closed and not file.writable():
         return GO_ON
     attempt.leave_out(Effect.FILE)
     return len(data) if attempt.original.__name__ == "write" else None
@@ -134,10 +156,7 @@ _LEFT_OUT = unless_made(leaving_out(Effect.FILE))
 _COMPRESSED = ("gzip:GzipFile", "bz2:BZ2File", "lzma:LZMAFile")
 _ARCHIVES = ("zipfile:ZipFile", "tarfile:TarFile")
 RULES = (
-    *(
-        Rule(f"io:{kind}", _METHODS, _method)
-        for kind in ("TextIOWrapper", "BufferedRandom", "FileIO")
-    ),
+    *(Rule(f"_io:{kind.__name__}", _METHODS, _method) for kind in _FILES),
     Rule("io:BufferedWriter", "write truncate flush close seek tell fileno", _method),
     Rule("os", "write pwrite writev", _write),
     Rule("os", "ftruncate", _cut),

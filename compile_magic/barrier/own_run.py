@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import stat
+import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from compile_magic.state.nested import tensors_in
@@ -16,9 +20,9 @@ _MOST_ANSWERS, _MOST_BYTES = 1000, 2**28
 class OwnRun:
     answers: dict[Hashable, list[Any]] = field(default_factory=dict)
     """In order, by what gave them: a port, a command's line, a queue or a native function."""
-    files_read: set[str] = field(default_factory=set)
+    start_s: float = field(default_factory=time.time)
     files_used_up: dict[str, bytes] = field(default_factory=dict)
-    """By path, the content of each file that it read, and then deleted or moved."""
+    """By path, the content of each older file that it deleted or moved."""
     native_writers: set[Hashable] = field(default_factory=set)
     kept_bytes: int = 0
 
@@ -34,8 +38,12 @@ class OwnRun:
             if self.has_room(sum(t.numel() * t.element_size() for t in tensors_in(answer))):
                 answers.append(answer)
 
-    def before_removal(self, path: str) -> None:
-        if path in self.files_read and path not in self.files_used_up and os.path.isfile(path):
-            if self.has_room(os.path.getsize(path)):
-                with open(path, "rb") as stream:
-                    self.files_used_up[path] = stream.read()
+    def before_removal(self, path: Any = None, *_: Any, **options: Any) -> None:
+        """Keep a file that was there before the run: it may be an input."""
+        if not isinstance(path, str | os.PathLike) or any(options.values()):
+            return
+        with contextlib.suppress(OSError):
+            status, path = os.lstat(path), os.path.abspath(path)
+            is_old = stat.S_ISREG(status.st_mode) and status.st_mtime < self.start_s
+            if is_old and path not in self.files_used_up and self.has_room(status.st_size):
+                self.files_used_up[path] = Path(path).read_bytes()

@@ -100,6 +100,13 @@ def _change_folder(attempt: Attempt, path: Any) -> None:
     attempt.barrier.tool(Settings).change(_FOLDER, lambda: attempt.original(path))
 
 
+def _signal(attempt: Attempt, target: int, number: int) -> None:
+    if target == os.getpid():
+        attempt.original(target, number)
+    else:
+        attempt.leave_out(Effect.PROCESS)
+
+
 def _at_exit(attempt: Attempt, function: Any, /, *_: Any, **__: Any) -> Any:
     return function
 
@@ -114,9 +121,10 @@ RULES = (
     Rule("subprocess:Popen", "__init__", _popen),
     Rule("multiprocessing.process:BaseProcess", "start", _start),
     Rule("multiprocessing.managers:BaseManager", "start", refusing(Effect.PROCESS)),
+    Rule("os", "fork forkpty execv execve posix_spawn posix_spawnp", refusing(Effect.PROCESS)),
     Rule("os", "system", leaving_out(Effect.PROCESS, 0)),
     *(Rule(shell, "system", leaving_out(Effect.PROCESS)) for shell in _SHELLS),
-    Rule("os", "kill killpg", leaving_out(Effect.PROCESS)),
+    Rule("os", "kill killpg", _signal),
     Rule("os:_Environ", "__setitem__ __delitem__", _set_variable),
     Rule("os", "chdir", _change_folder),
     Rule("atexit", "register", _at_exit),

@@ -10,7 +10,6 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Callable
 from typing import Any
 
 from compile_magic.barrier.attempt import Attempt, Barrier, free
@@ -65,8 +64,15 @@ def _inode(status: os.stat_result) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
+def _resolved(start: str, name: str) -> tuple[str, str]:
+    """A path with its folders' links followed, and with its own followed too."""
+    folder, last = os.path.split(os.path.abspath(os.path.join(start, name)))
+    link = os.path.join(os.path.realpath(folder), last)
+    return link, link if folder.startswith("/dev") else os.path.realpath(link)
+
+
 def is_scratch(path: Any) -> bool:
-    return os.path.basename(os.path.dirname(os.fsdecode(path))).startswith(_PREFIX)
+    return os.sep + _PREFIX in os.fsdecode(path)
 
 
 def _missing(path: str) -> FileNotFoundError:
@@ -82,7 +88,7 @@ class Scratch:
         barrier.undo.callback(shutil.rmtree, self.folder, ignore_errors=True)
         self._numbers = itertools.count()
         self._inodes = {_inode(os.stat(os.devnull))}
-        self._real: Callable[[str], str] = functools.lru_cache(2**14)(os.path.realpath)
+        self._resolved = functools.lru_cache(2**14)(_resolved)
         self._written_once: set[Position] = set()
         self._empty = self._new_location()
         os.mkdir(self._empty)
@@ -99,11 +105,9 @@ class Scratch:
         self._set(self._key(path), _Content(location))
 
     def _key(self, path: Any, *, follow: bool = True) -> str:
-        whole = os.path.abspath(os.fsdecode(path))
-        folder, name = os.path.split(whole)
-        key = os.path.join(self._real(folder), name)
-        is_as_is = not follow or key in self._entries or whole.startswith("/dev/")
-        return key if is_as_is else self._real(whole)
+        name = os.fsdecode(path)
+        link, target = self._resolved("" if os.path.isabs(name) else os.getcwd(), name)
+        return target if follow and link not in self._entries else link
 
     @property
     def _entries(self) -> dict[str, _Content | None]:

@@ -12,24 +12,24 @@ import functools
 import gc
 import inspect
 import sys
-import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from compile_magic.barrier.aliases import swap_everywhere
 from compile_magic.barrier.attempt import GO_ON, THREAD, Attempt, Barrier, Handler, free
 from compile_magic.barrier.callers import step_line
 from compile_magic.compiler.captured import OUTSIDE_CALL
 from compile_magic.compiler.dynamo.frames import break_graphs_at, never_compile
 from compile_magic.compiler.eager_trace import in_backward
-from compile_magic.runtime.quiet import MUTED_THREADS
-from compile_magic.state.reach import Variables, assign, assign_back, links
+from compile_magic.state.reach import STANDS_IN_FOR, Variables, assign, assign_back, links
 
 Function = Callable[..., Any]
+_IN_REPEATS: dict[int, Function] = {}
+_NAMES: set[str] = set()
 STANDING: list[Barrier] = []
-_ORIGINAL = "_compile_magic_original"
-_IMMUTABLE = 1 << 8  # among a type's flags
+_IMMUTABLE, _SUBCLASSABLE = 1 << 8, 1 << 10  # among a type's flags
 
 
 @dataclass(frozen=True)
@@ -40,20 +40,21 @@ class Rule:
     """Of its functions, with spaces between them. Those that it lacks are passed over."""
     handler: Handler
 
+    def __post_init__(self) -> None:
+        _NAMES.update(self.names.split())
+
 
 def barrier_here() -> Barrier | None:
     """The one that holds this thread back. On a GPU, autograd runs hooks on its own threads."""
     barrier = THREAD.barrier or (STANDING[-1] if STANDING and in_backward() else None)
-    if barrier is None or THREAD.is_free:
-        return None
     # A library's worker that a repeat happened to start serves the user afterwards.
-    return None if barrier.is_down and threading.current_thread() not in MUTED_THREADS else barrier
+    return None if barrier is None or barrier.is_down or THREAD.is_free else barrier
 
 
 def like(original: Function, stand_in: Function) -> Function:
     functools.update_wrapper(stand_in, original, updated=())
     del vars(stand_in)["__wrapped__"]  # Dynamo would judge the stand-in by that
-    vars(stand_in)[_ORIGINAL] = original
+    vars(stand_in)[STANDS_IN_FOR] = original
     never_compile(stand_in)
     break_graphs_at(stand_in, OUTSIDE_CALL)
     return stand_in
@@ -72,7 +73,13 @@ def in_repeats(original: Function, handler: Handler) -> Function:
                 return result
         return original(*args, **kwargs)
 
-    return like(original, stand_in)
+    _IN_REPEATS[id(original)] = like(original, stand_in)
+    return stand_in
+
+
+def behind_barrier(original: Function) -> Function:
+    """The own run may keep one of its stand-ins in a variable. That must not lead past the barrier."""
+    return _IN_REPEATS.get(id(original), original)
 
 
 @functools.cache
@@ -80,12 +87,40 @@ def in_own_run(original: Function, handler: Handler) -> Function:
     """A stand-in that only listens: its handler gets the record, the line and the result too."""
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
-        result, own_run = original(*args, **kwargs), THREAD.own_run
+        result, own_run = behind_barrier(original)(*args, **kwargs), THREAD.own_run
         if own_run is not None and (position := step_line(sys._getframe(1))) is not None:
             handler(own_run, position, result, *args)
         return result
 
     return like(original, stand_in)
+
+
+@functools.cache
+def before_in_own_run(original: Function, handler: Handler) -> Function:
+    """Likewise, but its handler gets the record and the arguments before the call is made."""
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        if THREAD.own_run is not None and step_line(sys._getframe(1)) is not None:
+            handler(THREAD.own_run, *args, **kwargs)
+        return behind_barrier(original)(*args, **kwargs)
+
+    return like(original, stand_in)
+
+
+@functools.cache
+def _class_like(original: type, construct: Function) -> type:
+    """Calling it calls ``construct``. In all else it is the original, as for ``isinstance``."""
+
+    class Like(type(original)):  # type: ignore[misc]
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            make = construct if cls is stand_in else super().__call__
+            return make(*args, **kwargs)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, original) if cls is stand_in else cls in type(value).__mro__
+
+    stand_in: type = Like(original.__name__, (original,), {STANDS_IN_FOR: original})
+    return stand_in
 
 
 def _table(owner: Any) -> dict[str, Any]:
@@ -118,15 +153,8 @@ def _owner(path: str) -> Any:
     return getattr(found, kind, None) if kind else found
 
 
-def _modules() -> Iterator[dict[str, Any]]:
-    """But for ``posix``, whose functions the import system calls."""
-    for name, module in list(sys.modules.items()):
-        if isinstance(module, types.ModuleType) and name not in ("posix", "nt"):
-            yield object.__getattribute__(module, "__dict__")  # a lazy module must not load
-
-
 class StandIns:
-    """Each is in place until ``close``. ``make`` is ``in_repeats`` or ``in_own_run``."""
+    """Each is in place until ``close``. ``make`` is one of the functions above."""
 
     def __init__(self, make: Callable[[Function, Handler], Function]) -> None:
         self._make = make
@@ -146,6 +174,11 @@ class StandIns:
                 original = inspect.getattr_static(owner, name, None)
                 if isinstance(original, staticmethod):
                     self.put(owner, name, staticmethod(self._make(original.__func__, rule.handler)))
+                elif isinstance(original, type) and original.__flags__ & _SUBCLASSABLE:
+                    self._by_original[id(original)] = _class_like(
+                        original, self._make(original, rule.handler)
+                    )
+                    self.put(owner, name, self._by_original[id(original)])
                 elif callable(original):
                     if isinstance(owner, type) or id(original) not in self._by_original:
                         self._by_original[id(original)] = self._make(original, rule.handler)
@@ -161,20 +194,11 @@ class StandIns:
     def follow_imports(self) -> None:
         """Into the modules that did ``from os import remove``."""
         self._undo.callback(self._take_out_of_modules)
-        self._swap_in_modules(self._by_original)
+        swap_everywhere(self._by_original, _NAMES)
 
     def _take_out_of_modules(self) -> None:
         made = self._by_original.values()
-        self._swap_in_modules({id(stand_in): vars(stand_in)[_ORIGINAL] for stand_in in made})
-
-    @staticmethod
-    def _swap_in_modules(by_id: dict[int, Function]) -> None:
-        # ``id`` raises an audit event, so most values are ruled out by their type first.
-        kinds = {types.FunctionType, types.BuiltinFunctionType, type}
-        for scope in _modules():
-            for name, value in list(scope.items()):
-                if type(value) in kinds and id(value) in by_id:
-                    scope[name] = by_id[id(value)]
+        swap_everywhere({id(stand_in): vars(stand_in)[STANDS_IN_FOR] for stand_in in made}, _NAMES)
 
     def in_place_of(self, value: Any) -> Any:
         """The stand-in for a function, or for a method that was bound before; or else None."""
@@ -183,7 +207,7 @@ class StandIns:
             return inner and functools.partial(inner, *value.args, **value.keywords)
         if isinstance(value, types.MethodType | types.BuiltinMethodType):
             now = inspect.getattr_static(type(value.__self__), getattr(value, "__name__", ""), None)
-            original: Any = getattr(now, _ORIGINAL, None)
+            original: Any = getattr(now, STANDS_IN_FOR, None)
             if hasattr(original, "__get__") and original.__get__(value.__self__) == value:
                 return types.MethodType(now, value.__self__)
         return self._by_original.get(id(value))

@@ -6,6 +6,7 @@ import contextlib
 import math
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
@@ -34,6 +35,7 @@ from compile_magic.measure.checked import Check, Judgement, Kind, Value
 from compile_magic.measure.clock import clock_for
 from compile_magic.measure.compiles import (
     CompileTooLong,
+    Confirmed,
     confirmed,
     failure_of,
     later_breaks,
@@ -42,6 +44,7 @@ from compile_magic.measure.compiles import (
     tracing_only,
 )
 from compile_magic.measure.environment import environment
+from compile_magic.measure.long_loop import Start, long_loop_in
 from compile_magic.measure.measurements import (
     AsTypedMeasurements,
     Costs,
@@ -102,6 +105,7 @@ def experiment_on(step: Step, settings: Settings, progress: Progress) -> Iterato
             prepared = held.enter_context(
                 prepare(step, differences, train=settings.train, ranks=ranks)
             )
+            prepared = replace(prepared, long_loop=long_loop_in(prepared))
             if settings.cold:
                 held.enter_context(isolation.empty_caches())
 
@@ -158,8 +162,9 @@ class Experiment:
         """It comes first, so that the user hears early how long a slow step's run will take."""
         if self.eager.measured.warm_up is not None:
             return
-        step_s = self._ranks.most(self.prepared.watched_s)
-        is_known = step_s >= SLOW_STEP_S and self.settings.warmup is None
+        loop = self.prepared.long_loop
+        step_s = loop.eager_s if loop else self._ranks.most(self.prepared.watched_s)
+        is_known = (loop is not None or step_s >= SLOW_STEP_S) and self.settings.warmup is None
         self.eager.note(
             warm_up=timing.WarmUp(step_s, 0.0) if is_known else self.warm_up(self.eager.runner)
         )
@@ -198,16 +203,29 @@ class Experiment:
         self._compiled.callback(variant.runner.close)
         with self._failures_end(variant):
             # A slow step's own calls are no part of the compile.
-            own_limit_s = self.settings.compile_timeout + 4 * self.eager.measured.guess_s
+            own_limit_s = self.settings.compile_timeout + 5 * self.eager.measured.guess_s
             with deadline(min(own_limit_s, timeout_s), CompileTooLong):
                 variant.runner.build()
-                warm_up = self.warm_up(variant.runner, cuda_graphs=config.wants_cuda_graphs)
-            status, graphs, failure = confirmed(variant.runner)
+                warm_up, (status, graphs, failure) = self._warm_and_confirm(variant.runner)
             variant.note(warm_up=warm_up, status=status, graphs_run=graphs, failure=failure)
             variant.note(capture=variant.runner.capture.snapshot())
             variant.note(own_compile=same_code(self.prepared.step.own_compiles, graphs))
             self._notice_stray_writes(variant)
         return variant
+
+    def _warm_and_confirm(self, runner: CompiledRunner) -> tuple[timing.WarmUp, Confirmed]:
+        """A long loop is warm after its first turns, unless a later one compiles."""
+        start: Any = Start(runner)
+        first = self.warm_up(start, cuda_graphs=runner.config.wants_cuda_graphs)
+        warm_up = replace(first, steady_s=first.steady_s / start.share)
+        compiles, start_s = runner.compiles, time.perf_counter()
+        found = confirmed(runner)
+        if start.share == 1 or runner.compiles == compiles:
+            return warm_up, found
+        spent_s = time.perf_counter() - start_s
+        later = self.warm_up(runner, cuda_graphs=runner.config.wants_cuda_graphs)
+        extra_s = first.extra_s + max(spent_s - later.steady_s, 0.0) + later.extra_s
+        return replace(later, extra_s=extra_s), confirmed(runner)
 
     def _notice_stray_writes(self, variant: LiveVariant) -> None:
         """What it changes and eager does not must be reset too, or if it cannot be, named."""
@@ -357,8 +375,11 @@ class Experiment:
                 self._bandwidth_bytes_per_s = devices.bandwidth_ceiling(prepared.device, threads)
         for variant in running:
             step_s = variant.measured.guess_s if self.settings.profile else None
-            with arguments.recording(variant.runner):
-                profile, built = profiles.of_variant(variant.runner, step_s)
+            start: Any = Start(variant.runner)
+            with arguments.recording(start):
+                profile, built = profiles.of_variant(
+                    variant.runner, step_s, variant.measured.graphs_run
+                )
             variant.note(profile=profile, binaries=built)
             variant.profiled_step_s = step_s
             config = variant.runner.config
@@ -367,7 +388,8 @@ class Experiment:
                 variant.note(uncompiled_ops=())
                 with optional("The ops outside the graphs", variant.runner.capture.unavailable):
                     variant.note(uncompiled_ops=profiles.of_uncompiled(prepared, config))
-            if prepared.changes_state and self._ranks.size == 1 and not self._is_slow:
+            is_short = not (self._is_slow or prepared.long_loop)  # a loop shows it by itself
+            if prepared.changes_state and self._ranks.size == 1 and is_short:
                 variant.note(in_use=recompile_in_use(variant.runner))
 
     def profile_eager(self) -> None:

@@ -101,9 +101,7 @@ class Needs:
                 yield from (node, value, *(site.node for site in sites))
         for site in (site for site in sites if site.is_data):
             is_argument = any(number(up) in self.work for up in self._cell.ancestors(site.node))
-            if not is_argument and (
-                is_users_code(site.callee) or self._tensors_read(site.node, node)
-            ):
+            if not is_argument and self._tensors_read(site.node, node):
                 yield site.node
 
     def _tensors_read(self, part: ast.AST, node: ast.stmt) -> set[str]:

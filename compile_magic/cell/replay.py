@@ -35,6 +35,7 @@ from compile_magic.cell.recorder import (
     Recorder,
     Statement,
     arguments_of,
+    is_users_code,
 )
 from compile_magic.compiler.dynamo.frames import original
 from compile_magic.errors import StepError
@@ -277,6 +278,9 @@ class Replay(ast.NodeTransformer):
         if site is None or number(node) not in self._sites:
             if site is not None and site.is_data and not self._needs.is_live(site.node):
                 if items := self._recorder.values[number(node)].items:
+                    if is_users_code(site.callee):
+                        name = self._cell.text(site.node.func)
+                        self._notes.append(f"`{name}` only makes data, so it is not timed.")
                     return self._recorded(node, items)
             self.generic_visit(node)
             if site is not None and has_written(site.callee, self._recorder.listener.own_run):

@@ -151,13 +151,14 @@ class Reruns:
             import_compiler()
             barrier = stack.enter_context(standing(self._plain.own_run))
             stack.callback(gc.collect)  # what the rerun made may write when it is freed
-            stack.enter_context(around(barrier, reachable(roots)))
             for scope in self._scopes:
                 stack.callback(_assign, scope, dict(scope))
             stack.enter_context(StateGuard([], roots)).save_everything()
             for scope, before in zip(self._scopes, self._before, strict=True):
                 _assign(scope, before)
             self._local[self._swept.name] = _resolved(value)
+            named = (Variables(scope, frozenset(self._read)) for scope in self._scopes)
+            stack.enter_context(around(barrier, reachable(named)))
             rerun = PlainRun(cell.source, cell.filename, self._namespace, self._local, tree)
             # A function that the user compiled must not recompile for our shapes.
             no_iterators = iterators.protected(self._values_read().items(), {})

@@ -33,3 +33,7 @@ def unwatched() -> AbstractContextManager[Any]:
     """Leave every dispatch mode for a block. Dynamo runs no compiled code under one."""
     context: AbstractContextManager[Any] = _python_dispatch._disable_current_modes()
     return context
+
+
+def is_only_mode(mode: TorchDispatchMode) -> bool:
+    return _python_dispatch._get_current_dispatch_mode_stack() == [mode]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -12,15 +14,17 @@ from typing import Any
 import torch
 
 from compile_magic.compiler import tensors
+from compile_magic.compiler.backward import wrapped as around_each_backward
 from compile_magic.compiler.captured import Position
 from compile_magic.compiler.dynamo.frames import is_compiled_entry
-from compile_magic.compiler.eager_mode import EagerMode
+from compile_magic.compiler.eager_mode import EagerMode, is_only_mode, unwatched
 from compile_magic.compiler.indexes import check_indexes
 from compile_magic.compiler.observed import OwnLaunch, TracedOp
 from compile_magic.compiler.positions import is_plumbing
 from compile_magic.compiler.profiler import Marks
 from compile_magic.compiler.unwritten import EMPTY_OPS
 
+MANY_OPS, _MANY_TURNS = 10_000, 40
 _MODULE_FRAMES = ("_call_impl", "forward")
 
 
@@ -28,15 +32,21 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+@functools.cache
+def _written_arguments(op: Any) -> list[tuple[int, str]]:
+    """Batch norm updates its statistics without saying so in its schema."""
+    return [
+        (index, argument.name)
+        for index, argument in enumerate(op._schema.arguments)
+        if (argument.alias_info is not None and argument.alias_info.is_write)
+        or argument.name in ("running_mean", "running_var")
+    ]
+
+
 def written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
     """The arguments that an op changes in place."""
-    for index, argument in enumerate(op._schema.arguments):
-        declared = argument.alias_info is not None and argument.alias_info.is_write
-        # Batch norm updates its statistics without saying so in its schema.
-        if declared or argument.name in ("running_mean", "running_var"):
-            yield from tensors.leaves(
-                args[index] if index < len(args) else kwargs.get(argument.name)
-            )
+    for index, name in _written_arguments(op):
+        yield from tensors.leaves(args[index] if index < len(args) else kwargs.get(name))
 
 
 def _callers(stop: FrameType | None) -> Iterator[FrameType]:
@@ -87,10 +97,18 @@ class Activity:
 class EagerRun(_Watcher):
     """Learns what kind of step this is, and calls ``before_write`` ahead of each lasting write."""
 
-    def __init__(self, before_write: Callable[[torch.Tensor], None]) -> None:
+    def __init__(
+        self, before_write: Callable[[torch.Tensor], None], *, may_stop: bool = False
+    ) -> None:
+        """``may_stop`` says that no write needs announcing, so a long loop need not be watched whole."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._before_write = before_write
         self._fresh: set[int] = set()
+        self._announced: set[tuple[Any, ...]] = set()
+        self._kinds: set[Any] = set()
+        self._turns = 0
+        self._activities: list[Activity] = []
+        self._may_stop = may_stop
         self.whole = Activity()
         self._open = [self.whole]
         self.devices: dict[torch.device, int] = {}
@@ -106,6 +124,7 @@ class EagerRun(_Watcher):
 
     def watching(self, function: Callable[..., Any], activity: Activity) -> Callable[..., Any]:
         """``function``, with what it does also noted in ``activity``."""
+        self._activities.append(activity)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             self._open.append(activity)
@@ -113,35 +132,77 @@ class EagerRun(_Watcher):
                 return function(*args, **kwargs)
             finally:
                 self._open.pop()
+                self._after_a_turn()
 
         return watched
+
+    def run(self, work: Callable[[], Any]) -> Any:
+        def counting(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+            def counted(*args: Any, **kwargs: Any) -> Any:
+                result = run_backward(*args, **kwargs)
+                self._after_a_turn()
+                return result
+
+            return counted
+
+        def whole() -> Any:
+            with self._unwatched:
+                return work()
+
+        self._unwatched = contextlib.ExitStack()
+        with around_each_backward(counting) if self._may_stop else contextlib.nullcontext():
+            return super().run(whole)
+
+    def _after_a_turn(self) -> None:
+        """Stop watching once a loop has shown all of its calls. A GPU's indexes must be checked."""
+        self._turns += 1
+        if self._may_stop and self._turns > _MANY_TURNS and self.whole.ops > MANY_OPS:
+            is_at_risk = self.has_indexes and any(device.type != "cpu" for device in self.devices)
+            is_known = all(activity.ops for activity in self._activities)
+            if is_known and not (is_at_risk or in_backward()) and is_only_mode(self):
+                self._may_stop = False
+                self._unwatched.enter_context(unwatched())
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        start, inputs = time.perf_counter(), tensors.leaves([*args, *kwargs.values()])
+        kwargs, start = kwargs or {}, time.perf_counter()
+        if op not in self._kinds:
+            self._kinds.add(op)
+            self.makes_empty |= op.__name__.startswith(EMPTY_OPS)
+            self.has_collective |= "c10d" in op.namespace
         self.has_indexes |= check_indexes(op, args)
-        self.makes_empty |= op.__name__.startswith(EMPTY_OPS)
         for tensor in written(op, args, kwargs) if hasattr(op, "_schema") else ():
-            if not self._fresh.issuperset(map(tensors.storage_id, tensors.dense_parts(tensor))):
-                with tensors.plain():
-                    self._before_write(tensor)
+            self._announce(tensor)
         self.own_s += time.perf_counter() - start
         result, start = op(*args, **kwargs), time.perf_counter()
-        old = {tensors.storage_id(p) for tensor in inputs for p in tensors.dense_parts(tensor)}
-        for tensor in tensors.leaves(result):
-            self._fresh |= set(map(tensors.storage_id, tensors.dense_parts(tensor))) - old
-            self.devices[tensor.device] = self.devices.get(tensor.device, 0) + 1
-            if tensor.is_floating_point():
-                self.float_dtypes.add(tensor.dtype)
-        self.has_collective |= "c10d" in op.namespace
-        caches_cast = op.__name__.startswith(("_to_copy", "to."))  # autocast turns grad on for it
-        if torch.is_grad_enabled() and not caches_cast and any(t.requires_grad for t in inputs):
-            self.builds_autograd_graph = True
+        inputs = tensors.leaves([*args, *kwargs.values()])
+        outputs = [
+            tensor for tensor in tensors.leaves(result) if not inputs or tensor is not inputs[0]
+        ]
+        if made := tensors.storages_of(outputs) - self._fresh:
+            self._fresh |= made - tensors.storages_of(inputs)
+        self._note_op(op, inputs, tensors.leaves(result))
         self._note_callers()
         self.own_s += 2 * (time.perf_counter() - start)  # getting here costs as much again
         return result
+
+    def _announce(self, tensor: torch.Tensor) -> None:
+        """Once for each stretch of memory. Its copy keeps the storage alive, and so its id unique."""
+        if not self._fresh.issuperset(tensors.storages_of([tensor])):
+            if (parts := tuple(tensors.identity(tensor))) not in self._announced:
+                self._announced.add(parts)
+                with tensors.plain():
+                    self._before_write(tensor)
+
+    def _note_op(self, op: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+        for tensor in outputs:
+            self.devices[tensor.device] = self.devices.get(tensor.device, 0) + 1
+            if tensor.is_floating_point():
+                self.float_dtypes.add(tensor.dtype)
+        caches_cast = op.__name__.startswith(("_to_copy", "to."))  # autocast turns grad on for it
+        if torch.is_grad_enabled() and not caches_cast and any(t.requires_grad for t in inputs):
+            self.builds_autograd_graph = True
 
     def _note_callers(self) -> None:
         outermost = generator = None

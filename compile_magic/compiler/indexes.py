@@ -7,6 +7,7 @@ kernel it aborts the process. So a step that the user never took is first run ea
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -62,10 +63,15 @@ def _has_numbers(tensor: torch.Tensor) -> bool:
     return is_ordinary and not (tensor.is_meta or is_capturing)
 
 
+@functools.cache
+def _checked_name(op: Any) -> str | None:
+    name: str = op.__name__.partition(".")[0]
+    return name if _CHECKED.fullmatch(name) and op.namespace == "aten" else None
+
+
 def check_indexes(op: Any, args: tuple[Any, ...]) -> bool:
     """Says whether the op takes any."""
-    name = op.__name__.partition(".")[0]
-    if not _CHECKED.fullmatch(name) or op.namespace != "aten":
+    if (name := _checked_name(op)) is None:
         return False
     if not all(map(_has_numbers, tensors.leaves(args))):
         return True

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 NO_DATA_OPS = ("empty", "new_empty", "_unsafe_view", "_local_scalar", "sym_", "is_", "_record_func")
 """How the names start of the ops that are no views, and yet touch no data."""
 
@@ -40,8 +41,15 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def storages_of(values: list[torch.Tensor]) -> set[int]:
+    """The ids of those that hold their numbers."""
+    return {storage_id(part) for value in values for part in dense_parts(value)}
+
+
 def dense_parts(tensor: Any) -> list[torch.Tensor]:
     """The strided tensors that hold a tensor's numbers."""
+    if type(tensor) in _ORDINARY and tensor.layout is torch.strided and not tensor.is_nested:
+        return [tensor] if torch._C._has_storage(tensor) and not tensor.is_meta else []
     with torch._C.DisableTorchFunction():
         if hasattr(tensor, "__tensor_flatten__"):
             inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ class Listing:
     """For each piece of work, its kernel's."""
 
 
+@functools.lru_cache(maxsize=4096)
 def category_of(name: str) -> Category:
     """The kind of work that an op or a library call does."""
     return next((kind for kind, pattern in _CATEGORIES if re.search(pattern, name)), "other")

@@ -119,6 +119,11 @@ def of_run(run: Measurements, eager: Timing, variants: Sequence[Variant]) -> Ite
             text="Times for ops, kernels and lines are estimates: timing such short ones alone "
             "inflates them. Where they add up to more than the step, they are scaled to fit."
         )
+    if step.long_loop is not None:
+        yield Note(
+            text="The whole loop is timed. The times and counts of its kernels, lines and parts "
+            "are scaled up from the first {:,} of its {:,} turns.".format(*step.long_loop)
+        )
     if run.tracer_stays_attached:
         yield warning(
             "CUDA's profiler cannot be detached here, so until a restart each launch is slower, "
@@ -211,9 +216,9 @@ def of_variant(
         yield warning(
             "It recompiles until it reaches torch's recompile limit, and later calls run eagerly. "
             "The compiled time is that of calls before the limit, so it is no gain that you would "
-            "keep: see the guard."
+            "keep."
         )
-    elif measured.in_use is not None:
+    if measured.in_use is not None:
         yield warning(
             "The step changes something that the compiled code depends on. Each repeat here "
             "starts from the same state, but in use it will recompile: see the guard."

@@ -42,7 +42,7 @@ def _owners(names: Sequence[str], known: Iterable[tuple[str, _Owner]]) -> Iterat
 
 def _on_cpu(ops: Sequence[CpuOp], scale: float) -> list[CpuOp]:
     """The profiler slows ops and the Python between them alike."""
-    return [replace(op, start_s=op.start_s * scale, time_s=op.time_s * scale) for op in ops]
+    return [CpuOp(op.name, op.start_s * scale, op.time_s * scale) for op in ops[:MOST_LAUNCHES]]
 
 
 def _on_gpu(kernels: Sequence[DeviceKernel], traced_s: float, step_s: float) -> list[DeviceKernel]:
@@ -72,7 +72,8 @@ def _timeline(
         if trace.kernels
         else _on_cpu(trace.cpu_ops, step_s / trace.step_s)
     )
-    shown, owners = launches[:MOST_LAUNCHES], _owners([x.name for x in launches], known)
+    names = [launch.name for launch in trace.kernels or trace.cpu_ops]
+    shown, owners = launches[:MOST_LAUNCHES], _owners(names, known)
     keys = [
         (owner.name, owner.kernel_index) if owner else (short_name(launch.name), -1)
         for launch, owner in zip(shown, owners, strict=False)
@@ -88,7 +89,7 @@ def _timeline(
         durations_us=[round(launch.time_s * 1e6, digits) for launch in shown],
         end_us=math.ceil(end_us * 10**digits) / 10**digits,
         kernel_indexes=[index for _, index in indexes],
-        left_out=len(launches) - len(shown),
+        left_out=len(names) - len(shown),
     )
 
 

@@ -97,18 +97,20 @@ def _source(op: TracedOp) -> SourceOp:
     return SourceOp(op.name, op.name, op.position, op.module_id, None)
 
 
-def of_ops(ops: Iterable[TracedOp]) -> list[Work]:
+def of_ops(ops: Sequence[TracedOp]) -> list[Work]:
     """Eager ops, with the times that they took in the eager step."""
-    return [
-        Work(
+    distinct = {id(op): op for op in ops}  # a long loop has the same ones over and over
+    work = {
+        key: Work(
             name=op.label,
             is_backward=op.is_backward,
             time_s=op.span.time_s,
             ops=[op.name],
             sources=[_source(op)],
         )
-        for op in ops
-    ]
+        for key, op in distinct.items()
+    }
+    return [work[id(op)] for op in ops]
 
 
 def of_device_kernels(

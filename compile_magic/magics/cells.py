@@ -77,6 +77,10 @@ class Cells:
         text = self._current().text.strip()
         return text.startswith("%%") or text.rpartition("\n")[2].startswith("%")
 
+    def starts_with(self, words: tuple[str, ...]) -> bool:
+        """Whether the cell that the user ran does, and no other code is running it."""
+        return len(self._running) == 1 and self._current().text.lstrip().startswith(words)
+
     def source(self, code: str, *, is_cell: bool, untime: bool = False) -> Source:
         """Turn the code under a magic into Python, and register it for tracebacks."""
         typed = self._current()

@@ -99,7 +99,8 @@ class CompileMagics(_Configurable):  # type: ignore[misc]
             defaults = {name: getattr(self, name) for name in _DEFAULTS}
             settings = Settings.parse(defaults | parsed.values)
             source = self._cells.source(cell or parsed.code, is_cell=cell is not None, untime=True)
-            load_compiler(self.shell, quiet=settings.quiet)
+            is_first = self._cells.starts_with(("%%compile_bench", "%compile_bench"))
+            load_compiler(self.shell, quiet=settings.quiet, may_clear=is_first)
             from compile_magic.magics.bench import bench_cell
 
             report, value = bench_cell(self.shell, source, settings, local)

@@ -27,7 +27,10 @@ class CompileTooLong(BaseException):
     """Not an Exception, so that neither torch nor the user's code takes it for a failure."""
 
 
-def confirmed(runner: CompiledRunner) -> tuple[Status, list[Graph], Failure | None]:
+Confirmed = tuple[Status, list[Graph], Failure | None]
+
+
+def confirmed(runner: CompiledRunner) -> Confirmed:
     """The status rests on compiled graphs that are seen to run."""
     capture, ranks = runner.capture, runner.prepared.ranks
     with runner.active() as run:

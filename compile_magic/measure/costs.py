@@ -12,6 +12,7 @@ from compile_magic.compiler import tensors
 from compile_magic.compiler.memory import most_allocated
 from compile_magic.integrations.transformers import tokens_generated
 from compile_magic.measure.clock import clock_for
+from compile_magic.measure.long_loop import Start
 from compile_magic.measure.profiles import passes
 from compile_magic.measure.training import split_once
 from compile_magic.report.model import TrainingSplit
@@ -53,14 +54,16 @@ def _bytes_of(values: Iterable[torch.Tensor]) -> int:
 def training_split(runner: Runner) -> TrainingSplit:
     """Of a few passes, the one with the median backward time."""
     clock, objects = clock_for(runner.prepared), runner.prepared.guard.objects
-    with runner.active() as run:
+    start = Start(runner)
+    with start.active() as run:
 
         def split() -> TrainingSplit:
             clock.reset()
             return split_once(lambda: interrupts.allowed(run), objects, clock.synchronize)
 
         splits = sorted(passes(runner, split), key=lambda parts: parts.backward_s)
-    return splits[(len(splits) - 1) // 2]
+    parts_s = vars(splits[(len(splits) - 1) // 2]).items()
+    return TrainingSplit(**{name: own_s and own_s / start.share for name, own_s in parts_s})
 
 
 def tokens(runner: Runner) -> int | None:

@@ -211,6 +211,8 @@ class StepFacts:
     trainer: Trainer | None = None
     strings: frozenset[str] = field(default=frozenset(), repr=False)
     """Those that it is given, which the report must not quote."""
+    long_loop: tuple[int, int] | None = None
+    """The turns that were profiled and all that there are, if the first stand for the rest."""
     left_out: Sequence[LeftOut] = ()
     narrowed_for: Position | None = None
     """The line of an effect for which only the model's call is repeated."""

@@ -8,7 +8,7 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from compile_magic.backends.protocol import CompiledRunner, Runner
 from compile_magic.backends.rewrites import Optimizer
 from compile_magic.backends.uncompiled import Uncompiled
 from compile_magic.compiler import own_triton, profiler
+from compile_magic.compiler.captured import Graph
 from compile_magic.compiler.eager_trace import OpTrace
 from compile_magic.compiler.features import optional
 from compile_magic.compiler.inductor import binaries
@@ -35,6 +36,7 @@ from compile_magic.compiler.observed import (
 )
 from compile_magic.compiler.profiler import Marks
 from compile_magic.measure.clock import clock_for
+from compile_magic.measure.long_loop import Start
 from compile_magic.measure.statistics import SLOW_STEP_S
 from compile_magic.runtime import interrupts
 from compile_magic.step.hooks import around_optimizers, closure_in
@@ -137,12 +139,19 @@ def trace_of(eager: Runner, step_s: float) -> Trace | None:
     """When each op or GPU kernel of an eager step ran, where the profiler can see that."""
     if not profiler.can_trace(eager.prepared.device):
         return None
-    with profiler.detaching(eager.prepared.device), eager.active() as run:
-        return _trace(eager, run, step_s)
+    start = Start(eager)
+    with profiler.detaching(eager.prepared.device), start.active() as run:
+        return start.repeated_trace(_trace(eager, run, step_s * start.share))
 
 
 def of_eager(eager: Runner, step_s: float) -> list[TracedOp]:
     """The ops of one eager step, each with its time, line and module."""
+    start: Any = Start(eager)
+    ops: list[TracedOp] = start.repeated(_ops(start, step_s * start.share))
+    return ops
+
+
+def _ops(eager: Runner, step_s: float) -> list[TracedOp]:
     on_device = bool(eager.prepared.accelerators)
     depth = 0
 
@@ -264,17 +273,37 @@ def _of_launches(launched: list[Launched | OwnLaunch]) -> CompiledProfile:
     return CompiledProfile([x for x in launched if isinstance(x, Launched)], own_launches=own)
 
 
+def _of_whole_step(
+    runner: CompiledRunner, probe: Probe, step_s: float | None, graphs: Sequence[Graph]
+) -> CompiledProfile:
+    """A long loop's start stands for it only if it runs each of the step's graphs."""
+    start: Any = Start(runner)
+    if start.share < 1:
+        with start.active() as run:
+            seen = runner.graphs_run(lambda: clock_for(runner.prepared).sample(run))
+        start = Start(runner, whole=len(seen) < len(graphs))
+    profile = _launches(start, probe, step_s and step_s * start.share)
+    return replace(
+        profile,
+        launched=start.repeated(profile.launched),
+        own_launches=start.repeated(profile.own_launches),
+        others=start.repeated(profile.others),
+        trace=profile.trace and start.repeated_trace(profile.trace),
+        copied_bytes=round(profile.copied_bytes / start.share),
+    )
+
+
 def of_variant(
-    runner: CompiledRunner, step_s: float | None
+    runner: CompiledRunner, step_s: float | None, graphs: Sequence[Graph] = ()
 ) -> tuple[CompiledProfile | None, dict[tuple[str, str], Binary]]:
     """One step's launches, timed if the step's time is given, and the built kernels behind them."""
     probe, unavailable, profile = Probe(runner.capture), runner.capture.unavailable, None
     if step_s is not None:
         with optional("Each kernel's time", unavailable):
-            profile = _launches(runner, probe, step_s)
+            profile = _of_whole_step(runner, probe, step_s, graphs)
     if profile is None:
         with optional("The kernels that ran", unavailable):
-            profile = _launches(runner, probe, None)
+            profile = _of_whole_step(runner, probe, None, graphs)
     built = {}
     for launched in profile.launched if profile else ():
         key = launched.wrapper.path, launched.launch.name

@@ -63,6 +63,7 @@ def facts_of(prepared: PreparedStep) -> StepFacts:
         sharded=bool(prepared.sharded),
         trainer=step.trainer,
         strings=strings_given(step),
+        long_loop=prepared.long_loop and (prepared.long_loop.profiled, prepared.long_loop.turns),
         left_out=tuple(prepared.safety.barrier.left_out),
         narrowed_for=step.narrowed_for,
         warnings=tuple(step.notes),

@@ -80,8 +80,13 @@ def progress_line(
         show("")
 
 
-def load_compiler(shell: Any = None, *, quiet: bool = False) -> None:
-    """A process's first run starts with seconds of imports, which must not look like a hang."""
+def load_compiler(shell: Any = None, *, quiet: bool = False, may_clear: bool = False) -> None:
+    """A process's first run starts with seconds of imports, which must not look like a hang.
+
+    ``may_clear`` says that the cell has no other output yet, so that the line can go altogether.
+    """
     if "torch._dynamo" not in sys.modules:
         with progress_line(shell, quiet=quiet, first=Doing.LOADING):
             importlib.import_module("torch._dynamo")
+        if may_clear and not quiet and hasattr(shell, "kernel"):
+            shell.display_pub.clear_output()

@@ -21,7 +21,8 @@ def is_consumable(value: Any) -> bool:
     """Whether a value is an iterator whose position the state guard cannot record."""
     if not isinstance(value, Iterator) or isinstance(value, io.IOBase | StandIn):
         return False
-    return not is_users_class(type(value))
+    is_outlet = hasattr(type(value), "write") or hasattr(type(value), "execute")  # as a cursor is
+    return not (is_outlet or is_users_class(type(value)))
 
 
 def _is_librarys(holder: Any, paths: Paths) -> bool:

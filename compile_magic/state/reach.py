@@ -27,6 +27,8 @@ _ATOMS = frozenset(
     {str, bytes, int, float, complex, bool, type(None), range, slice, torch.dtype, torch.device}
 )
 _MANY = 1000
+STANDS_IN_FOR = "_compile_magic_original"
+"""The attribute that marks one of the barrier's stand-ins, and holds the real function."""
 _PLAIN_STDLIB = frozenset(
     {"argparse", "collections", "configparser", "functools", "sched", "types"}
 )
@@ -161,6 +163,8 @@ def _others(values: Iterable[Any]) -> Iterator[Link]:
 
 
 def _function_links(function: types.FunctionType) -> Iterator[Link]:
+    if STANDS_IN_FOR in vars(function):
+        return
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield Via.VARIABLE, name, cell
     yield Via.OWN_DICT, None, vars(function)

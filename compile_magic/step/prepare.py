@@ -41,6 +41,17 @@ from compile_magic.step.targets import Target
 from compile_magic.step.watch import watch_repeat, watch_with_room
 
 
+@dataclass(frozen=True)
+class LongLoop:
+    """A step that calls its model many times in the same way."""
+
+    turns: int
+    profiled: int
+    """How many of them a profile covers."""
+    eager_s: float
+    """What it took as they were counted."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class PreparedStep:
     """What the baseline and every variant of a run share."""
@@ -70,6 +81,7 @@ class PreparedStep:
     """What the watched run took, or 0 if watching was much of that."""
     shares_state: bool = False
     """With another of the user's threads."""
+    long_loop: LongLoop | None = None
 
     @property
     def models(self) -> list[torch.nn.Module]:

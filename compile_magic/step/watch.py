@@ -21,7 +21,8 @@ def _watch(
     step: Step, guard: StateGuard, unavailable: list[Unavailable]
 ) -> tuple[EagerRun, list[Activity], Any]:
     """What one eager run did, in all and in each call, and the step's result."""
-    eager_run, activities = EagerRun(guard.save_before_write), [Activity() for _ in step.calls]
+    eager_run = EagerRun(guard.save_before_write, may_stop=guard.has_all_copies)
+    activities = [Activity() for _ in step.calls]
     callees = [original(call.callee) for call in step.calls]
     watched = step.bind(list(map(eager_run.watching, callees, activities)))
     with step.modes.applied(), eagerly():

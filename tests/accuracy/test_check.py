@@ -87,6 +87,7 @@ def test_a_fault_of_the_check_is_not_blamed_on_the_compiler(shell):
         model.register_forward_hook(lambda module, args, y: [0] * 1001 + [wrap(y)]);
     """)
     variant = shell.bench("model(x)").variant
+    assert variant.accuracy, (variant.error, variant.error_detail)
     assert (variant.speedup is None, variant.error, variant.accuracy.passed) == (False, None, None)
     assert "The check itself failed" in variant.accuracy.reason
     assert "do not look" in variant.accuracy.reason

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import check
-from benchmarks.corpus import faults, networks
+from benchmarks.corpus import faults, networks, programs
 from benchmarks.corpus.miscompiles import MISCOMPILES
 
 
@@ -49,3 +49,11 @@ def test_real_miscompiles_are_caught(device, index):
 def test_inductors_code_raises_no_false_alarm(device, cell):
     outcome, reason = check.right_network(cell, True, device)
     assert outcome == "passed", reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", programs.PROGRAMS)
+def test_each_program_gets_its_verdict(device, name):
+    program = programs.PROGRAMS[name]
+    outcome, reason = check.of_program(name, program.dtypes[0], 1, device)
+    assert outcome == ("caught" if program.is_wrong else "passed"), reason

@@ -31,12 +31,34 @@ PUT_BACK = {
     "array.array": ("a = array.array('i')", "a.append(7)", "len(a)"),
     "a sparse matrix": ("s = torch.eye(1).to_sparse_csr() * 0.5", "s.mul_(2)", "s.values().item()"),
     "a variable that no code names": ("n = 0", "globals()['n'] += 1", "n"),
+    "an unbounded cache": (
+        "import functools; turn = [0]\n@functools.cache\ndef at(n): return n",
+        "turn[0] += 1; at(turn[0])",
+        "at.cache_info().currsize",
+    ),
+    "a weak dictionary": (
+        "import weakref; calls = weakref.WeakKeyDictionary()",
+        "calls[model] = calls.get(model, 0) + 1",
+        "calls[model]",
+    ),
+    "a context variable": (
+        "import contextvars; turn = contextvars.ContextVar('turn')",
+        "turn.set(turn.get(0) + 1)",
+        "turn.get()",
+    ),
     "a thread's own storage": ("own = threading.local(); own.n = 0", "own.n += 1", "own.n"),
 }
 NAMED = {
     "log": ("log = io.StringIO()", "log.write('x')"),
     "held['rows']": ("held = {'rows': csv.writer(io.StringIO())}", "held['rows'].writerow([1])"),
     "pair[0]": ("pair = (itertools.count(), 0)", "next(pair[0])"),
+    "at": (
+        "import functools, random\n@functools.lru_cache(8)\ndef at(n): return n",
+        "at(time.time_ns())",
+    ),
+    "shared": ("import multiprocessing; shared = multiprocessing.Value('i')", "shared.value += 1"),
+    "digest": ("import hashlib; digest = hashlib.sha256()", "digest.update(b'x')"),
+    "seeds": ("seeds = np.random.SeedSequence(0)", "seeds.spawn(1)"),
     "bar": ("import tqdm; bar = tqdm.tqdm(file=io.StringIO())", "bar.update()"),
 }
 
@@ -150,3 +172,51 @@ def test_what_both_write_is_named_and_none_of_the_threads_is_lost(shell):
         ran = shell.bench("step()", EAGER)
     assert shell["rows"].count("tick") == shell["made"].tell()
     assert "another thread both write to `rows`" in ran.notes
+
+
+@pytest.mark.parametrize(
+    ("write", "own", "kept"),
+    [
+        ("rows.append('rare')", "rows.append('step')", "'rare' in rows"),
+        ("stats['steps'] += 10**6", "stats['steps'] += 1", "stats['steps'] > 10**6"),
+        (
+            "[stats.update({key: 7}) for key in ['new']]",
+            "stats[len(stats)] = 1",
+            "stats['new'] == 7",
+        ),
+    ],
+)
+@pytest.mark.slow
+def test_a_thread_that_writes_once_in_a_run_loses_nothing(shell, write, own, kept):
+    """It waits until the compiler is at work, long after we have looked at who writes what."""
+    shell.run(f"""{SETUP}
+stats, rows, go = {{"steps": 0}}, [], threading.Event()
+def rarely():
+    go.wait(); {write}
+thread = threading.Thread(target=rarely); thread.start()
+def waking(graph, inputs):
+    go.set(); thread.join(); return graph
+def step(): model(x).sum().backward(); {own}""")
+    ran = shell.bench("step()", f"{EAGER} --backend waking")
+    assert shell.run(kept).value
+    assert "another thread both write" in ran.notes
+
+
+def test_what_a_servers_handler_writes_is_left_alone(shell):
+    """Its thread runs none of the user's code until a request comes."""
+    shell.run(f"""{SETUP}
+import socket, socketserver
+config = {{"scale": 1}}
+class Handler(socketserver.BaseRequestHandler):
+    def handle(self): config["scale"] = 2
+server = socketserver.TCPServer(("127.0.0.1", 0), Handler)
+threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+def calling(graph, inputs):
+    with socket.create_connection(server.server_address) as client: client.recv(1)
+    return graph
+def step(): (model(x) * config["scale"]).sum().backward()""")
+    try:
+        shell.bench("step()", f"{EAGER} --backend calling")
+    finally:
+        shell.run("server.shutdown(); server.server_close()")
+    assert shell["config"] == {"scale": 2}
