@@ -95,7 +95,8 @@ class Seen:
         return self.due
 seen = Seen()
 def off_by_a_tenth(graph, inputs):
-    return lambda *args: [result * 1.1 for result in graph(*args)]
+    off = lambda r: r * 1.1 if torch.is_tensor(r) and r.is_floating_point() else r
+    return lambda *args: [off(result) for result in graph(*args)]
 """
 _STEP = "opt.zero_grad()\nloss = model(batch).square().mean()\nloss.backward()\nopt.step()"
 _LOOP = "batch = x[:size]\nfor _ in range(4):\n"

@@ -24,10 +24,12 @@ from compile_magic.accuracy.stages import Judge, overflows
 from compile_magic.backends.as_typed import AsTyped, Stance
 from compile_magic.backends.protocol import Runner
 from compile_magic.compiler import backward, tensors
+from compile_magic.compiler.captured import Capture
 from compile_magic.compiler.dynamo.frames import never_compile
 from compile_magic.compiler.dynamo.switches import eagerly
 from compile_magic.compiler.eager_mode import unwatched
 from compile_magic.compiler.eager_trace import in_backward
+from compile_magic.compiler.features import optional
 from compile_magic.errors import CompileMagicError
 from compile_magic.measure.checked import Judgement, Kind, Value
 from compile_magic.runtime import interrupts
@@ -107,7 +109,7 @@ class Track:
         self.sampler.next_step()
         try:
             with eagerly():
-                with around_backward(self._passes.around):
+                with self._following_passes():
                     interrupts.allowed(run)
                 with self._apart():
                     self._flush(self._waiting)
@@ -115,6 +117,12 @@ class Track:
             for waiting in self._waiting:
                 self._passes.forget(waiting.call)
             self._waiting = []
+
+    def _following_passes(self) -> contextlib.ExitStack:
+        stack, capture = contextlib.ExitStack(), getattr(self._runner, "capture", Capture())
+        with optional("The check of a gradient's gradient", capture.unavailable):
+            stack.enter_context(around_backward(self._passes.around))
+        return stack
 
     @contextlib.contextmanager
     def _apart(self) -> Iterator[None]:

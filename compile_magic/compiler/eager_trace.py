@@ -150,7 +150,10 @@ class EagerRun(_Watcher):
                 return work()
 
         self._unwatched = contextlib.ExitStack()
-        with around_each_backward(counting) if self._may_stop else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(AttributeError):  # then a long loop is only watched for longer
+                if self._may_stop:
+                    stack.enter_context(around_each_backward(counting))
             return super().run(whole)
 
     def _after_a_turn(self) -> None:

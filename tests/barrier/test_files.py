@@ -229,3 +229,16 @@ def test_no_stand_in_is_left(train):
     train("", "open('a', 'w').close()")
     assert functions() == before
     assert "write" not in vars(sqlite3.Connection)
+
+
+@pytest.mark.gpu
+def test_a_hook_on_autograds_own_thread(train):
+    setup = """
+        model.cuda(); x = x.cuda()
+        def note(gradient):
+            with open("a", "a") as log: log.write("g")
+            torch.save(gradient, f"{turn}.pt")
+        model[0].weight.register_hook(note)
+    """
+    train(setup, "pass", flags="--repeat 3")
+    assert (sorted(os.listdir()), Path("a").read_text()) == (["0.pt", "a"], "g")

@@ -46,7 +46,10 @@ def test_a_moved_api_costs_only_its_feature(shell, monkeypatch, moved, feature):
     ("name", "features"),
     [
         ("dynamo.switches._STANCE", ["The settings that turn torch.compile off"]),
-        ("backward._ENTRY", ["The split of the training step"]),
+        (
+            "backward._ENTRY",
+            ["The split of the training step", "The check of a gradient's gradient"],
+        ),
     ],
 )
 def test_an_api_that_torch_itself_needs_may_be_renamed(shell, monkeypatch, name, features):

@@ -191,16 +191,21 @@ def test_the_result_is_still_shown_if_the_folder_goes_during_the_run(shell, tmp_
 @pytest.mark.parametrize(
     "event", ["dynamo_output_graph", "inductor_post_grad_graph", "inductor_output_code"]
 )
-def test_an_interrupt_deep_in_inductor_leaves_it_working(shell, device, event):
+def test_an_interrupt_deep_in_inductor_leaves_it_working(shell, device, event, monkeypatch):
     class Interrupter(logging.Handler):
+        has_fired = False
+
         def handle(self, record):
             metadata = getattr(record, "metadata", {})
-            if event in (*metadata, metadata.get("artifact", {}).get("name")):
-                logger.removeHandler(self)
+            if not self.has_fired and event in (
+                *metadata,
+                metadata.get("artifact", {}).get("name"),
+            ):
+                self.has_fired = True
                 threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
 
     logger = logging.getLogger("torch.__trace")
-    logger.addHandler(Interrupter())
+    monkeypatch.setattr(logger, "handlers", [*logger.handlers, Interrupter()])
     # A constant that no cache has seen, so that the compiler really runs.
     shell.run(
         f"x = torch.ones(8, device=device)\ndef f(x): return x.sin() * {time.time_ns() % 10**7}.5"

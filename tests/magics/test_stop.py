@@ -13,6 +13,14 @@ MODULE = (
 )
 
 
+@pytest.fixture(autouse=True)
+def as_in_a_kernel():
+    """A process that was started in the background ignores the signal."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("where", ["in the cell", "in the compiler"])
 def test_a_stop_waits_for_a_librarys_import(shell, tmp_path, monkeypatch, where):
     (folder := tmp_path / "site-packages").mkdir()
