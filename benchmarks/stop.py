@@ -80,8 +80,9 @@ def main() -> None:
             results.append(result)
     firsts_s, waits_s, errors = zip(*results, strict=True)
     print(
-        f"A first run takes {whole_s:.0f} s, and shows progress within {max(firsts_s):.2f} s. The next "
-        f"run works after {errors.count(None)} of {len(errors)} Stops, which take up to {max(waits_s):.1f} s."
+        f"A first run takes {whole_s:.0f} s, and shows progress within {max(firsts_s):.2f} s. "
+        f"The next run works after {errors.count(None)} of {len(errors)} Stops, "
+        f"which take up to {max(waits_s):.1f} s."
     )
 
 

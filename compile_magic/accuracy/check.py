@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from compile_magic.accuracy.sampling import SPARE_S, Sampler
+from compile_magic.accuracy.sampling import SPARE_S, CallNumber, Sampler
 from compile_magic.accuracy.stages import Judge
 from compile_magic.accuracy.track import CheckFailed, CompiledCallFailed, Timed, Track
 from compile_magic.accuracy.values import Tolerance
@@ -30,7 +30,7 @@ from compile_magic.compiler.dynamo.frames import never_compile
 from compile_magic.compiler.eager_trace import in_backward
 from compile_magic.compiler.uncharted import UnchartedRun
 from compile_magic.errors import RankError, first_line
-from compile_magic.measure.checked import Check, Draws, Gap, Judgement
+from compile_magic.measure.checked import Check, Draws, Gap, Judgement, Value
 from compile_magic.runtime import devices, interrupts
 from compile_magic.runtime.patching import replaced
 from compile_magic.runtime.progress import Doing, Progress, Update
@@ -55,6 +55,8 @@ class Extent:
     """For checking more than a spread of the first step's calls."""
     calls: frozenset[int] = frozenset()
     """The numbers of calls that are checked in any case."""
+    only: CallNumber | None = None
+    """The one call to check. Those before it then run compiled."""
     may_compile: bool = True
     """Whether code that draws other random numbers is compiled again."""
 
@@ -87,7 +89,7 @@ class Checker:
             self._progress,
             may_leave_unwritten=prepared.eager_run.makes_empty,
         )
-        sampler = Sampler(judge.ranks, extent.spare_s, extent.calls)
+        sampler = Sampler(judge.ranks, extent.spare_s, extent.calls, extent.only)
         return Track(runner, judge, timed, sampler, cuda_graphs=cuda_graphs, ignored=ignored), judge
 
     def _walk(
@@ -142,6 +144,7 @@ class Checker:
             steps=track.steps,
             calls=track.calls,
             shapes=tuple(track.shapes),
+            unavailable=tuple(track.unavailable),
             fails_on_another_rank=ranks.any(track.has_fault) and not track.has_fault,
             **ended,
         )
@@ -164,7 +167,7 @@ class Checker:
     ) -> Check:
         known, ranks = set(map(id, timed_graphs)), self._prepared.ranks
         first_calls = _first_calls(runner) if ranks.any(len(known) > 1) else {}
-        extent = replace(extent, calls=extent.calls | set(first_calls.values()))
+        extent = replace(extent, calls=extent.calls | {n for _, n in first_calls.values()})
         unchecked = known & first_calls.keys()
 
         def timed(work: Callable[[], object]) -> bool:
@@ -172,11 +175,21 @@ class Checker:
             unchecked.difference_update(ran)
             return (bool(ran) or not runner.config.is_compiled) and ran <= known
 
-        track, judge = self._track(
-            runner, timed, extent, cuda_graphs=runner.config.wants_cuda_graphs, config=runner.config
-        )
+        def tracking(extent: Extent) -> tuple[Track, Judge]:
+            config = runner.config
+            return self._track(
+                runner, timed, extent, cuda_graphs=config.wants_cuda_graphs, config=config
+            )
+
+        track, judge = tracking(extent)
         check = self._walk(runner, track, extent.most_steps)
         check = replace(check, draws=judge.draws, drops_casts=judge.saw_cast)
+        # Compiled code may lay its outputs out otherwise, and a graph may serve those alone.
+        for graph in sorted(unchecked, key=list(first_calls).index) if ranks.size == 1 else ():
+            if graph in unchecked and check.passed is not False and check.gap is None:
+                more = self._walk(runner, tracking(replace(extent, only=first_calls[graph]))[0], 1)
+                check = replace(check, values=_with_faults(check.values, more.values))
+                unchecked.update([graph] if more.gap else [])
         if check.passed is not False and check.gap is None:
             if not track.timed_calls:
                 check = replace(check, gap=Gap.TIMED_CODE_NOT_REACHED)
@@ -208,15 +221,12 @@ class Checker:
         if check.gap is Gap.CHECK_FAILED:
             return replace(first, gap=Gap.SECOND_COMPILE_FAILED, error=check.error)
         # What the timed code showed by itself stands, unless the second compile finds a fault.
-        values = {v.name: v for v in first.values if v.result is not Judgement.RANDOM}
-        values |= {
-            v.name: v for v in check.values if v.name not in values or v.result.passed is False
-        }
+        shown = [value for value in first.values if value.result is not Judgement.RANDOM]
         has_dropout = self._prepared.layers_in_training or judge.draws is Draws.NONE
         draws = Draws.DROPOUT_OFF if has_dropout else Draws.SECOND_COMPILE
         return replace(
             check,
-            values=tuple(values.values()),
+            values=_with_faults(shown, check.values),
             draws=draws,
             drops_casts=judge.saw_cast,
             hits_recompile_limit=first.hits_recompile_limit,
@@ -230,10 +240,17 @@ class Checker:
         return replace(self._walk(runner, track, 1), draws=judge.draws)
 
 
-def _first_calls(runner: CompiledRunner) -> dict[int, int]:
-    """Run the compiled step. By each graph's id, the number of the first call that runs it."""
+def _with_faults(known: Sequence[Value], more: Sequence[Value]) -> tuple[Value, ...]:
+    """``more`` adds the values that are new, and those that it found wrong."""
+    values = {value.name: value for value in known}
+    values |= {v.name: v for v in more if v.name not in values or v.result.passed is False}
+    return tuple(values.values())
+
+
+def _first_calls(runner: CompiledRunner) -> dict[int, CallNumber]:
+    """Run the compiled step. By each graph's id, the first call that runs it."""
     numbers: collections.Counter[str] = collections.Counter()
-    found: dict[int, int] = {}
+    found: dict[int, CallNumber] = {}
 
     def wrap(target: Target, compiled: Callable[..., Any]) -> Callable[..., Any]:
         def counted(*args: Any, **kwargs: Any) -> Any:
@@ -243,7 +260,7 @@ def _first_calls(runner: CompiledRunner) -> dict[int, int]:
             if not (backward.is_traced() or in_backward()):
                 numbers[target.name] += 1
                 for graph in graphs:
-                    found.setdefault(id(graph), numbers[target.name])
+                    found.setdefault(id(graph), (target.name, numbers[target.name]))
             return results[0]
 
         never_compile(counted)

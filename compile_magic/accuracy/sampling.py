@@ -16,6 +16,8 @@ from compile_magic.state.nested import tensors_in
 SPARE_S = 2.5
 """What checking the first step's calls may take, beyond what the step itself does."""
 _MOST_NEW_SHAPES = 6
+CallNumber = tuple[str, int]
+"""A target's name, and which of its calls in a step is meant, from 1."""
 
 
 def _is_in_spread(number: int, step: int) -> bool:
@@ -32,9 +34,13 @@ class Sampler:
     """A target's calls are numbered from 1 in each step. ``needed`` are chosen at any cost."""
 
     def __init__(
-        self, ranks: Ranks, spare_s: float = SPARE_S, needed: Collection[int] = ()
+        self,
+        ranks: Ranks,
+        spare_s: float = SPARE_S,
+        needed: Collection[int] = (),
+        only: CallNumber | None = None,
     ) -> None:
-        self._ranks, self._spare_s, self._needed = ranks, spare_s, needed
+        self._ranks, self._spare_s, self._needed, self._only = ranks, spare_s, needed, only
         self.numbers: collections.Counter[str] = collections.Counter()
         self._shapes: set[tuple[Any, ...]] = set()
         self._new_shapes = self._step = 0
@@ -61,7 +67,7 @@ class Sampler:
             self._start_s, self._checking_s = time.perf_counter(), 0.0
 
     def _has_time(self) -> bool:
-        """Past the spare time, checking gets half as much as the step itself, which spreads it out."""
+        """Past the spare time, checking gets half as much as the step, which spreads it out."""
         if self._step > 1 or not self._spare_s:
             return False
         if self._start_s is None:
@@ -69,9 +75,16 @@ class Sampler:
         own_s = time.perf_counter() - self._start_s - self._checking_s
         return self._checking_s < self._spare_s + own_s / 2
 
+    @property
+    def is_leading_up(self) -> bool:
+        """Whether the only call that is to be checked has yet to come."""
+        return self._only is not None and self.numbers[self._only[0]] < self._only[1]
+
     def chooses(self, target: str, args: Any, kwargs: dict[str, Any], *, is_crowded: bool) -> bool:
         """``is_crowded`` says that there is no room for more than the spread."""
         self.numbers[target] += 1
+        if self._only is not None:
+            return (target, self.numbers[target]) == self._only
         number, shapes = self.numbers[target], (target, *_shapes(args, kwargs))
         is_due = _is_in_spread(number, self._step) or (self._step == 1 and number in self._needed)
         is_due = is_due or (not is_crowded and self._has_time())

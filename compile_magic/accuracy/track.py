@@ -24,12 +24,11 @@ from compile_magic.accuracy.stages import Judge, overflows
 from compile_magic.backends.as_typed import AsTyped, Stance
 from compile_magic.backends.protocol import Runner
 from compile_magic.compiler import backward, tensors
-from compile_magic.compiler.captured import Capture
 from compile_magic.compiler.dynamo.frames import never_compile
 from compile_magic.compiler.dynamo.switches import eagerly
 from compile_magic.compiler.eager_mode import unwatched
 from compile_magic.compiler.eager_trace import in_backward
-from compile_magic.compiler.features import optional
+from compile_magic.compiler.features import Unavailable, optional
 from compile_magic.errors import CompileMagicError
 from compile_magic.measure.checked import Judgement, Kind, Value
 from compile_magic.runtime import interrupts
@@ -93,6 +92,7 @@ class Track:
         self._stance: Stance = runner.stance if isinstance(runner, AsTyped) else "default"
         self.values: dict[str, Value] = {}
         """By name, the worst that each has come out."""
+        self.unavailable: list[Unavailable] = []
         self.steps = self.calls = self.timed_calls = 0
         self.sampler, self._passes = sampler, Passes()
         self._calls_with_gradients = 0
@@ -119,8 +119,8 @@ class Track:
             self._waiting = []
 
     def _following_passes(self) -> contextlib.ExitStack:
-        stack, capture = contextlib.ExitStack(), getattr(self._runner, "capture", Capture())
-        with optional("The check of a gradient's gradient", capture.unavailable):
+        stack = contextlib.ExitStack()
+        with optional("The check of a gradient's gradient", self.unavailable):
             stack.enter_context(around_backward(self._passes.around))
         return stack
 
@@ -139,9 +139,13 @@ class Track:
         own = target.eager
 
         def tracked(*args: Any, **kwargs: Any) -> Any:
-            if backward.is_traced() or in_backward() or not self._is_chosen(target, args, kwargs):
+            is_inner = backward.is_traced() or in_backward()
+            if is_inner or not self._is_chosen(target, args, kwargs):
                 with self._runner.unwrapped():
-                    return own(*args, **kwargs)
+                    if is_inner or not self.sampler.is_leading_up:
+                        return own(*args, **kwargs)
+                    with torch.compiler.set_stance(self._stance):
+                        return tested(*args, **kwargs)
             with self._apart():
                 self._flush([w for w in self._waiting if self._passes.is_done(w.call)])
                 label = f"{target.name} output" if len(self._prepared.targets) > 1 else "output"

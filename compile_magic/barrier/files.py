@@ -31,7 +31,7 @@ def _by_path(handler: Handler) -> Handler:
         first = args[0] if args else next(iter(kwargs.values()), ".")
         if is_path(first) and not (kwargs and any(map(kwargs.get, _FOLDER_ARGUMENTS))):
             return handler(attempt, attempt.barrier.tool(Scratch), *args, **kwargs)
-        is_opening = handler is _os_open and not [*args[1:], kwargs.get("flags")][0] & WRITING
+        is_opening = handler is _os_open and not [*args[1:], kwargs.get("flags", 0)][0] & WRITING
         if is_opening or handler in (_open, _file_io, _look, _access, _listdir, _scandir):
             return GO_ON
         attempt.refuse(Effect.FILE)

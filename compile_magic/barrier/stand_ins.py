@@ -78,7 +78,7 @@ def in_repeats(original: Function, handler: Handler) -> Function:
 
 
 def behind_barrier(original: Function) -> Function:
-    """The own run may keep one of its stand-ins in a variable. That must not lead past the barrier."""
+    """The own run may keep a stand-in in a variable. That must not lead past the barrier."""
     return _IN_REPEATS.get(id(original), original)
 
 

@@ -100,7 +100,7 @@ class EagerRun(_Watcher):
     def __init__(
         self, before_write: Callable[[torch.Tensor], None], *, may_stop: bool = False
     ) -> None:
-        """``may_stop`` says that no write needs announcing, so a long loop need not be watched whole."""
+        """With ``may_stop``, no write needs announcing, so a long loop is watched in part."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._before_write = before_write
         self._fresh: set[int] = set()
@@ -191,7 +191,7 @@ class EagerRun(_Watcher):
         return result
 
     def _announce(self, tensor: torch.Tensor) -> None:
-        """Once for each stretch of memory. Its copy keeps the storage alive, and so its id unique."""
+        """Once for each stretch of memory. Its copy keeps the storage, and so its id, alive."""
         if not self._fresh.issuperset(tensors.storages_of([tensor])):
             if (parts := tuple(tensors.identity(tensor))) not in self._announced:
                 self._announced.add(parts)

@@ -250,3 +250,4 @@ def of_variant(
             "tokens a second, or set `min_new_tokens` to `max_new_tokens`."
         )
     yield from of_unavailable(measured.capture.unavailable)
+    yield from of_unavailable(measured.check.unavailable if measured.check else ())

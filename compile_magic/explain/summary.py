@@ -44,7 +44,7 @@ def summary_parts(
         return [lead, f"{'the cell ' * as_typed}{baseline} takes {seconds(baseline_s)}"]
     if variant.hits_recompile_limit:
         fate = "it recompiles until torch's limit, and then runs eagerly"
-        return ["No lasting speed-up", fate, f"{baseline} takes {seconds(baseline_s)}"]
+        return [labels.NOT_LASTING.capitalize(), fate, f"{baseline} takes {seconds(baseline_s)}"]
     if variant.speedup is None:
         own = "this" if variant.backend == labels.NO_BACKEND else "compiled"
         times = f"{baseline} {seconds(baseline_s)}, {own} {seconds(variant.median_s)}"

@@ -50,6 +50,7 @@ def point_result(
         compile_s=variant.compile_s if compiles else None,
         compiles=compiles,
         checked=checked,
+        hits_recompile_limit=variant.hits_recompile_limit,
     )
 
 

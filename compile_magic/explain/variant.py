@@ -140,7 +140,7 @@ def described(
         mode=measured.mode,
         options=dict(measured.options),
         status=measured.status,
-        snippet=snippet(measured.recipe, run),
+        snippet="" if measured.hits_recompile_limit else snippet(measured.recipe, run),
         error=error and places.cleaned(error),
         error_detail=places.cleaned(measured.failure.traceback) if measured.failure else None,
         accuracy=(with_deviation if measured.recipe.rewrites.is_lossy else with_tokens)(

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from compile_magic.compiler.features import Unavailable
+
 
 class Kind(Enum):
     OUTPUT = auto()
@@ -104,6 +106,7 @@ class Check:
     """The calls of one step that were checked, and all that it makes, if some were passed over."""
     hits_recompile_limit: bool = False
     """Whether steps in a row recompile until torch gives up."""
+    unavailable: Sequence[Unavailable] = ()
     draws: Draws = Draws.NONE
     gap: Gap | None = None
     error: str = ""

@@ -63,7 +63,7 @@ def facts_of(prepared: PreparedStep) -> StepFacts:
         sharded=bool(prepared.sharded),
         trainer=step.trainer,
         strings=strings_given(step),
-        long_loop=prepared.long_loop and (prepared.long_loop.profiled, prepared.long_loop.turns),
+        long_loop=(loop.profiled, loop.turns) if (loop := prepared.long_loop) else None,
         left_out=tuple(prepared.safety.barrier.left_out),
         narrowed_for=step.narrowed_for,
         warnings=tuple(step.notes),

@@ -35,7 +35,7 @@ def result_tone(result: Variant | SweepResult) -> Tone:
         return "error"
     if result.verdict == "faster" and not is_unchecked(result):
         return "good"
-    return "warning" if result.verdict == "slower" else "plain"
+    return "warning" if result.verdict == "slower" or result.hits_recompile_limit else "plain"
 
 
 def as_typed_text(report: Report) -> str:

@@ -16,6 +16,7 @@ CHECK = {
     False: _ALL["check"]["failed"],
     None: _ALL["check"]["unchecked"],
 }
+NOT_LASTING = _ALL["gain"]["not_lasting"]
 NO_BACKEND = "none"
 """The backend of a variant in which another implementation runs eagerly."""
 

@@ -423,6 +423,7 @@ class SweepResult:
     """Compiles that this point needed."""
     checked: bool | None = None
     """False if it has a speed-up although its answer could not be checked."""
+    hits_recompile_limit: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

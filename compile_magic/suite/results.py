@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from compile_magic.models.spec import FAMILIES, ModelSpec
+from compile_magic.report.labels import NOT_LASTING
 from compile_magic.report.model import Environment, Report, Status, Variant, Verdict
 
 StepKind = Literal["inference", "training"]
@@ -28,6 +29,7 @@ class Row:
     weights: str = ""
     checked: bool = False
     """Whether its answer was shown to be eager's."""
+    hits_recompile_limit: bool = False
     verdict: Verdict | None = None
     speedup: float | None = None
     speedup_interval: list[float] | None = None
@@ -50,10 +52,12 @@ def measured_fields(report: Report, variant: Variant) -> dict[str, Any]:
     """The part of a row that comes from a report."""
     checked = bool(variant.accuracy and variant.accuracy.passed)
     doubts = [variant.accuracy.reason] if variant.accuracy and not checked else []
+    doubts += [NOT_LASTING] * variant.hits_recompile_limit
     breaks = [found.reason for found in variant.graph_breaks[:1]]
     return {
         "status": variant.status,
         "checked": checked,
+        "hits_recompile_limit": variant.hits_recompile_limit,
         "verdict": variant.verdict,
         "speedup": variant.speedup,
         "speedup_interval": variant.speedup_interval,

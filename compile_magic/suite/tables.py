@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from compile_magic.render.budget import printable
 from compile_magic.render.results import duration
-from compile_magic.report.labels import CHECK, STATUS
+from compile_magic.report.labels import CHECK, NOT_LASTING, STATUS
 from compile_magic.report.units import count
 from compile_magic.suite.results import STEPS, Results, Row, groups
 
@@ -32,7 +32,8 @@ def result_cell(row: Row | None) -> Cell:
     if row is None:
         return Cell("")
     if row.speedup is None:
-        return Cell(STATUS.get(row.status, row.status), tone="bad")
+        why = NOT_LASTING if row.hits_recompile_limit else STATUS.get(row.status, row.status)
+        return Cell(why, tone="bad")
     parts = [f"{row.speedup:.2f}×"]
     if row.speedup_interval:
         parts[0] += f" ({row.speedup_interval[0]:.2f}–{row.speedup_interval[-1]:.2f})"

@@ -56,7 +56,8 @@ WRITES = {
     ),
     "a thread of its own": (
         "def save(n): open('a', 'a').write(str(n))",
-        "saving = threading.Thread(target=save, args=(turn,)); saving.start(); turn > 1 or saving.join()",
+        "saving = threading.Thread(target=save, args=(turn,)); saving.start()\n"
+        "turn > 1 or saving.join()",
         {"a": "1"},
     ),
     "a backward hook": (
@@ -78,7 +79,8 @@ def test_checkpoints_that_only_later_steps_would_rotate(train, shell):
     lines = """
         if turn % 2 == 0:
             torch.save(model.state_dict(), f"ck{turn}.pt")
-            for old in sorted(glob.glob("ck*.pt"), key=lambda f: (os.path.getmtime(f), f))[:-1]: os.remove(old)
+            for old in sorted(glob.glob("ck*.pt"), key=lambda f: (os.path.getmtime(f), f))[:-1]:
+                os.remove(old)
     """
     train("import glob", lines, "for _ in range(4): step()")
     assert os.listdir() == ["ck4.pt"]
@@ -101,7 +103,8 @@ READ_BACK = {
         "os.rename(f'f{turn - 1}', f'f{turn}'); seen = turn * len(open(f'f{turn}').read())",
     ),
     "rows": (
-        "import sqlite3; db = sqlite3.connect('a'); db.execute('create table t(n)'); c = db.cursor()",
+        "import sqlite3; db = sqlite3.connect('a'); db.execute('create table t(n)')\n"
+        "c = db.cursor()",
         "c.execute('insert into t values(1)'); (seen,), = c.execute('select count(*) from t')",
     ),
     "rows through a new connection": (
@@ -163,7 +166,10 @@ def test_archives_that_are_open_stay_sound(train, shell):
     setup = "import gzip, zipfile; g, z = gzip.open('g', 'wb'), zipfile.ZipFile('z', 'w')"
     train(setup, "g.write(b'x'); g.flush(); z.writestr(f'{turn}', 'x')")
     shell.run("g.close(); z.close()")
-    assert (gzip.open("g").read(), zipfile.ZipFile("z").namelist()) == (b"x", ["1"])
+    assert (gzip.decompress(Path("g").read_bytes()), zipfile.ZipFile("z").namelist()) == (
+        b"x",
+        ["1"],
+    )
 
 
 def test_the_last_file_of_an_inbox_is_there_for_the_repeats(train, shell):

@@ -50,7 +50,10 @@ def server(request, shell, tmp_path_factory):
         serving.shutdown()
 
 
-TRUST = "import ssl; tls = ssl.create_default_context(); url[4] == 's' and tls.load_verify_locations(key)"
+TRUST = (
+    "import ssl; tls = ssl.create_default_context()\n"
+    "url[4] == 's' and tls.load_verify_locations(key)"
+)
 CLIENTS = {
     "urllib": (
         f"{TRUST}\nimport json, urllib.request as u\n"

@@ -113,3 +113,15 @@ def test_a_graph_that_the_sample_would_miss_is_checked(shell, monkeypatch):
     accuracy = shell.bench("for turn in range(20): f(x, turn == 10)").variant.accuracy
     assert accuracy.passed is False
     assert "call 11" in accuracy.reason
+
+
+@pytest.mark.parametrize("error", [0, 1])
+def test_a_graph_that_only_compiled_outputs_lead_to_is_checked(shell, error):
+    shell.run(f"""
+        x = torch.randn(4, 4)
+        def f(x):
+            if not torch.compiler.is_compiling(): return x.sin()
+            return (x.sin() + {error} * (not x.is_contiguous())).t().contiguous().t()
+    """)
+    accuracy = shell.bench("y = x\nfor _ in range(2): y = f(y)").variant.accuracy
+    assert accuracy.passed is (not error), accuracy.reason

@@ -48,7 +48,7 @@ def test_a_moved_api_costs_only_its_feature(shell, monkeypatch, moved, feature):
         ("dynamo.switches._STANCE", ["The settings that turn torch.compile off"]),
         (
             "backward._ENTRY",
-            ["The split of the training step", "The check of a gradient's gradient"],
+            ["The split of the training step", "a gradient's gradient"],
         ),
     ],
 )

@@ -2,7 +2,14 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 
 import type { Variant } from '../src/generated/model';
-import { headlineOf, intervalOf, isUnchecked, speedupOf, toneOf } from '../src/report/status';
+import {
+  headlineOf,
+  intervalOf,
+  isUnchecked,
+  speedupOf,
+  toneOf,
+  whyNoSpeedup,
+} from '../src/report/status';
 import { stored } from './reports';
 
 const { report, variant } = stored('v1-cpu-resnet18');
@@ -14,6 +21,12 @@ void test('code that is wrong or did not compile has no speed-up, whatever the r
     const result = { ...faster, status };
     assert.deepEqual([speedupOf(result), intervalOf(result), toneOf(result)], [null, null, 'bad']);
   }
+});
+
+void test('code that torch will give up on has no speed-up, and says so', () => {
+  const result = { ...faster, hits_recompile_limit: true };
+  assert.deepEqual([speedupOf(result), toneOf(result)], [null, 'warning']);
+  assert.equal(whyNoSpeedup(result), 'no lasting speed-up');
 });
 
 void test('only a gain whose answer was checked is green', () => {

@@ -4,7 +4,7 @@ import type { Accuracy, Report, SweepResult, Variant } from '../generated/model'
 
 export type Tone = 'good' | 'warning' | 'bad' | 'neutral';
 type Result = Pick<Variant, 'status' | 'verdict' | 'speedup' | 'speedup_interval'> &
-  Partial<Pick<Variant, 'accuracy'> & Pick<SweepResult, 'checked'>>;
+  Partial<Pick<Variant, 'accuracy' | 'hits_recompile_limit'> & Pick<SweepResult, 'checked'>>;
 
 export const STATUS_LABELS: Record<Variant['status'], string> = LABELS.status;
 
@@ -36,14 +36,19 @@ export function isUnchecked(result: Result): boolean {
   return result.checked === false || result.accuracy?.passed === null;
 }
 
-/** Whether compiled code ran and its answer was not wrong. Only then is a gain a gain. */
-export function counts(result: Pick<Variant, 'status'>): boolean {
-  return result.status === 'ok' || result.status === 'partial';
+/** Whether compiled code ran, goes on running and was not wrong. Only then is a gain a gain. */
+export function counts(result: Pick<Result, 'status' | 'hits_recompile_limit'>): boolean {
+  return (result.status === 'ok' || result.status === 'partial') && !result.hits_recompile_limit;
 }
 
 /** The speed-up that may be shown, whatever the report claims. */
 export function speedupOf(result: Result): number | null {
   return counts(result) && result.speedup !== null && result.speedup > 0 ? result.speedup : null;
+}
+
+/** What stands in place of a speed-up. */
+export function whyNoSpeedup(result: Result): string {
+  return result.hits_recompile_limit ? LABELS.gain.not_lasting : STATUS_LABELS[result.status];
 }
 
 export function intervalOf(result: Result): [number, number] | null {
@@ -53,7 +58,7 @@ export function intervalOf(result: Result): [number, number] | null {
 
 /** Green is for a gain whose answer was not in doubt, as in the static views. */
 export function toneOf(result: Result): Tone {
-  if (!counts(result)) return 'bad';
+  if (!counts(result)) return result.hits_recompile_limit ? 'warning' : 'bad';
   if (result.verdict === 'faster') return isUnchecked(result) ? 'neutral' : 'good';
   return result.verdict === 'slower' ? 'warning' : 'neutral';
 }

@@ -5,7 +5,7 @@ import type { Kernel, KernelChange, Report, Variant } from '../generated/model';
 import { variantTitle, type Baseline } from '../report/baselines';
 import { compareKernels } from '../report/diff';
 import type { NamedRun } from '../report/runs';
-import { counts, STATUS_LABELS } from '../report/status';
+import { counts, whyNoSpeedup } from '../report/status';
 import { Select, Toggles } from '../widgets/choices';
 import { ListBox } from '../widgets/list-box';
 import { ChangedCode } from './changed-code';
@@ -113,7 +113,7 @@ export function DiffView({ run, variant, baselines }: Props) {
 function caveats(report: Report, variant: Variant | undefined, baseline: Baseline): string[] {
   const texts = [baseline.variant, variant].flatMap((each) =>
     each && !counts(each)
-      ? `The times of ${each.label} are no speed-up: ${STATUS_LABELS[each.status]}.`
+      ? `The times of ${each.label} are no speed-up: ${whyNoSpeedup(each)}.`
       : [],
   );
   const [then, now] = [baseline.report, report].map((each) => each.environment.device_name);

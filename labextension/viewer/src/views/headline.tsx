@@ -3,7 +3,7 @@ import type { ComponentChildren } from 'preact';
 import { dotted } from '../format';
 import type { Report, Variant } from '../generated/model';
 import { madeAt, subjectOf } from '../report/runs';
-import { counts, headlineOf, STATUS_LABELS } from '../report/status';
+import { counts, headlineOf, whyNoSpeedup } from '../report/status';
 import { Select } from '../widgets/choices';
 import { Mark } from '../widgets/parts';
 import { Sentence } from '../widgets/sentence';
@@ -42,7 +42,7 @@ export function Headline({ report, variant, onVariant, children }: Props) {
           label="Configuration"
           choices={report.variants.map((each) => ({
             value: each,
-            label: counts(each) ? each.label : `${each.label} (${STATUS_LABELS[each.status]})`,
+            label: counts(each) ? each.label : `${each.label} (${whyNoSpeedup(each)})`,
           }))}
           value={variant}
           onChange={onVariant}

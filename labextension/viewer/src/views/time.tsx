@@ -2,7 +2,7 @@ import { Python } from '../code/python';
 import { count, dotted, orDash, percent, seconds } from '../format';
 import type { ModuleTime, Report, Timing, Variant } from '../generated/model';
 import type { Focus } from '../report/kernels';
-import { baselineName, counts, STATUS_LABELS, toneOf } from '../report/status';
+import { baselineName, counts, whyNoSpeedup, toneOf } from '../report/status';
 import { extent, largest } from '../scale';
 import { Bar, Notice, Section } from '../widgets/parts';
 import { SourceLink } from '../widgets/source-link';
@@ -36,7 +36,7 @@ export function Time({ report, variant, onFocus, onKernel }: Props) {
     <div class="page">
       {!counts(variant) && (
         <Notice tone={toneOf(variant)}>
-          These times are no speed-up: {STATUS_LABELS[variant.status]}.
+          These times are no speed-up: {whyNoSpeedup(variant)}.
         </Notice>
       )}
       <StepTimeline report={report} variant={variant} onKernel={onKernel} />

@@ -10,6 +10,7 @@ import {
   speedupOf,
   STATUS_LABELS,
   toneOf,
+  whyNoSpeedup,
 } from '../../report/status';
 import { largest } from '../../scale';
 import { Section } from '../../widgets/parts';
@@ -102,7 +103,7 @@ function Result({ result }: { result: SweepResult | undefined }) {
   return (
     <span title={result.summary}>
       <strong class={toneOf(result)}>
-        {speedup === null ? STATUS_LABELS[result.status] : ratio(speedup)}
+        {speedup === null ? whyNoSpeedup(result) : ratio(speedup)}
       </strong>
       {result.verdict === 'inconclusive' && <small>inconclusive</small>}
       {isUnchecked(result) && <small>{LABELS.check.unchecked}</small>}

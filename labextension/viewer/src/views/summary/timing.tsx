@@ -9,6 +9,7 @@ import {
   intervalOf,
   speedupOf,
   STATUS_LABELS,
+  whyNoSpeedup,
   toneOf,
 } from '../../report/status';
 import { extent, largest } from '../../scale';
@@ -125,7 +126,7 @@ function Gain({ variant }: { variant: Variant }) {
   return (
     <span role="cell" class="gain">
       <strong class={toneOf(variant)}>
-        {speedup === null ? STATUS_LABELS[variant.status] : ratio(speedup)}
+        {speedup === null ? whyNoSpeedup(variant) : ratio(speedup)}
       </strong>
       {interval && (
         <span class="muted extra" title="The 95% interval">
