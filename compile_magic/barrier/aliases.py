@@ -1,24 +1,31 @@
 """Find the places where modules keep a function under a name of their own.
 
-``from os import remove`` is one, and so are pathlib's class attributes and tempfile's defaults.
+``from os import remove`` is one, and so are pathlib's class attributes, tempfile's defaults and
+NumPy's table of openers.
 """
 
 from __future__ import annotations
 
+import functools
+import gc
+import os
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from compile_magic.runtime.user_code import is_users_module
+from compile_magic.state.reach import STANDS_IN_FOR
 
 Swap = Callable[[Mapping[int, Any]], None]
 """Given replacements by the ids of functions, it makes the one that applies to its place."""
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, type)
 _OF_LIBRARIES: dict[str, list[Swap]] = {}
+_OF_TABLES: list[Swap] = []
+_OFTEN_HELD = (open, os.open, os.mkdir, os.remove, os.rename, os.replace, os.rmdir, os.unlink)
 
 
-def _in_table(table: dict[str, Any], name: str) -> Swap:
+def _in_table(table: dict[Any, Any], name: Any) -> Swap:
     def swap(replacements: Mapping[int, Any]) -> None:
         if id(table.get(name)) in replacements:
             table[name] = replacements[id(table[name])]
@@ -61,6 +68,19 @@ def _places(module: str, scope: dict[str, Any], names: Collection[str]) -> Itera
                         yield _in_defaults(inner)
 
 
+@functools.lru_cache(maxsize=1)
+def _in_other_tables(modules: int) -> list[Swap]:
+    """This searches the whole heap, so it is done again only when the count of modules moves."""
+    tables = (holder for holder in gc.get_referrers(*_OFTEN_HELD) if type(holder) is dict)
+    return [
+        _in_table(table, key)
+        for table in tables
+        if not table.keys() & {"__name__", "__module__", STANDS_IN_FOR}  # not a scope, nor ours
+        for key, value in list(table.items())
+        if any(value is function for function in _OFTEN_HELD)
+    ]
+
+
 def swap_everywhere(replacements: Mapping[int, Any], names: Collection[str]) -> None:
     """``names`` has those of all functions that are ever replaced: a library is searched once."""
     for name, module in list(sys.modules.items()):
@@ -78,3 +98,7 @@ def swap_everywhere(replacements: Mapping[int, Any], names: Collection[str]) -> 
                 _OF_LIBRARIES[name] = places
         for swap in places:
             swap(replacements)
+    if id(_OFTEN_HELD[0]) in replacements:  # on the way back, the same places serve
+        _OF_TABLES[:] = _in_other_tables(len(sys.modules))
+    for swap in _OF_TABLES:
+        swap(replacements)

@@ -79,6 +79,8 @@ class Replay(ast.NodeTransformer):
         self._notes: list[str] = []
         self._recorded_lines: set[int] = set()
         """Those that only hand on a value from the plain run, and so are not timed."""
+        self._cut_lines: set[int] = set()
+        """Those that a repeat runs without their printing, logging or saving."""
 
     @property
     def statements(self) -> list[Statement]:
@@ -99,6 +101,7 @@ class Replay(ast.NodeTransformer):
                 else:
                     waits = copy.deepcopy(needs.waits.get(number(node), []))
                     kept += [ast.copy_location(ast.Expr(self.visit(wait)), node) for wait in waits]
+                    self._cut_lines.update([node.lineno] if waits else [])
             elif needs.ran(node) and (number(node) in needs.around_kept or has_jump(node)):
                 kept += self._block(node)
         return kept
@@ -169,6 +172,7 @@ class Replay(ast.NodeTransformer):
             work := self._without_output(node.value, is_unused=isinstance(node, ast.Expr))
         ) is not node.value:
             node = ast.copy_location(ast.Expr(work), node)
+            self._cut_lines.add(node.lineno)
         node.value = self.visit(node.value)
         return node  # type: ignore[no-any-return]
 
@@ -337,8 +341,15 @@ class Replay(ast.NodeTransformer):
 
     def step(self, names: Mapping[str, Any], only: Call | None) -> Step:
         body = self._pruned(copy.deepcopy(self._needs.top))
-        working = {site.node.lineno for site in self._choice.sites}
+        working = {node.lineno for node in self._needs.span if number(node) in self._needs.core}
+        working |= {site.node.lineno for site in self._choice.sites}
         lines = [n for n in _lines_of(body) if n in working or n not in self._recorded_lines]
+        if self._cut_lines:
+            named = ", ".join(map(str, sorted(self._cut_lines)))
+            self._notes.append(
+                f"Of line{'s' if len(self._cut_lines) > 1 else ''} {named}, only the model's work "
+                "and the waits for its values are timed. What prints, logs or saves runs once."
+            )
         if isinstance(body[-1], ast.Expr | ast.Assign):  # for --train
             body[-1] = ast.copy_location(ast.Return(body[-1].value), body[-1])
         used = {node.id for top in body for node in ast.walk(top) if isinstance(node, ast.Name)}

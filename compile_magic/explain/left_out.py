@@ -24,7 +24,7 @@ _EFFECTS = {
 _OUTCOMES = {
     Outcome.LEFT_OUT: "Left out of the repeats, and so of the time: {}. What those lines compute "
     "is timed.",
-    Outcome.SCRATCH_COPY: "The step reads back what it writes, so the repeats made {} to a "
+    Outcome.SCRATCH_COPY: "The step looks at what it has written, so the repeats made {} to a "
     "scratch copy. That is in the time.",
     Outcome.REFUSED: "A repeat was stopped before {}, which it could not do without.",
     Outcome.HAPPENED: "A repeat ran {}. The cell's own run did not, and we do not know that code, "

@@ -16,12 +16,15 @@ from compile_magic.state.paths import Paths
 from compile_magic.state.reach import Variables, assign, assign_back, links
 from compile_magic.state.stand_ins import Noting, Replaying, StandIn, Taken, Tripwire
 
+_OF_AN_OUTLET = ("write", "execute", "put")
+"""A file, a cursor and a streamer of tokens are iterators too, but a step feeds them."""
+
 
 def is_consumable(value: Any) -> bool:
     """Whether a value is an iterator whose position the state guard cannot record."""
     if not isinstance(value, Iterator) or isinstance(value, io.IOBase | StandIn):
         return False
-    is_outlet = hasattr(type(value), "write") or hasattr(type(value), "execute")  # as a cursor is
+    is_outlet = any(hasattr(type(value), name) for name in _OF_AN_OUTLET)
     return not (is_outlet or is_users_class(type(value)))
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from compile_magic.barrier import standing
 from compile_magic.barrier.attempt import Barrier
 from compile_magic.barrier.left_out import Effect, Outcome
+from compile_magic.barrier.mapped import copy_on_write
 from compile_magic.barrier.native import Watches
 from compile_magic.barrier.threads import Started
 from compile_magic.compiler.dynamo.frames import original
@@ -81,6 +82,7 @@ def audited(step: Step, barrier: Barrier, differences: list[Difference]) -> Iter
     with threads.settled() as sharing, standing.around(barrier, objects) as native:
         safety = Safety(step, Audit(step.names, step.roots), sharing, barrier, native)
         try:
-            yield safety
+            with copy_on_write(objects):
+                yield safety
         finally:
             differences += safety.audit.differences(safety.storages)

@@ -52,7 +52,8 @@ def measured_fields(report: Report, variant: Variant) -> dict[str, Any]:
     """The part of a row that comes from a report."""
     checked = bool(variant.accuracy and variant.accuracy.passed)
     doubts = [variant.accuracy.reason] if variant.accuracy and not checked else []
-    doubts += [NOT_LASTING] * variant.hits_recompile_limit
+    if variant.hits_recompile_limit:
+        doubts.append(NOT_LASTING)
     breaks = [found.reason for found in variant.graph_breaks[:1]]
     return {
         "status": variant.status,

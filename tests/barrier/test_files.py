@@ -5,6 +5,7 @@ import gzip
 import io
 import os
 import sqlite3
+import sys
 import zipfile
 from pathlib import Path
 
@@ -60,6 +61,11 @@ WRITES = {
         "turn > 1 or saving.join()",
         {"a": "1"},
     ),
+    "a library's table of openers": (
+        "import numpy as np",
+        "np.savetxt(str(turn), [turn], '%d')",
+        {"1": "1\n"},
+    ),
     "a backward hook": (
         "model[0].weight.register_hook(lambda g: open('a', 'a').write('g') and None)",
         "pass",
@@ -71,7 +77,7 @@ WRITES = {
 @pytest.mark.parametrize("name", WRITES)
 def test_files_are_as_one_step_leaves_them(train, name):
     setup, lines, expected = WRITES[name]
-    assert "Left out of the repeats" in train(setup, lines).notes or name == "by the clock"
+    assert "changes to" in train(setup, lines).notes or name == "by the clock"
     assert texts() == expected
 
 
@@ -248,3 +254,12 @@ def test_a_hook_on_autograds_own_thread(train):
     """
     train(setup, "pass", flags="--repeat 3")
     assert (sorted(os.listdir()), Path("a").read_text()) == (["0.pt", "a"], "g")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists its mappings")
+def test_a_memory_mapped_file_is_never_written_and_works_afterwards(train, shell):
+    setup = "import numpy as np; rows = np.memmap('a', 'uint8', 'w+', shape=2**29)"
+    assert "rows" not in train(setup, "rows[turn - 1] = turn").notes  # it is too large to copy
+    shell.run("rows[2] = 9; rows.flush()")
+    with open("a", "rb") as file:
+        assert file.read(4) == bytes([1, 0, 9, 0])

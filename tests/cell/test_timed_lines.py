@@ -125,3 +125,15 @@ def test_a_graph_that_only_compiled_outputs_lead_to_is_checked(shell, error):
     """)
     accuracy = shell.bench("y = x\nfor _ in range(2): y = f(y)").variant.accuracy
     assert accuracy.passed is (not error), accuracy.reason
+
+
+def test_a_line_that_is_timed_in_part_says_so(shell):
+    shell.run(f"{SETUP}opt = torch.optim.SGD(model.parameters(), 0.1)")
+    ran = shell.bench("""
+        for _ in range(2):
+            opt.zero_grad(); scale = torch.ones(1)
+            loss = (model(x) * scale).sum(); loss.backward(); opt.step()
+            print(loss.item())
+    """)
+    assert "timed lines 2 to 5" in ran.report.step.description
+    assert "Of line 5, only the model's work and the waits" in ran.notes

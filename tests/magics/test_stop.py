@@ -50,3 +50,19 @@ def test_the_cell_may_catch_a_stop_and_go_on(shell):
 def test_a_stop_in_a_real_kernels_first_second():
     *_, error = stop.stopped_at(1.0)
     assert error is None
+
+
+def test_a_library_that_a_stop_cut_short_is_linked_again(shell, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    (folder := tmp_path / "ab").mkdir()
+
+    def linking(*_):
+        (folder / "whole.so").touch(0o755)
+        (folder / "half.so").touch(0o644)
+        raise KeyboardInterrupt
+
+    shell["linking"] = linking
+    shell.run("import torch._inductor.async_compile")
+    ran = shell.attempt("%compile_bench --backend linking torch.ones(2).sin()")
+    assert isinstance(ran.error, KeyboardInterrupt)
+    assert [path.name for path in folder.iterdir()] == ["whole.so"]

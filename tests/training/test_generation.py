@@ -46,6 +46,19 @@ def test_a_cache_that_the_user_passes_is_filled_once(shell):
     assert_generates(bench_like_a_plain_run(shell, setup, cell), 8)
 
 
+def test_a_streamer_gets_the_tokens_of_one_run(shell, device):
+    shell.run(GPT2)
+    shell.run("""
+        from transformers import TextIteratorStreamer
+        class Digits:
+            def decode(self, ids): return "".join(f"{token} " for token in ids)
+        streamer, ids = TextIteratorStreamer(Digits(), skip_prompt=True), ids[:1]
+    """)
+    assert_generates(shell.bench("model.generate(ids, streamer=streamer, **four)", EAGER), 4)
+    assert len("".join(shell["streamer"]).split()) == 4
+    assert shell["streamer"].text_queue.empty()
+
+
 def test_wrong_logits_fail_though_the_tokens_are_the_same(shell):
     shell.run("device = 'cpu'" + GPT2 + SKEWED)
     shell.run("""

@@ -1,14 +1,18 @@
 """Jupyter's Stop signals the whole process group, so it also ends the compilers that torch runs.
 
 Torch takes their death for a lasting fact: it caches the failed build, or that the processor has
-no vector instructions, and goes on sending work to a dead pool.
+no vector instructions, and goes on sending work to a dead pool. Half a library on disk would even
+outlast a restart.
 """
 
 from __future__ import annotations
 
 import contextlib
+import stat
 import sys
+import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from compile_magic.compiler.features import Unavailable, optional
@@ -31,6 +35,17 @@ def _forget_builds() -> None:
                 function.cache_clear()
 
 
+def _remove_half_linked(since_s: float) -> None:
+    """A linker makes its output executable last of all."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    for library in Path(cache_dir()).glob("*/*.so"):
+        with contextlib.suppress(FileNotFoundError):
+            status = library.stat()
+            if status.st_mtime >= since_s and not status.st_mode & stat.S_IXUSR:
+                library.unlink()
+
+
 def _replace_dead_workers() -> None:
     """They ignore the signal, but only once they have imported torch."""
     from torch._inductor import async_compile
@@ -46,10 +61,12 @@ def surviving_interrupts(unavailable: list[Unavailable]) -> Iterator[None]:
     if "torch._inductor.async_compile" in sys.modules:
         with optional(_FEATURE, unavailable):
             _replace_dead_workers()
+    start_s = time.time() - 1  # a file's time is coarse
     try:
         yield
     except BaseException as error:
         if not isinstance(error, Exception) and "torch._inductor.async_compile" in sys.modules:
             with optional(_FEATURE, unavailable):
                 _forget_builds()
+                _remove_half_linked(start_s)
         raise
