@@ -40,7 +40,7 @@ class _Owner(Enum):
 
 @functools.lru_cache(maxsize=8192)
 def _owner(module: str, filename: str) -> _Owner:
-    if is_in(module, _ON_THE_WAY):
+    if is_in(module, _ON_THE_WAY) or (filename == "<string>" and module != "__main__"):
         return _Owner.NOBODY
     if is_in(module, COMPILERS + _DOWNLOAD_CACHES + _LOADERS + _HOSTS):
         return _Owner.EXEMPT

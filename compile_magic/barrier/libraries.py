@@ -22,6 +22,7 @@ _TENSORBOARDS = (
     "torch.utils.tensorboard.writer:SummaryWriter",
     "tensorboardX.writer:SummaryWriter",
 )
+_OF_A_GROUP = "create_dataset create_group copy move __setitem__ __delitem__"
 _OF_WANDB = "log save alert log_artifact log_model watch finish"
 _OF_MLFLOW = " ".join(
     f"log_{kind}"
@@ -57,6 +58,10 @@ def _h5_file(attempt: Attempt, file: Any, name: Any, mode: str = "r", *_: Any, *
     return GO_ON if mode == "r" else attempt.refuse(Effect.FILE)
 
 
+def _dbm_file(attempt: Attempt, name: Any, mode: str = "r", *_: Any) -> Any:
+    return _h5_file(attempt, None, name, mode)
+
+
 def _new_handler(attempt: Attempt, logger: Any, handler: Any) -> None:
     """It would go on logging to a scratch file."""
 
@@ -79,11 +84,15 @@ RULES = (
     Rule("torch.onnx", "export", leaving_out(Effect.FILE)),
     Rule("torch.distributed.checkpoint.state_dict_saver", "save", leaving_out(Effect.FILE)),
     Rule("cv2", "imwrite", leaving_out(Effect.FILE, True)),
+    Rule("cv2:VideoWriter", "write release", leaving_out(Effect.FILE)),
+    Rule("cv2", "VideoWriter", refusing(Effect.FILE)),
     Rule("pyarrow.parquet.core", "write_table", leaving_out(Effect.FILE)),
     Rule("h5py:File", "__init__", _h5_file),
     Rule("h5py:File", "flush", leaving_out(Effect.FILE)),
     Rule("h5py:Dataset", "__setitem__ resize write_direct", leaving_out(Effect.FILE)),
-    Rule("h5py:Group", "create_dataset create_group __setitem__", refusing(Effect.FILE)),
+    Rule("h5py:AttributeManager", "create modify __delitem__", leaving_out(Effect.FILE)),
+    Rule("h5py:Group", _OF_A_GROUP, refusing(Effect.FILE)),
+    *(Rule(owner, "open", _dbm_file) for owner in ("dbm.gnu", "dbm.ndbm")),
     Rule("zmq.sugar.socket:Socket", "send", leaving_out(Effect.REQUEST)),
     Rule("zmq.sugar.socket:Socket", "recv", refusing(Effect.REQUEST)),
     Rule("grpc._channel:_UnaryUnaryMultiCallable", "__call__ future", refusing(Effect.REQUEST)),

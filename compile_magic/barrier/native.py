@@ -48,6 +48,7 @@ _KNOWN = (
 """These write through Python, through a function that has a rule, or only to their own caches."""
 _POINTER: Any = ctypes._CFuncPtr  # type: ignore[attr-defined]
 _WAKE_UP_BYTES = 8
+_NATIVE = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 _KNOWN_WRITERS = [
     Rule(owner, names, print)  # nothing is handed to a handler
     for owner, names in (
@@ -109,12 +110,26 @@ def _is_unknown_package(package: str) -> bool:
     """One with native code. One that is built on torch is left alone, since Dynamo traces it."""
     if package in sys.stdlib_module_names or package == "__main__" or is_in(package, _KNOWN):
         return False
-    suffixes = tuple(importlib.machinery.EXTENSION_SUFFIXES)
     names = [name for name in list(sys.modules) if is_in(name, (package,))]
     scopes = [getattr(sys.modules[name], "__dict__", {}) for name in names]
     scopes = [scope for scope in scopes if is_in(str(scope.get("__name__")), (package,))]
-    is_native = any(str(scope.get("__file__")).endswith(suffixes) for scope in scopes)
+    is_native = any(str(scope.get("__file__")).endswith(_NATIVE) for scope in scopes)
     return is_native and not any("torch" in scope for scope in scopes)
+
+
+def _home(kind: type) -> str:
+    home = home_of(kind)
+    return _exporter_of(kind) if home == "builtins" else home
+
+
+@functools.lru_cache(maxsize=256)
+def _exporter_of(kind: type) -> str:
+    """A native class that was given no module claims to be built in."""
+    for name, module in list(sys.modules.items()):
+        scope = vars(module) if type(module) is types.ModuleType else {}
+        if scope.get(kind.__name__) is kind and str(scope.get("__file__")).endswith(_NATIVE):
+            return name
+    return "builtins"
 
 
 def is_unknown(value: Any) -> bool:
@@ -133,7 +148,7 @@ def is_unknown(value: Any) -> bool:
         home = (
             str(value.__module__)
             if inspect.isroutine(value) and hasattr(value, "__module__")
-            else home_of(type(value))
+            else _home(type(value))
         )
     return _is_unknown_package(home.partition(".")[0])
 

@@ -30,7 +30,7 @@ _MANY = 1000
 STANDS_IN_FOR = "_compile_magic_original"
 """The attribute that marks one of the barrier's stand-ins, and holds the real function."""
 _PLAIN_STDLIB = frozenset(
-    {"argparse", "collections", "configparser", "functools", "sched", "types"}
+    {"argparse", "collections", "configparser", "dbm", "functools", "sched", "types"}
 )
 _CACHE = type(functools.cache(print))
 WEAK_DICTS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)

@@ -263,3 +263,8 @@ def test_a_memory_mapped_file_is_never_written_and_works_afterwards(train, shell
     shell.run("rows[2] = 9; rows.flush()")
     with open("a", "rb") as file:
         assert file.read(4) == bytes([1, 0, 9, 0])
+
+
+def test_a_dbm_file_that_is_open_keeps_its_keys(train, shell):
+    train("import dbm.dumb; db = dbm.dumb.open('a')", "db[str(turn)] = 'x'")
+    assert shell.run("db.close(); dbm.dumb.open('a', 'r').keys()").value == [b"1"]
