@@ -77,6 +77,8 @@ def cost_in_a_sample(path: str, open_log: TextIO) -> None:
         "A step with no effect, over the same with no barrier": (step, step),
         "A step that opens a log, over the same with that line deleted": (logging_step, step),
         "A step that prints to an open file, likewise": (printing_step, step),
+        "The step that opens a log, over itself with no barrier": (logging_step, logging_step),
+        "The step that prints, likewise": (printing_step, printing_step),
     }
     for name, (behind, bare) in rows.items():
         with_s, without_s = [], []

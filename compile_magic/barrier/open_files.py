@@ -87,8 +87,10 @@ def _method(attempt: Attempt, file: Any, /, *args: Any) -> Any:
     if getattr(file, "_finalizing", False):  # garbage, which may hold the own run's last lines
         return attempt.original(file, *args)
     scratch = attempt.barrier.tool(Scratch)
-    if name == "write" and (known := attempt.barrier.tool(_Files).logs.get(id(file))):
-        if scratch.drops(attempt, known[1]):
+    if known := attempt.barrier.tool(_Files).logs.get(id(file)):
+        if name == "flush":
+            return None
+        if name == "write" and scratch.drops(attempt, known[1]):
             return len(args[0])
     if file.closed and name in ("write", "flush"):  # the cell closed it after its step
         attempt.leave_out(Effect.FILE)
