@@ -71,7 +71,8 @@ def _start(attempt: Attempt, thread: threading.Thread) -> None:
     def behind_the_barrier() -> None:
         THREAD.barrier = barrier
         try:
-            with contextlib.suppress(SystemExit):
+            # An error here is not of the user's run, and their excepthook may report it.
+            with contextlib.suppress(SystemExit, Exception):
                 run()
         finally:
             THREAD.barrier = None

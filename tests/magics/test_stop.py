@@ -6,8 +6,6 @@ import sys
 
 import pytest
 
-from benchmarks import stop
-
 MODULE = (
     "import os, signal, time\nos.kill(os.getpid(), signal.SIGINT)\ntime.sleep(0.1)\nwhole = True"
 )
@@ -48,6 +46,8 @@ def test_the_cell_may_catch_a_stop_and_go_on(shell):
 
 @pytest.mark.slow
 def test_a_stop_in_a_real_kernels_first_second():
+    from benchmarks import stop  # needs Jupyter, which the other tests here do without
+
     *_, error = stop.stopped_at(1.0)
     assert error is None
 
