@@ -2,45 +2,45 @@
 
 Each search starts from empty caches, and ends by timing its winner and the default mode afresh.
 
-    python benchmarks/tuned_models.py benchmarks/gpu_models.txt
+    python -m benchmarks.tuned_models benchmarks/gpu_models.txt
 """
 
 from __future__ import annotations
 
 import argparse
 import collections
+import functools
+import importlib
 import itertools
 import os
 import statistics
 import sys
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from compile_magic.backends.choose import configs_of
-from compile_magic.benchmark.tune import tune
 from compile_magic.models.build import build
 from compile_magic.models.spec import ModelSpec, Setup
 from compile_magic.report.files import from_dict
 from compile_magic.report.model import Report
 from compile_magic.report.units import seconds
-from compile_magic.runtime.progress import Doing
+from compile_magic.running.dispatch import run_step
 from compile_magic.settings import Settings
 from compile_magic.suite.listing import read_list
 from compile_magic.suite.tables import markdown
-from compile_magic.workers.jobs import run_jobs
-from compile_magic.workers.turns import Turns
+from compile_magic.workers.pool import run_jobs
+from compile_magic.workers.worker import Lost
 
 
-def search(turns: Turns) -> dict[str, Any]:
-    model, step_kind, budget_s = turns.request
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=os.environ["CACHES"])
-    spec, train = ModelSpec(**model), step_kind == "training"
+def search(
+    spec: ModelSpec, step_kind: str, budget_s: float, caches: str, line: Any
+) -> dict[str, Any]:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=caches)
+    train = step_kind == "training"
     flags = {"tune": True, "train": train, "precision": "bf16", "budget": budget_s}
     settings, (step, _) = Settings.parse(flags), build(spec, Setup()).step(spec, train=train)
-    progress = turns.progress({Doing.TIMING})
-    return tune(step, settings, configs_of(settings), progress).report.to_dict()
+    return run_step(step, settings, configs_of(settings)).report.to_dict()
 
 
 def speedups(report: Report) -> tuple[float | None, float]:
@@ -53,22 +53,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("models", help="a list, as for compile-magic suite")
     parser.add_argument("--budget", type=float, default=Settings().budget)
-    parser.add_argument(
-        "--jobs", type=int, default=1, help="each is paused, out of its budget, while another times"
-    )
     parser.add_argument("--out", type=Path, help="a folder for the reports")
     options = parser.parse_args()
-    tasks = itertools.product(read_list(options.models), ("inference", "training"))
-    requests = [(asdict(spec), step_kind, options.budget) for spec, step_kind in tasks]
+    tasks = list(itertools.product(read_list(options.models), ("inference", "training")))
     rows, found = [], collections.defaultdict(list)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        command, env = [sys.executable, __file__, "--work"], {"CACHES": caches}
-        for done in run_jobs(command, requests, at_once=options.jobs, env=env):
-            spec, step_kind = ModelSpec(**done.request[0]), done.request[1]
-            paused_s = sum(end - start for start, end in done.pauses)
-            said = done.error or f"done, after pauses of {paused_s:.0f} s"
-            print(f"{spec}, {step_kind}: {said}", file=sys.stderr, flush=True)
-            if done.error:
+        for done in run_jobs(
+            [functools.partial(search, *t, options.budget, caches) for t in tasks]
+        ):
+            spec, step_kind = tasks[done.index]
+            if isinstance(done.result, Lost):
+                print(f"{spec}, {step_kind}: {done.result}", file=sys.stderr, flush=True)
                 continue
             report = from_dict(done.result)
             if options.out:
@@ -87,8 +82,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if "--work" in sys.argv:
-        own_turns = Turns()
-        own_turns.finish(lambda: search(own_turns))
-    else:
-        main()
+    importlib.import_module("benchmarks.tuned_models").main()  # a worker cannot import __main__

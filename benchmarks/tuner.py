@@ -3,15 +3,16 @@
 One process tunes a cell from empty caches. A fresh one makes the model twice, pastes the code on
 one, and times both in a plain loop, in turns. It also measures the error on other inputs.
 
-    python benchmarks/tuner.py --device cpu
-    python benchmarks/tuner.py vit llama-generate llama-train llama-train-half-memory
+    python -m benchmarks.tuner --device cpu
+    python -m benchmarks.tuner vit llama-generate llama-train llama-train-half-memory
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
+import importlib
 import os
-import re
 import statistics
 import sys
 import tempfile
@@ -23,15 +24,15 @@ from typing import Any
 
 import torch
 
-from compile_magic.benchmark.cell import CellBench
 from compile_magic.cell.plain_run import PlainRun
 from compile_magic.report.files import load
 from compile_magic.report.units import percent, seconds, size
-from compile_magic.runtime.progress import Doing
+from compile_magic.running.cell import CellBench
+from compile_magic.runtime.progress import silent
 from compile_magic.settings import Settings
 from compile_magic.suite.tables import markdown
-from compile_magic.workers.jobs import run_jobs
-from compile_magic.workers.turns import Turns
+from compile_magic.workers.pool import run_jobs
+from compile_magic.workers.worker import Lost
 
 ROUNDS = 12
 UNSEEN_INPUTS = 8
@@ -72,6 +73,16 @@ answer.backward()
 opt.step()""",
 )
 CASES = {
+    "bert-train": Case(
+        "config = transformers.BertConfig()\n"
+        "model = transformers.BertForSequenceClassification(config).to(device)\n" + OPTIMIZER,
+        "x = torch.randint(2000, 9000, (16, 128), device=device)\ny = x[:, 0] % 2",
+        """opt.zero_grad()
+with torch.autocast(device, dtype=torch.bfloat16):
+    answer = model(x, labels=y).loss
+answer.backward()
+opt.step()""",
+    ),
     "resnet50": Case(
         'model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval().to(device)',
         IMAGES.format(1),
@@ -115,12 +126,6 @@ def setup(case: Case, device: str) -> str:
     return f"{start}\n{case.model}\n{case.inputs}"
 
 
-def edited(step: str, snippet: str) -> str:
-    """The step as a user leaves it who follows the last lines of the code to paste."""
-    use = re.search(r"^#     (.* = forward_and_loss\(.*)$", snippet, re.MULTILINE)
-    return re.sub(r"logits = .*\n.*answer = .*", lambda _: use[1], step) if use else step
-
-
 def off_the_top(typed: dict[str, Any], tokens: torch.Tensor) -> float:
     """The share of new tokens that one eager pass over the same text does not rank first.
 
@@ -132,30 +137,28 @@ def off_the_top(typed: dict[str, Any], tokens: torch.Tensor) -> float:
     return float((best[:, given - 1 : -1] != tokens[:, given:]).float().mean())
 
 
-def tune(case: Case, device: str, saved: Path, turns: Turns) -> dict[str, Any]:
+def tune(case: Case, device: str, saved: Path) -> dict[str, Any]:
     source, script = f"{setup(case, device)}\n{case.step}\n", saved.with_suffix(".py")
     script.write_text(source, "utf-8")
     settings, scope = Settings.parse({"tune": True, **case.flags}), {"__name__": "__main__"}
     bench = CellBench(PlainRun(source, str(script), scope), settings, scope, scope)
     bench.execute()
-    bench.measure(turns.progress({Doing.TIMING})).report.save(saved)
+    bench.measure(silent).report.save(saved)
     return {}
 
 
-def paste(case: Case, device: str, saved: Path, turns: Turns) -> dict[str, Any]:
+def paste(case: Case, device: str, saved: Path) -> dict[str, Any]:
     report = load(saved)
-    snippet = report.variants[0].snippet if report.tuning.winner else ""
+    winner = report.variants[0] if report.tuning.winner else None
     typed: dict[str, Any] = {}
     pasted: dict[str, Any] = {}
     for scope in (typed, pasted):
         exec(setup(case, device), scope)
-    precisions = [torch.get_float32_matmul_precision()]
-    exec(snippet, pasted)
-    precisions.append(torch.get_float32_matmul_precision())  # it holds for the whole process
-    steps = [compile(text, "<step>", "exec") for text in (case.step, edited(case.step, snippet))]
+    exec(winner.snippet if winner else "", pasted)
+    tuned = winner and winner.step or case.step
+    steps = [compile(text, "<step>", "exec") for text in (case.step, tuned)]
 
     def run(side: int, calls: int = 1) -> float:
-        torch.set_float32_matmul_precision(precisions[side])
         start = time.perf_counter()
         for _ in range(calls):
             exec(steps[side], (typed, pasted)[side])
@@ -175,7 +178,6 @@ def paste(case: Case, device: str, saved: Path, turns: Turns) -> dict[str, Any]:
             errors.append(float((got - want).norm() / want.norm()))
         else:
             errors.append([off_the_top(typed, tokens) for tokens in (got, want)])
-    turns.take()
     calls = [max(1, round(0.1 / run(side))) for side in (0, 1)]
     rounds = [[run(side, calls[side]) for side in (0, 1)] for _ in range(ROUNDS)]
     return {
@@ -185,12 +187,11 @@ def paste(case: Case, device: str, saved: Path, turns: Turns) -> dict[str, Any]:
     }
 
 
-def work() -> None:
-    turns = Turns()
-    stage, name, device, folder = turns.request
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(os.environ["CACHES"], name))
-    own = {"tune": tune, "paste": paste}[stage]
-    turns.finish(lambda: own(CASES[name], device, Path(folder, f"{name}.json"), turns))
+def work(
+    stage: Any, name: str, device: str, folder: Path, caches: str, line: Any
+) -> dict[str, Any]:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(caches, name))
+    return stage(CASES[name], device, folder / f"{name}.json")
 
 
 def row(name: str, loop: dict[str, Any], folder: Path) -> list[str]:
@@ -206,7 +207,7 @@ def row(name: str, loop: dict[str, Any], folder: Path) -> list[str]:
         f"{loop['speedup']:.2f}×",
         percent(error) if isinstance(error, float) else "{:.1%} (eager {:.1%})".format(*error),
         " to ".join(map(size, peaks)),
-        f"{report.tuning.spent_s:.0f} s",
+        f"{sum(t.outcome != 'skipped' for t in report.tuning.trials)} in {report.tuning.spent_s:.0f} s",
     ]
 
 
@@ -215,28 +216,23 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=["resnet50", "bert"], help=", ".join(CASES))
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--out", type=Path, help="a folder for each cell and its report")
-    parser.add_argument(
-        "--jobs", type=int, default=1, help="each is paused, out of its budget, while another times"
-    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         (folder := options.out or Path(scratch)).mkdir(parents=True, exist_ok=True)
 
-        def each(stage: str, names: list[str]) -> Iterator[tuple[str, Any]]:
-            requests = [(stage, name, options.device, str(folder)) for name in names]
-            command = [sys.executable, __file__, "--work"]
-            for done in run_jobs(command, requests, at_once=options.jobs, env={"CACHES": scratch}):
-                paused_s = sum(end - start for start, end in done.pauses)
-                said = done.error or f"done, after pauses of {paused_s:.0f} s"
-                print(f"{stage} {done.request[1]}: {said}", file=sys.stderr, flush=True)
-                if done.error is None:
-                    yield done.request[1], done.result
+        def each(stage: Any, names: list[str]) -> Iterator[tuple[str, Any]]:
+            given = options.device, folder, scratch
+            for done in run_jobs([functools.partial(work, stage, name, *given) for name in names]):
+                if isinstance(done.result, Lost):
+                    print(f"{names[done.index]}: {done.result}", file=sys.stderr, flush=True)
+                else:
+                    yield names[done.index], done.result
 
-        loops = dict(each("paste", [name for name, _ in each("tune", options.cases)]))
+        loops = dict(each(paste, [name for name, _ in each(tune, options.cases)]))
         rows = [row(name, loops[name], folder) for name in options.cases if name in loops]
     columns = ["Cell", "Winner", "As typed", "Reported", "Pasted", "Largest error", "Peak"]
-    print(markdown([*columns, "Search"], rows))
+    print(markdown([*columns, "Trials"], rows))
 
 
 if __name__ == "__main__":
-    work() if "--work" in sys.argv else main()
+    importlib.import_module("benchmarks.tuner").main()  # a worker cannot import __main__

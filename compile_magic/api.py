@@ -11,11 +11,11 @@ from dataclasses import replace
 from typing import Any
 
 from compile_magic.backends.choose import configs_of
-from compile_magic.benchmark.dispatch import run_as_asked
 from compile_magic.benchmark.history import HISTORY
 from compile_magic.errors import SettingsError, StepError
 from compile_magic.report.files import check_destination
 from compile_magic.report.model import Report
+from compile_magic.running.dispatch import run_as_asked
 from compile_magic.runtime.interrupts import whole_imports
 from compile_magic.runtime.progress import silent
 from compile_magic.runtime.progress_line import with_forecasts

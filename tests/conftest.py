@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from compile_magic.compiler import features
+
 # Threads that wait for each other crawl when tests run side by side, or on a busy machine.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -15,6 +17,20 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU, and torch finds none")
+
+
+@pytest.fixture(autouse=True)
+def no_feature_is_lost(request, monkeypatch):
+    """A report goes on without a feature whose code fails, which must not hide a bug of ours."""
+    lost, usual = [], features.Unavailable.__init__
+
+    def noting(self, feature, error):
+        lost.extend([f"{feature}: {error}"] if feature else [])
+        usual(self, feature, error)
+
+    monkeypatch.setattr(features.Unavailable, "__init__", noting)
+    yield
+    assert not lost or request.node.get_closest_marker("loses_features")
 
 
 @pytest.fixture

@@ -95,6 +95,7 @@ class Shell:
         from compile_magic.compiler.dynamo.isolation import drop_names
 
         HISTORY.__init__()
+        getattr(sys.modules.get("compile_magic.tune.earlier"), "SEARCHES", {}).clear()
         if "torch._dynamo" in sys.modules:  # torch 2.8 raises if a name of its own is gone later
             names = {name for name in self.ipython.user_ns if re.match(r"__.*[^_]$", name)}
             drop_names(self.ipython.user_ns, names, [])

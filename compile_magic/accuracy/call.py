@@ -80,7 +80,7 @@ class Call:
         self._names, self._label, self._args, self._kwargs = prepared.names, label, args, kwargs
         self._modes = Modes.current()
         arguments = [
-            *zip(_argument_names(target.eager, len(args)), args, strict=True),
+            *zip(_argument_names(target.callee, len(args)), args, strict=True),
             *kwargs.items(),
         ]
         self._arguments = {id(value) for _, value in arguments}

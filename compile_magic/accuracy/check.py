@@ -207,16 +207,13 @@ class Checker:
         """Dropout is off, since kernels lay its masks out in many ways. Other draws are eager's."""
         self._progress(Update(Doing.COMPILING_FOR_CHECK))
         second = runner.afresh({"fallback_random": True})
-        track, judge = self._track(
-            second,
-            _any_code,
-            extent,
-            cuda_graphs=runner.config.wants_cuda_graphs,
-            config=runner.config,
-        )
-        judge.tests_draws = False
         with contextlib.closing(second):
             second.build()
+            config = runner.config
+            track, judge = self._track(
+                second, _any_code, extent, cuda_graphs=config.wants_cuda_graphs, config=config
+            )
+            judge.tests_draws = False
             check = self._walk(second, track, min(extent.most_steps, first.steps), dropout=False)
         if check.gap is Gap.CHECK_FAILED:
             return replace(first, gap=Gap.SECOND_COMPILE_FAILED, error=check.error)

@@ -55,7 +55,7 @@ class AsTyped(Eager):
             return self._callees()[target.call]
         module: Callable[..., Any] = target.callee
         if target.eager_prefill and (compiled := transformers.own_compile(module)):
-            return target.reached_through(compiled)
+            return transformers.decoding_with(compiled, target.eager)
         return next((w for w in self._own.wrappers if original(w) is module), module)
 
     @contextlib.contextmanager

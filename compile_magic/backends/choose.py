@@ -8,20 +8,19 @@ from typing import Any
 
 import torch
 
+from compile_magic.backends.coded import Coded
 from compile_magic.backends.config import Config
 from compile_magic.backends.protocol import CompiledRunner
 from compile_magic.backends.torch_compile import TorchCompile
 from compile_magic.backends.torchscript import TorchScript
-from compile_magic.backends.uncompiled import Uncompiled
 from compile_magic.compiler.inductor.options import check_mode, checked_options
 from compile_magic.errors import SettingsError, unknown
 from compile_magic.report.files import writable
 from compile_magic.settings import Settings
+from compile_magic.settings.backends import OWN_BACKENDS, traits_of
 from compile_magic.settings.values import Backend
 from compile_magic.step.prepare import PreparedStep
 
-_WITHOUT_DYNAMO = {"jit": TorchScript}
-"""By the name that ``--backend`` takes. Every other name is one of ``torch.compile``'s."""
 _RETIRED = {
     "aot_cudagraphs": "--backend cudagraphs, or --mode reduce-overhead",
     **dict.fromkeys(
@@ -33,18 +32,18 @@ Lookup = Callable[[str], Any]
 
 
 def _kind(backend: Backend) -> type[TorchScript | TorchCompile]:
-    return _WITHOUT_DYNAMO.get(backend, TorchCompile) if isinstance(backend, str) else TorchCompile
+    return TorchCompile if traits_of(backend).uses_dynamo else TorchScript
 
 
 def runner_for(prepared: PreparedStep, config: Config) -> CompiledRunner:
-    return (_kind(config.backend) if config.is_compiled else Uncompiled)(prepared, config)
+    return (_kind(config.backend) if config.is_compiled else Coded)(prepared, config)
 
 
 def _resolved(backend: Backend, lookup: Lookup | None) -> tuple[Backend, str]:
     """The backend itself, and the name to show."""
     if not isinstance(backend, str):
         return backend, getattr(backend, "__name__", type(backend).__name__)
-    if backend in _WITHOUT_DYNAMO or backend in torch.compiler.list_backends(exclude_tags=()):
+    if backend in OWN_BACKENDS or backend in torch.compiler.list_backends(exclude_tags=()):
         return backend, backend
     found = lookup(backend) if lookup else None
     if callable(found):
@@ -56,7 +55,7 @@ def _resolved(backend: Backend, lookup: Lookup | None) -> tuple[Backend, str]:
             f"{backend!r} is not a backend or a callable. For a name held in a variable, "
             f"type --backend ${backend}."
         )
-    common = [*torch.compiler.list_backends(), "eager", "aot_eager", *_WITHOUT_DYNAMO]
+    common = [*torch.compiler.list_backends(), "eager", "aot_eager", *OWN_BACKENDS]
     raise SettingsError(unknown("backend", backend, common))
 
 

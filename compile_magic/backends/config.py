@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from compile_magic.backends.rewrites import Rewrites
+from compile_magic.backends.keeping_eager import Place
+from compile_magic.backends.rewrites import Rewrites, Technique
 from compile_magic.compiler.inductor.edits import Edit
 from compile_magic.compiler.inductor.options import mode_options
 from compile_magic.report.labels import NO_BACKEND
@@ -24,7 +26,6 @@ class Config:
     options: Mapping[str, Any] = field(default_factory=dict)
     dynamic: bool | None = None
     fullgraph: bool = False
-    channels_last: bool = False
     blocks: bool = False
     """Whether only the model's repeated blocks are compiled."""
     edits: tuple[Edit, ...] = ()
@@ -33,6 +34,10 @@ class Config:
     """Under ``--vs``, the name of the implementation."""
     other: Call | None = None
     """And that implementation, unless it is the step's own."""
+    eager_places: tuple[Place, ...] = ()
+    """What ``keeping_eager`` leaves uncompiled."""
+    library: types.ModuleType | None = None
+    """``fast`` or an exported copy of it, if the code must use that even where torch would do."""
 
     @property
     def is_compiled(self) -> bool:
@@ -41,8 +46,17 @@ class Config:
     def rewritten(self, **rewrites: Any) -> Config:
         return replace(self, rewrites=replace(self.rewrites, **rewrites))
 
+    def with_technique(self, technique: Technique) -> Config | None:
+        """None if it has one of that kind already."""
+        own = self.rewrites.techniques
+        if any(other.kind == technique.kind for other in own):
+            return None
+        in_order = sorted([*own, technique], key=lambda t: (t.is_lossy, t.subject.value, t.kind))
+        return self.rewritten(techniques=tuple(in_order))
+
     def uncompiled(self) -> Config:
-        return Config(backend=NO_BACKEND, backend_name=NO_BACKEND, rewrites=self.rewrites)
+        """The same rewrites, with no compiler."""
+        return replace(UNCOMPILED, rewrites=self.rewrites)
 
     @property
     def label(self) -> str:
@@ -51,7 +65,8 @@ class Config:
         if self.mode not in (None, "default"):
             parts.append(str(self.mode))
         parts += [key if value is True else f"{key}={value}" for key, value in self.options.items()]
-        parts += ["channels-last"] * self.channels_last + ["blocks only"] * self.blocks
+        if self.blocks:
+            parts.append("blocks only")
         parts += self.rewrites.labels
         if self.dynamic is not None:
             parts.append("dynamic" if self.dynamic else "static")
@@ -69,16 +84,19 @@ class Config:
 
     @property
     def freezes(self) -> bool:
-        """Dynamo must know of freezing but sees no options, so it is also set globally."""
-        return self.backend == "inductor" and bool(self.options.get("freezing"))
+        is_whole = self.backend == "inductor" and not self.eager_places
+        return is_whole and bool(self.options.get("freezing"))
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self, *, with_freezing: bool = True) -> dict[str, Any]:
         """The keywords of ``torch.compile`` that differ from its defaults."""
         arguments: dict[str, Any] = {}
         if self.backend != "inductor":
             arguments["backend"] = self.backend
-        if self.options:  # torch.compile refuses a mode together with options
-            arguments["options"] = self.all_options
+        options = dict(self.options)
+        if self.freezes and not with_freezing:
+            del options["freezing"]
+        if options:  # torch.compile refuses a mode together with options
+            arguments["options"] = {**mode_options(self.mode, self.dynamic), **options}
         elif self.mode not in (None, "default"):
             arguments["mode"] = self.mode
         if self.dynamic is not None:
@@ -87,15 +105,5 @@ class Config:
             arguments["fullgraph"] = True
         return arguments
 
-    def typed_arguments(self) -> tuple[str, ...]:
-        """The same, as code."""
-        return tuple(
-            f"{key}={self.backend_name if callable(value) else _as_typed(value)}"
-            for key, value in self.arguments().items()
-        )
 
-
-def _as_typed(value: object) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_as_typed(k)}: {_as_typed(v)}" for k, v in value.items()) + "}"
-    return f'"{value}"' if isinstance(value, str) and repr(value) == f"'{value}'" else repr(value)
+UNCOMPILED = Config(backend=NO_BACKEND, backend_name=NO_BACKEND)

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import torch
 
-from compile_magic.backends.config import Config
+from compile_magic.backends.config import UNCOMPILED, Config
 from compile_magic.compiler.dynamo.frames import original
 from compile_magic.errors import SettingsError
-from compile_magic.report.labels import NO_BACKEND
+from compile_magic.settings.backends import traits_of
 from compile_magic.state.reach import reachable
 from compile_magic.step.definition import Call
 from compile_magic.step.prepare import PreparedStep
@@ -50,12 +50,13 @@ def with_others(configs: Sequence[Config], prepared: PreparedStep) -> list[Confi
     if len(targets) > 1:
         names = ", ".join(target.name for target in targets[:4])
         raise SettingsError(f"--vs replaces one target, and the step has {names}. Add --module.")
-    if prepared.sharded or any(config.backend == "jit" for config in configs):
+    if prepared.sharded or not all(traits_of(c.backend).works_in_place for c in configs):
         raise SettingsError("--vs does not work with FSDP, or with --backend jit. Leave it out.")
     every = [replace(config, subject=targets[0].name) for config in configs]
     plain = [config for config in configs if not config.edits]
     for other in others:
         _refuse_unfair(prepared, other)
-        eager = Config(backend=NO_BACKEND, backend_name=NO_BACKEND)
-        every += [replace(config, subject=other.name, other=other) for config in (eager, *plain)]
+        every += [
+            replace(config, subject=other.name, other=other) for config in (UNCOMPILED, *plain)
+        ]
     return every

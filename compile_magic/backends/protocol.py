@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from compile_magic.backends.code import Code
 from compile_magic.backends.config import Config
-from compile_magic.backends.recipe import Recipe
 from compile_magic.compiler.captured import Capture, Graph
 from compile_magic.step.definition import RunStep
 from compile_magic.step.prepare import PreparedStep
@@ -41,22 +41,27 @@ class CompiledRunner(Runner, Protocol):
     functions: list[Callable[..., Any] | None]
     """The stand-in for each target; None leaves it as it is."""
 
+    @property
+    def installed(self) -> list[Any]:
+        """For each target, what its code put in its place, or on it if that is a module."""
+
     def build(self) -> None:
-        """Make the stand-ins. They compile when they are first called."""
+        """Run its code. What that installs compiles when it is first called."""
 
     def graphs_run(self, run: Callable[[], object]) -> list[Graph]:
         """The compiled graphs that are seen to run in ``run``. Call this while it is active."""
 
     def pooled_bytes(self) -> int:
-        """The device memory that it keeps beyond its tensors, less the weights that it replaces."""
+        """The device memory that it keeps beyond its tensors."""
 
-    def recipe(self) -> Recipe:
-        """How the user would compile the same."""
+    @property
+    def code(self) -> Code:
+        """What it runs, which is what the user is handed."""
 
     def afresh(self, options: Mapping[str, Any]) -> CompiledRunner:
         """The same configuration, to be compiled again with some Inductor options changed."""
 
-    def lasting(self) -> CompiledRunner:
+    def for_keeping(self) -> CompiledRunner:
         """The same configuration, to be compiled again so that it outlasts the run."""
 
     def close(self) -> None:

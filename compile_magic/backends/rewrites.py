@@ -1,98 +1,41 @@
-"""What the tuner may change of a step beside the compiler's switches. Plain data, with no torch.
-
-The wrappers are held as source, so that the code to paste is the very code that was measured.
-"""
+"""What the tuner may change of a step beside the compiler's switches. Plain data, with no torch."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 
 
-class Precision(Enum):
-    TF32 = "tf32"
-    BF16 = "bf16"
-    FP16 = "fp16"
+class Subject(Enum):
+    """What a function of ``fast`` is applied to."""
 
-    @property
-    def dtype(self) -> str | None:
-        """The one for autocast."""
-        return {Precision.BF16: "bfloat16", Precision.FP16: "float16"}.get(self)
+    OPTIMIZER = auto()
+    TARGET = auto()
+    MODEL = auto()
+    """Each target that is a module, or a method of one."""
 
 
-class Quantization(Enum):
-    INT8 = "int8"
-    INT8_WEIGHTS = "int8 weights"
-    FLOAT8 = "float8"
+@dataclass(frozen=True, kw_only=True)
+class Technique:
+    """One line of a variant's code: a call of a function of ``fast``."""
 
-    @property
-    def config(self) -> str:
-        """The name of torchao's class."""
-        return {
-            Quantization.INT8: "Int8DynamicActivationInt8WeightConfig",
-            Quantization.INT8_WEIGHTS: "Int8WeightOnlyConfig",
-            Quantization.FLOAT8: "Float8DynamicActivationFloat8WeightConfig",
-        }[self]
-
-
-class Attention(Enum):
-    """Named as in ``SDPBackend``."""
-
-    CUDNN_ATTENTION = "cuDNN attention"
-    FLASH_ATTENTION = "flash attention"
-    MATH = "unfused attention"
-
-
-class Optimizer(Enum):
-    FUSED = "fused optimizer"
-    COMPILED = "compiled optimizer"
-
-
-_INNER = """\
-def {name}(function):
-    @functools.wraps(function, updated=())
-    def call(*args, **kwargs):
-        with {contexts}:
-            return function(*args, **kwargs)
-    return call"""
-_OUTER = """\
-def as_float32(function):
-    def widened(tensor):
-        return tensor.float() if tensor.dtype == torch.{dtype} else tensor
-    @functools.wraps(function, updated=())
-    def call(*args, **kwargs):
-        result = function(*args, **kwargs)
-        return torch.utils._pytree.tree_map_only(torch.Tensor, widened, result)
-    return call"""
-
-
-@dataclass(frozen=True)
-class Wrapper:
-    """A function as source. Most take a function, and give what to call in its place."""
-
-    name: str
-    source: str
-
-
-MASK_HOOK = "create_masks_for_generate"
-"""If a model has this attribute, ``generate`` calls it to prepare the mask for a static cache."""
-PADDED_MASK = Wrapper(
-    "padded_mask",
-    """\
-def padded_mask(attention_mask, **kwargs):  # in one shape, from which compiled code makes the rest
-    if attention_mask is None:
-        return None
-    cache = kwargs.get("cache", kwargs.get("past_key_values"))
-    spare = cache.layers[0].max_cache_len - attention_mask.shape[1]
-    return torch.nn.functional.pad(attention_mask, (0, spare))""",
-)
+    label: str
+    function: str
+    arguments: tuple[str, ...] = ()
+    """Those after the subject, as code. ``{device}`` and ``{torch}`` are filled in."""
+    subject: Subject = Subject.TARGET
+    kind: str
+    """A variant has at most one technique of a kind."""
+    is_lossy: bool = False
+    dtype: str | None = None
+    """The one that it runs the step in."""
+    compiles: bool = False
+    """Whether it calls the compiler by itself."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rewrites:
-    precision: Precision | None = None
-    quantization: Quantization | None = None
-    attention: Attention | None = None
+    techniques: tuple[Technique, ...] = ()
     static_cache: bool = False
     mask: bool = False
     """Whether the model makes a static cache's causal mask, which ``generate`` would do eagerly."""
@@ -100,43 +43,43 @@ class Rewrites:
     """Whether ``generate`` looks for the end a token late, so as not to wait for the GPU."""
     loss: bool = False
     """Whether the loss is compiled with the model."""
-    optimizer: Optimizer | None = None
     memory_budget: float | None = None
     """The share of the activations that are kept for the backward pass, and not worked out anew."""
 
     def __bool__(self) -> bool:
         return self != Rewrites()
 
+    def on(self, *subjects: Subject) -> list[Technique]:
+        return [technique for technique in self.techniques if technique.subject in subjects]
+
+    @property
+    def lossy(self) -> list[Technique]:
+        return [technique for technique in self.techniques if technique.is_lossy]
+
     @property
     def is_lossy(self) -> bool:
-        return self.precision is not None or self.quantization is not None
+        return bool(self.lossy)
+
+    @property
+    def compiles_optimizer(self) -> bool:
+        return any(technique.compiles for technique in self.on(Subject.OPTIMIZER))
 
     @property
     def reach_outside(self) -> bool:
         """Whether they change the ops that run outside the compiled code."""
-        return bool(self.loss or self.optimizer or self.static_cache or self.mask)
+        return bool(self.loss or self.on(Subject.OPTIMIZER) or self.static_cache or self.mask)
 
     @property
     def dtype(self) -> str | None:
-        return self.precision.dtype if self.precision else None
+        return next((technique.dtype for technique in self.techniques if technique.dtype), None)
 
     @property
     def labels(self) -> list[str]:
-        chosen = self.optimizer, self.attention, self.precision, self.quantization
-        labels = ["static cache"] * self.static_cache + ["mask compiled"] * self.mask
-        labels += ["deferred stop"] * self.deferred_stop + ["loss compiled"] * self.loss
-        labels += [choice.value for choice in chosen if choice is not None]
-        return labels + [f"memory budget {self.memory_budget}"] * (self.memory_budget is not None)
-
-    def inner(self, device: str) -> Wrapper | None:
-        """It is compiled too: torch 2.11's cache does not tell the dtypes of autocast apart."""
-        contexts = [f'torch.autocast("{device}", dtype=torch.{self.dtype})'] * bool(self.dtype)
-        if self.attention is not None:
-            module = "torch.nn.attention"
-            contexts.append(f"{module}.sdpa_kernel({module}.SDPBackend.{self.attention.name})")
-        name = f"in_{self.dtype}" if self.dtype else "with_attention"
-        source = _INNER.format(name=name, contexts=", ".join(contexts))
-        return Wrapper(name, source) if contexts else None
-
-    def outer(self) -> Wrapper | None:
-        return Wrapper("as_float32", _OUTER.format(dtype=self.dtype)) if self.dtype else None
+        flags = {
+            "static cache": self.static_cache,
+            "mask compiled": self.mask,
+            "deferred stop": self.deferred_stop,
+            "loss compiled": self.loss,
+            f"memory budget {self.memory_budget}": self.memory_budget is not None,
+        }
+        return [*(label for label in flags if flags[label]), *(t.label for t in self.techniques)]

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from compile_magic.backends.code import Code
 from compile_magic.backends.config import Config
 from compile_magic.backends.eager import Eager
-from compile_magic.backends.recipe import CompileCall, Recipe
+from compile_magic.backends.writing import Writer
 from compile_magic.compiler.captured import Capture, Graph
 from compile_magic.errors import SettingsError, first_line
 from compile_magic.step.prepare import PreparedStep
@@ -28,16 +29,8 @@ class TorchScript(Eager):
         super().__init__(prepared)
         self.config, self.capture = config, Capture()
         self._graphs: list[Graph] = []
-        self._calls = {
-            target.name: CompileCall(
-                target=target.name,
-                in_place=target.call is None,
-                compiler="torch.jit.script",
-                definition=target.definition,
-                usage=target.usage,
-            )
-            for target in self.targets
-        }
+        self._writer = Writer(prepared, config)
+        self._traced_after: str | None = None
 
     @staticmethod
     def adapted(config: Config) -> Config:
@@ -74,34 +67,36 @@ class TorchScript(Eager):
         return warming
 
     def _converted(self, target: Target, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        """A scripted module cannot be pickled, so it takes a name of its own."""
+        writer, variables = self._writer, self._writer.variables
+        name, jit = (
+            writer.under_new_name(target, target.name).text,
+            f"{variables.module(torch)}.jit",
+        )
         try:
-            converted = _JIT.script(target.callee)
+            converted = eval(call := f"{jit}.script({name})", dict(variables.scope))
         except Exception as error:
-            converted = self._traced(target, args, kwargs)
-            call = self._calls[target.name]
-            self._calls[target.name] = replace(call, traced_after=first_line(error))
+            self._traced_after = first_line(error)
+            arguments = f"{self._examples(args, kwargs)}, strict=False, check_trace=False"
+            converted = eval(call := f"{jit}.trace({name}, {arguments})", dict(variables.scope))
+        writer.add(f"{name} = {call}")
         if not isinstance(converted, _JIT.ScriptModule | _JIT.ScriptFunction):
             raise ValueError("TorchScript left the code as it was. Unset PYTORCH_JIT=0.")
         self._graphs.append(Graph(("jit", target.name), str(converted.code), finished=True))
         return converted
 
-    def _traced(self, target: Target, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    def _examples(self, args: Any, kwargs: Mapping[str, Any]) -> str:
         if args and kwargs:
             raise ValueError("torch.jit.trace takes inputs by position or by keyword, not both.")
-        names = self.prepared.names
+        name = self._writer.variables.name
         if kwargs:
-            example: dict[str, Any] = {"example_kwarg_inputs": dict(kwargs)}
-            pairs = (f'"{key}": {names.get(id(value), key)}' for key, value in kwargs.items())
-            text = f"example_kwarg_inputs={{{', '.join(pairs)}}}"
-        else:
-            example = {"example_inputs": args}
-            text = f"({' '.join(names.get(id(value), 'example_input') + ',' for value in args)})"
-        self._calls[target.name] = replace(
-            self._calls[target.name],
-            compiler="torch.jit.trace",
-            arguments=(text, "strict=False", "check_trace=False"),
-        )
-        return _JIT.trace(target.callee, **example, strict=False, check_trace=False)
+            pairs = (f'"{key}": {name(value, key)}' for key, value in kwargs.items())
+            return f"example_kwarg_inputs={{{', '.join(pairs)}}}"
+        return f"({' '.join(name(value, 'example_input') + ',' for value in args)})"
+
+    @property
+    def installed(self) -> list[Any]:
+        return self.functions
 
     def graphs_run(self, run: Callable[[], object]) -> list[Graph]:
         run()
@@ -110,13 +105,14 @@ class TorchScript(Eager):
     def pooled_bytes(self) -> int:
         return 0
 
-    def recipe(self) -> Recipe:
-        return Recipe(calls=tuple(self._calls.values()))
+    @property
+    def code(self) -> Code:
+        return replace(self._writer.code(), traced_after=self._traced_after)
 
     def afresh(self, options: Mapping[str, Any]) -> TorchScript:
-        return self.lasting()
+        return self.for_keeping()
 
-    def lasting(self) -> TorchScript:
+    def for_keeping(self) -> TorchScript:
         return TorchScript(self.prepared, self.config)
 
     def close(self) -> None:

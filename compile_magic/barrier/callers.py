@@ -24,7 +24,12 @@ _DOWNLOAD_CACHES = (
 )
 _LOADERS = ("torch.utils.data.dataloader", "torch.utils.data._utils")
 _HOSTS = ("ipykernel.iostream", "_frozen_importlib", "importlib._bootstrap")
-_ON_THE_WAY = ("compile_magic.barrier", "torch._dynamo.eval_frame", "torch._dynamo.external_utils")
+_ON_THE_WAY = (
+    "compile_magic.barrier",
+    "compile_magic.fast",
+    "torch._dynamo.eval_frame",
+    "torch._dynamo.external_utils",
+)
 _RUNS_HOOKS = ("torch.autograd.graph", "torch.nn", "torch.optim")
 
 

@@ -1,1 +1,1 @@
-"""The method, and the sweep and the tuner on top of it."""
+"""One step, measured and checked; the sweep; the history of runs."""

@@ -19,11 +19,12 @@ from compile_magic.backends.choose import runner_for
 from compile_magic.backends.config import Config
 from compile_magic.backends.eager import Eager
 from compile_magic.backends.protocol import CompiledRunner, Runner
+from compile_magic.benchmark.rehearsal import Rehearsal
 from compile_magic.compiler.captured import Break, scalars
 from compile_magic.compiler.dynamo import isolation
 from compile_magic.compiler.dynamo.frames import import_compiler
 from compile_magic.compiler.dynamo.switches import disabling_switch
-from compile_magic.compiler.features import Unavailable, optional
+from compile_magic.compiler.features import WHILE_RUNNING, Unavailable, optional
 from compile_magic.compiler.phase import phase_at
 from compile_magic.compiler.profiler import stays_attached
 from compile_magic.errors import CompileMagicError, add_note, first_line
@@ -89,8 +90,13 @@ LiveVariant = Live[CompiledRunner, VariantMeasurements]
 
 
 @contextlib.contextmanager
-def experiment_on(step: Step, settings: Settings, progress: Progress) -> Iterator[Experiment]:
-    """However the block ends, the user's state is as it was, or what differs is named."""
+def experiment_on(
+    step: Step, settings: Settings, progress: Progress, added_backward: bool = False
+) -> Iterator[Experiment]:
+    """However the block ends, the user's state is as it was, or what differs is named.
+
+    ``added_backward`` is for a step to which another process has added that.
+    """
     differences: list[Difference] = []
     try:
         with contextlib.ExitStack() as stack:
@@ -105,7 +111,9 @@ def experiment_on(step: Step, settings: Settings, progress: Progress) -> Iterato
             prepared = held.enter_context(
                 prepare(step, differences, train=settings.train, ranks=ranks)
             )
-            prepared = replace(prepared, long_loop=long_loop_in(prepared))
+            added_backward |= prepared.added_backward
+            loop = long_loop_in(prepared)
+            prepared = replace(prepared, long_loop=loop, added_backward=added_backward)
             if settings.cold:
                 held.enter_context(isolation.empty_caches())
 
@@ -143,6 +151,8 @@ class Experiment:
         scopes = [value.scope for value in prepared.guard.objects if isinstance(value, Variables)]
         self._compiled.enter_context(isolation.leaving_no_trace(scopes, prepared.unavailable))
         self._beyond_repair: list[str] = []
+        self.why_unprotected: str | None = None
+        """Why a search had to run in this process."""
         self.as_typed: Live[AsTyped, AsTypedMeasurements] | None = None
         if (own := prepared.own_compiled) and not disabling_switch(prepared.unavailable):
             self.as_typed = Live(
@@ -183,6 +193,9 @@ class Experiment:
             is_another=config.other is not None,
             options=scalars(config.options),
             wants_cuda_graphs=config.wants_cuda_graphs,
+            rewrites=config.rewrites,
+            edits=tuple(edit.name for edit in config.edits),
+            has_static_cache=config.rewrites.static_cache or self.prepared.has_static_cache,
             status="not_compiled",
         )
         return Live(runner_for(self.prepared, config), measured)
@@ -206,7 +219,9 @@ class Experiment:
             own_limit_s = self.settings.compile_timeout + 5 * self.eager.measured.guess_s
             with deadline(min(own_limit_s, timeout_s), CompileTooLong):
                 variant.runner.build()
-                warm_up, (status, graphs, failure) = self._warm_and_confirm(variant.runner)
+                with (rehearsal := Rehearsal(variant.runner, self.eager.measured.guess_s)).active():
+                    warm_up, (status, graphs, failure) = self._warm_and_confirm(variant.runner)
+            warm_up = replace(warm_up, extra_s=max(warm_up.extra_s - rehearsal.spent_s, 0.0))
             variant.note(warm_up=warm_up, status=status, graphs_run=graphs, failure=failure)
             variant.note(capture=variant.runner.capture.snapshot())
             variant.note(own_compile=same_code(self.prepared.step.own_compiles, graphs))
@@ -358,7 +373,7 @@ class Experiment:
             slowest, ranks = timing.across_ranks(own, self._ranks, str(self.prepared.device))
             side.note(samples=slowest, ranks=ranks)
 
-    def profile(self, variants: Sequence[LiveVariant]) -> None:
+    def profile(self, variants: Sequence[LiveVariant], *, with_eager: bool = True) -> None:
         """Measure all but the headline. It comes after the timing, which it must not disturb."""
         prepared, eager = self.prepared, self.eager
         running = [variant for variant in variants if variant.measured.runs]
@@ -368,9 +383,9 @@ class Experiment:
             self.measure_costs(
                 variant, variant.runner.capture.unavailable, variant.runner.pooled_bytes
             )
-        if self.settings.profile and running:
+        if self.settings.profile and with_eager and (running or not variants):
             self.profile_eager()
-            with optional("The device's memory bandwidth", prepared.unavailable):
+            with optional("The device's memory bandwidth", prepared.unavailable, WHILE_RUNNING):
                 threads = torch.get_num_threads()
                 self._bandwidth_bytes_per_s = devices.bandwidth_ceiling(prepared.device, threads)
         for variant in running:
@@ -386,7 +401,9 @@ class Experiment:
             # On an accelerator the trace shows what runs outside the graphs.
             if step_s and config.rewrites.reach_outside and not prepared.accelerators:
                 variant.note(uncompiled_ops=())
-                with optional("The ops outside the graphs", variant.runner.capture.unavailable):
+                with optional(
+                    "The ops outside the graphs", variant.runner.capture.unavailable, WHILE_RUNNING
+                ):
                     variant.note(uncompiled_ops=profiles.of_uncompiled(prepared, config))
             is_short = not (self._is_slow or prepared.long_loop)  # a loop shows it by itself
             if prepared.changes_state and self._ranks.size == 1 and is_short:
@@ -397,14 +414,14 @@ class Experiment:
         eager, unavailable = self.eager, self.prepared.unavailable
         step_s = eager.measured.guess_s
         if not eager.measured.ops:
-            with optional("Eager's time for each op", unavailable):
+            with optional("Eager's time for each op", unavailable, WHILE_RUNNING):
                 eager.note(ops=profiles.of_eager(eager.runner, step_s))
                 eager.profiled_step_s = step_s
         if eager.measured.trace is None:
-            with optional("Eager's timeline", unavailable):
+            with optional("Eager's timeline", unavailable, WHILE_RUNNING):
                 eager.note(trace=profiles.trace_of(eager.runner, step_s))
 
-    def weigh(
+    def measure_peak(
         self,
         side: Live[Any, Any],
         unavailable: list[Unavailable],
@@ -413,7 +430,7 @@ class Experiment:
         """Once, since later variants add to what the process holds."""
         is_wanted = self.prepared.accelerators or self.settings.tune
         if is_wanted and side.measured.peak_memory_bytes is None:
-            with optional("Peak memory", unavailable):
+            with optional("Peak memory", unavailable, WHILE_RUNNING):
                 side.note(peak_memory_bytes=costs.peak_memory_bytes(side.runner, pooled_bytes))
 
     def measure_costs(
@@ -422,12 +439,12 @@ class Experiment:
         unavailable: list[Unavailable],
         pooled_bytes: Callable[[], int] = int,
     ) -> None:
-        self.weigh(side, unavailable, pooled_bytes)
+        self.measure_peak(side, unavailable, pooled_bytes)
         if self.prepared.kind == "training" and side.measured.training is None:
-            with optional("The split of the training step", unavailable):
+            with optional("The split of the training step", unavailable, WHILE_RUNNING):
                 side.note(training=costs.training_split(side.runner))
         elif self.prepared.kind == "generation" and side.measured.tokens is None:
-            with optional("Tokens a second", unavailable):
+            with optional("Tokens a second", unavailable, WHILE_RUNNING):
                 side.note(tokens=costs.tokens(side.runner))
 
     def measurements(self, variants: Sequence[LiveVariant]) -> Measurements:
@@ -458,4 +475,4 @@ class Experiment:
 def frozen(variant: LiveVariant) -> VariantMeasurements:
     """With all that its runner has recorded so far."""
     runner = variant.runner
-    return replace(variant.measured, recipe=runner.recipe(), capture=runner.capture.snapshot())
+    return replace(variant.measured, code=runner.code, capture=runner.capture.snapshot())

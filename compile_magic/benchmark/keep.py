@@ -3,37 +3,47 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
 
-from compile_magic.benchmark.experiment import Experiment, LiveVariant
-from compile_magic.measure.measurements import Kept
+from compile_magic.backends.choose import runner_for
+from compile_magic.backends.config import Config
+from compile_magic.benchmark.experiment import Experiment
+from compile_magic.compiler.dynamo.frames import AROUND_HOOKS
+from compile_magic.measure.measurements import Kept, VariantMeasurements
 from compile_magic.runtime.progress import Doing, Update
+from compile_magic.step.targets import Target
 
 
-def keep(experiment: Experiment, variant: LiveVariant) -> tuple[Any, Kept]:
+def keep(experiment: Experiment, config: Config, variant: VariantMeasurements) -> tuple[Any, Kept]:
     """Isolated code cannot be handed over, so this compiles again, from the disk cache."""
-    if not variant.measured.is_correct:
+    if not variant.is_correct:
         return None, Kept.NOTHING
     if experiment.prepared.sharded:
         return None, Kept.IN_PLACE_ONLY
     experiment.close()
     experiment.progress(Update(Doing.KEEPING))
-    runner = variant.runner.lasting()
+    runner = runner_for(experiment.prepared, config).for_keeping()
     runner.build()
-    experiment.warm_up(runner, cuda_graphs=variant.measured.wants_cuda_graphs)
-    values = [
-        _with_forward(target.callee, function) if target.call is None else function
-        for target, function in zip(runner.prepared.targets, runner.functions, strict=True)
-    ]
+    experiment.warm_up(runner, cuda_graphs=config.wants_cuda_graphs)
+    values = list(map(_kept, runner.prepared.targets, runner.functions, runner.installed))
     kept = Kept.PARTLY_EAGER if runner.capture.hit_limit else Kept.WHOLE
     return values[0] if len(values) == 1 else tuple(values), kept
 
 
-def _with_forward(module: torch.nn.Module, forward: Callable[..., Any] | None) -> torch.nn.Module:
-    """A module that shares the user's weights, whose methods reach the compiled forward."""
+def _train(twin: torch.nn.Module, module: torch.nn.Module, mode: bool = True) -> torch.nn.Module:
+    twin.training = module.train(mode).training
+    return twin
+
+
+def _kept(target: Target, function: Any, installed: Any) -> Any:
+    """A module that was compiled in place gets a twin, which shares its weights and its mode."""
+    if target.call is not None and function is installed:
+        return function
+    module = target.callee if target.call is None else function
     twin = copy.copy(module)
-    vars(twin)["forward"] = forward
+    vars(twin)[target.attribute if target.call is None else AROUND_HOOKS] = installed
+    vars(twin)["train"] = functools.partial(_train, twin, module)
     return twin

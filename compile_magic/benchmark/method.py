@@ -10,10 +10,6 @@ from typing import Any
 from compile_magic.backends.config import Config
 from compile_magic.backends.others import with_others
 from compile_magic.benchmark.experiment import Experiment, LiveVariant, experiment_on
-from compile_magic.benchmark.export import export
-from compile_magic.benchmark.keep import keep
-from compile_magic.benchmark.locate import locate
-from compile_magic.errors import SettingsError
 from compile_magic.explain.benchmark import explain
 from compile_magic.explain.run import Run
 from compile_magic.measure.measurements import Measurements
@@ -49,18 +45,21 @@ def benchmark(
 ) -> Result:
     """Measure one variant for each configuration against eager. The user's state is put back."""
     with experiment_on(step, settings, progress) as experiment:
-        if (settings.locate or settings.export) and experiment.prepared.ranks.size > 1:
-            flag = "--locate" if settings.locate else "--export"
-            raise SettingsError(f"{flag} works in one process. Run the step without torchrun.")
-        variants = list(map(experiment.compile, with_others(configs, experiment.prepared)))
-        if shares_machine:  # warming up beside other jobs would size the samples wrongly
-            experiment.time(variants, repeat=2)
-        experiment.time(variants, repeat=settings.repeat, budget_s=settings.time)
-        experiment.profile(variants)
-        experiment.check(variants)
-        if settings.locate:
-            locate(experiment, variants)
-        return concluded(experiment, ranked(variants))
+        variants = measured(experiment, configs, shares_machine=shares_machine)
+        return concluded(experiment, experiment.measurements(ranked(variants)))
+
+
+def measured(
+    experiment: Experiment, configs: Sequence[Config], *, shares_machine: bool = False
+) -> list[LiveVariant]:
+    """A variant for each configuration: compiled, timed, profiled and checked."""
+    variants = list(map(experiment.compile, with_others(configs, experiment.prepared)))
+    if shares_machine:  # warming up beside other jobs would size the samples wrongly
+        experiment.time(variants, repeat=2)
+    experiment.time(variants, repeat=experiment.settings.repeat, budget_s=experiment.settings.time)
+    experiment.profile(variants)
+    experiment.check(variants)
+    return variants
 
 
 def ranked(variants: Sequence[LiveVariant]) -> list[LiveVariant]:
@@ -74,15 +73,9 @@ def ranked(variants: Sequence[LiveVariant]) -> list[LiveVariant]:
     return sorted(variants, key=rank)
 
 
-def concluded(experiment: Experiment, variants: Sequence[LiveVariant], **more: Any) -> Result:
-    """Export or keep the first variant if that was asked for, and word the report."""
-    measurements, value = replace(experiment.measurements(variants), **more), None
-    if (path := experiment.settings.export) is not None:
-        measurements = replace(measurements, exported=export(experiment, variants[0], path))
-    if (name := experiment.settings.keep) is not None:
-        edited = (v for v in variants if v.runner.config.edits and v.measured.is_correct)
-        value, kept = keep(experiment, next(edited, variants[0]))
-        measurements = replace(measurements, kept=(name, kept))
+def concluded(experiment: Experiment, run: Measurements) -> Result:
+    """Put the user's state back, and word the report."""
     experiment.progress(Update(Doing.REPORTING))
-    measurements = replace(measurements, differences=tuple(experiment.finish()))
-    return Result(explain(measurements), measurements, experiment.prepared.ranks.rank, value)
+    differences = tuple(experiment.finish())
+    run = replace(run, differences=differences, why_unprotected=experiment.why_unprotected)
+    return Result(explain(run), run, experiment.prepared.ranks.rank)

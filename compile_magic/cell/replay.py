@@ -54,6 +54,7 @@ from compile_magic.step.definition import (
 from compile_magic.step.functions import code_of
 from compile_magic.step.loss import cut_out
 from compile_magic.step.names import module_names
+from compile_magic.step.source import Source, free_name
 
 _WRITING = ("write", "writerow", "writerows", "writelines", "send", "execute", "post")
 
@@ -317,15 +318,16 @@ class Replay(ast.NodeTransformer):
         body: list[ast.stmt] = [
             ast.copy_location(ast.Return(copy.deepcopy(expression)), expression)
         ]
-        code = code_of("expression", parameters, body, self._cell.filename)
+        name = free_name("compiled_step", {*self._names, *reads})
+        code = code_of(name, parameters, body, self._cell.filename)
         scope = {name: reads[name] for name in names if name not in parameters}
         function = types.FunctionType(
             code, {**scope, "__name__": "__main__", "__builtins__": builtins}
         )
         usage = ", ".join(parameters)
-        definition = f"def step({usage}):\n    return {ast.unparse(expression)}"
+        definition = f"def {name}({usage}):\n    return {ast.unparse(expression)}"
         call = Call(self._cell.text(expression), function, definition, usage)
-        arguments: list[ast.expr] = [_name(name, expression) for name in parameters]
+        arguments: list[ast.expr] = [_name(given, expression) for given in parameters]
         return ast.copy_location(
             ast.Call(self._stand_in(call, expression), arguments, []), expression
         )
@@ -385,6 +387,7 @@ class Replay(ast.NodeTransformer):
             calls=self._calls,
             bind=bind,
             code=textwrap.dedent("\n".join(source[line - 1] for line in lines)),
+            source=self._source,
             inputs=[value for value in data if not is_state(value)],
             state=[call.callee for call in self._calls] + [v for v in data if is_state(v)],
             results=[names[name] for name in written & self._needs.live if name in names],
@@ -397,6 +400,17 @@ class Replay(ast.NodeTransformer):
             notes=self._notes,
             with_loss=self._with_loss(copy.deepcopy([*starts, *body]), values),
         )
+
+    @property
+    def _source(self) -> Source:
+        """With any ``with`` around it, and the start of any other block on the same line."""
+        top, lines = self._needs.top, self._cell.source.split("\n")
+        while isinstance(outer := self._cell.parents[id(top[0])], ast.stmt):
+            starts_its_line = not lines[top[0].lineno - 1].encode()[: top[0].col_offset].strip()
+            if starts_its_line and not isinstance(outer, ast.With):
+                break
+            top = [outer]
+        return Source.of(self._cell.source, top)
 
     def _binder(self, body: list[ast.stmt], values: Mapping[str, Any], calls: int) -> Bind:
         stand_ins = [f"__call_{index}__" for index in range(calls)]
@@ -431,11 +445,14 @@ class Replay(ast.NodeTransformer):
             return name.id if name.id in values or not hasattr(builtins, name.id) else None
 
         count = len(self._calls)
-        if (cut := cut_out(body, f"__call_{count}__", calls_model, typed, self._cell.tree)) is None:
+        around, taken = self._cell.tree, {*self._names, *values}
+        cut = cut_out(body, f"__call_{count}__", calls_model, typed, around, self._source, taken)
+        if cut is None:
             return None
         scope |= {"__builtins__": builtins}
         return WithLoss(
             call=cut.call({**scope, "__name__": "__main__"}, self._cell.filename),
+            source=cut.source,
             bind=self._binder(body, values, count + 1),
             inside=frozenset(inside),
             is_one_call=cut.is_one_call,

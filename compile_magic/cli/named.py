@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from compile_magic.backends.choose import configs_of
-from compile_magic.benchmark.dispatch import run_as_asked
 from compile_magic.benchmark.method import Result
 from compile_magic.errors import SettingsError, unknown
 from compile_magic.models.build import build
 from compile_magic.models.spec import SIZES, ModelSpec, Setup, size
+from compile_magic.running.dispatch import run_as_asked
 from compile_magic.runtime.progress import Doing, Update
 from compile_magic.runtime.progress_line import progress_line
 from compile_magic.settings import Settings

@@ -66,8 +66,8 @@ def bench_script(path: str, settings: Settings) -> Result | None:
     """None if the script itself failed; its traceback has then been shown."""
     source, filename = _source(path), os.path.abspath(path)
     load_compiler(quiet=settings.quiet)
-    from compile_magic.benchmark.cell import CellBench
     from compile_magic.cell.plain_run import PlainRun
+    from compile_magic.running.cell import CellBench
 
     with _as_main(filename) as namespace:
         try:

@@ -8,13 +8,10 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from compile_magic.compiler.features import Unavailable
-from compile_magic.report.model import Scalar
-
-if TYPE_CHECKING:
-    from compile_magic.compiler.observed import OwnLaunch
+from compile_magic.report.model import LaunchInfo, Scalar
 
 Position = tuple[str, int]
 """A file, as Python knows it, and a line."""
@@ -143,6 +140,38 @@ class Disabled:
     switch: Switch
     name: str = ""
     """The environment variable's, or the stance's."""
+
+
+@dataclass
+class Span:
+    """The work that one op or launch did."""
+
+    time_s: float = 0.0
+    device_kernels: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A built kernel: how it is launched, and where torch's cache holds it."""
+
+    launch: LaunchInfo
+    path: str | None
+    """Triton's folder for it, or the shared library."""
+
+
+@dataclass(frozen=True)
+class OwnLaunch:
+    """One launch of a hand-written Triton kernel, straight from Python."""
+
+    name: str
+    source: str
+    position: Position | None
+    arguments: tuple[Any, ...]
+    binary: Binary
+    is_backward: bool = False
+    is_from_graph: bool = False
+    """Whether a captured graph launched it. ``position`` is then the call of the compiled code."""
+    span: Span | None = None
 
 
 @dataclass

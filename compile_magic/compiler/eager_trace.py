@@ -15,11 +15,11 @@ import torch
 
 from compile_magic.compiler import tensors
 from compile_magic.compiler.backward import wrapped as around_each_backward
-from compile_magic.compiler.captured import Position
+from compile_magic.compiler.captured import OwnLaunch, Position
 from compile_magic.compiler.dynamo.frames import is_compiled_entry
 from compile_magic.compiler.eager_mode import EagerMode, is_only_mode, unwatched
 from compile_magic.compiler.indexes import check_indexes
-from compile_magic.compiler.observed import OwnLaunch, TracedOp
+from compile_magic.compiler.observed import TracedOp
 from compile_magic.compiler.positions import is_plumbing
 from compile_magic.compiler.profiler import Marks
 from compile_magic.compiler.unwritten import EMPTY_OPS
@@ -119,6 +119,8 @@ class EagerRun(_Watcher):
         self.own_s = 0.0
         """About what the watching has cost."""
         self.modules_run: set[int] = set()
+        self.forwards_called: set[int] = set()
+        """The ids of the modules whose ``forward`` was called directly."""
         self.enters_compiled_code = False
         """Whether it called a function that the user, or a library, gave to ``torch.compile``."""
 
@@ -208,17 +210,21 @@ class EagerRun(_Watcher):
             self.builds_autograd_graph = True
 
     def _note_callers(self) -> None:
-        outermost = generator = None
+        outermost = generator = in_forward = None
         backward = in_backward()
         for frame in () if backward else _callers(self.outer):
             name = frame.f_code.co_name
             if name in _MODULE_FRAMES and (module := _module_of(frame)) is not None:
-                outermost = module
+                if in_forward is not None and in_forward is not module:
+                    self.forwards_called.add(id(in_forward))
+                outermost, in_forward = module, module if name == "forward" else None
                 self.modules_run.add(id(module))
             elif is_compiled_entry(frame.f_code) and not _is_torchs_own_compile(frame):
                 self.enters_compiled_code = True
             elif name == "generate" and (module := _module_of(frame)) is not None:
                 generator = module
+        if in_forward is not None:
+            self.forwards_called.add(id(in_forward))
         is_transformed = backward and any(map(_is_func_transform, _callers(self.outer)))
         for activity in self._open:
             activity.ops += 1

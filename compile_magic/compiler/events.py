@@ -182,5 +182,5 @@ def handle(destination: Callable[[], Capture], metadata: dict[str, Any], payload
     if handler := _HANDLERS.get(name):
         capture = destination()
         compile_id = metadata.get("frame_id"), metadata.get("frame_compile_id")
-        with optional(f"Torch's {name} record", capture.unavailable):
+        with optional(f"Torch's {name} record", capture.unavailable, also=(Exception,)):
             handler(_Event(compile_id, details, payload), capture)

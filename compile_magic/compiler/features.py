@@ -17,13 +17,25 @@ class Unavailable:
     error: str
 
 
+_MOVED = AttributeError, ImportError, LookupError, TypeError
+"""What it raises to use an API that has been renamed, moved, or given other parameters."""
+WHILE_RUNNING = RuntimeError, OSError
+"""What a block that runs the step may meet: no memory, no disk, or another profiler."""
+
+
 @contextlib.contextmanager
-def optional(feature: str, unavailable: list[Unavailable]) -> Iterator[None]:
-    """If the block fails, note that in ``unavailable`` and go on without the feature."""
+def optional(
+    feature: str, unavailable: list[Unavailable], also: tuple[type[Exception], ...] = ()
+) -> Iterator[None]:
+    """If an API in the block has moved, note that in ``unavailable`` and go on without the feature.
+
+    ``also`` are other errors that lose only the feature.
+    """
+    expected: tuple[type[Exception], ...] = (*_MOVED, *also)
     try:
         yield
     except CompileMagicError:
         raise
-    except Exception as error:
+    except expected as error:
         if (found := Unavailable(feature, first_line(error))) not in unavailable:
             unavailable.append(found)

@@ -24,3 +24,19 @@ def of_all_modules_and_optimizers() -> list[Any]:
         if name.startswith("_global_") and name.endswith("_hooks") and isinstance(table, dict)
         for hook in table.values()
     ]
+
+
+def has_any(module: torch.nn.Module) -> bool:
+    """Whether calling a module does more than call its ``forward``."""
+    own = (table for name, table in vars(module).items() if name.endswith("ward_hooks"))
+    before = (table for name, table in vars(module).items() if name.endswith("ward_pre_hooks"))
+    return any(own) or any(before) or bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def of_leaf(tensor: torch.Tensor) -> list[tuple[str, Any]]:
+    """Each of its hooks, with the method that registers it."""
+    tables = {
+        "register_hook": tensor._backward_hooks,
+        "register_post_accumulate_grad_hook": tensor._post_accumulate_grad_hooks,
+    }
+    return [(method, hook) for method, table in tables.items() for hook in (table or {}).values()]

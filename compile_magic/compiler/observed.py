@@ -6,17 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from compile_magic.compiler.captured import Graph, Position, Wrapper
+from compile_magic.compiler.captured import Graph, OwnLaunch, Position, Span, Wrapper
 from compile_magic.compiler.inductor.wrapper import Launch
-from compile_magic.report.model import LaunchInfo
-
-
-@dataclass
-class Span:
-    """The work that one op or launch did."""
-
-    time_s: float = 0.0
-    device_kernels: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -88,30 +79,6 @@ class Launched:
     launch: Launch
     arguments: tuple[Any, ...] = ()
     keywords: tuple[tuple[str, Any], ...] = ()
-    span: Span | None = None
-
-
-@dataclass(frozen=True)
-class Binary:
-    """A built kernel: how it is launched, and where torch's cache holds it."""
-
-    launch: LaunchInfo
-    path: str | None
-    """Triton's folder for it, or the shared library."""
-
-
-@dataclass(frozen=True)
-class OwnLaunch:
-    """One launch of a hand-written Triton kernel, straight from Python."""
-
-    name: str
-    source: str
-    position: Position | None
-    arguments: tuple[Any, ...]
-    binary: Binary
-    is_backward: bool = False
-    is_from_graph: bool = False
-    """Whether a captured graph launched it. ``position`` is then the call of the compiled code."""
     span: Span | None = None
 
 

@@ -16,12 +16,12 @@ from unittest.mock import patch
 import torch
 
 from compile_magic.compiler import profiler
-from compile_magic.compiler.captured import Position, scalars
+from compile_magic.compiler.captured import Binary, OwnLaunch, Position, Span, scalars
 from compile_magic.compiler.dynamo.frames import never_compile
 from compile_magic.compiler.eager_trace import in_backward
-from compile_magic.compiler.features import Unavailable, optional
+from compile_magic.compiler.features import WHILE_RUNNING, Unavailable, optional
 from compile_magic.compiler.inductor.probe import described
-from compile_magic.compiler.observed import Argument, Binary, OwnLaunch, Span
+from compile_magic.compiler.observed import Argument
 from compile_magic.compiler.positions import folder_of, is_plumbing
 from compile_magic.compiler.profiler import Marks
 from compile_magic.report.model import LaunchInfo
@@ -186,7 +186,7 @@ def _profiled(
             errors.append(error)
         torch.accelerator.synchronize(device)
 
-    with optional("The time of your own Triton kernels", unavailable):
+    with optional("The time of your own Triton kernels", unavailable, WHILE_RUNNING):
         marks.fill(profiler.traced(work, device))
     if errors and marks.spans:
         raise errors[0]

@@ -22,7 +22,7 @@ def folder_of(package: str) -> str:
 
 def is_plumbing(filename: str) -> bool:
     """Whether a file is torch's, Triton's, IPython's or ours, so that its caller says more."""
-    ours = folder_of("torch"), folder_of("triton") + "runtime", OUR_FOLDER, "<forward>"
+    ours = folder_of("torch"), folder_of("triton") + "runtime", OUR_FOLDER
     return filename.startswith(ours) or _IPYTHON in filename
 
 

@@ -14,7 +14,8 @@ from unittest.mock import patch
 
 import torch
 
-from compile_magic.compiler.observed import CpuOp, DeviceKernel, Span, Trace
+from compile_magic.compiler.captured import Span
+from compile_magic.compiler.observed import CpuOp, DeviceKernel, Trace
 from compile_magic.compiler.tensors import NO_DATA_OPS
 
 _MARK = "compile_magic#"

@@ -17,6 +17,7 @@ from compile_magic.measure.checked import (
 )
 from compile_magic.report.model import Accuracy, OutputCheck
 from compile_magic.report.units import count, percent
+from compile_magic.settings.backends import traits_of
 
 _MOST_LISTED = 400
 _SECOND_COMPILE = "compile for the check alone (`--no-random-check` skips it)"
@@ -205,7 +206,7 @@ def advice_on(check: Check, backend: str, *, is_located: bool) -> str:
     """What to try after a wrong answer. Tolerances mend only a difference in the numbers."""
     stages = (
         ""
-        if is_located or backend == "jit"
+        if is_located or not traits_of(backend).uses_dynamo
         else "Add `--locate` to find the line, and a way round."
     )
     if not all(v.result in _BY_NUMBERS and (v.relative_error or 0) < 0.1 for v in faults(check)):

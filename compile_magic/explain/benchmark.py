@@ -142,6 +142,7 @@ def explain(run: Measurements) -> Run:
             *left_out.notes_on(run.step, texts.places),
             *notes.of_run(run, eager, variants),
             *tuning.precision_note(run),
+            *tuning.protection_note(run),
         ],
         step=step,
         eager=eager,
@@ -149,7 +150,7 @@ def explain(run: Measurements) -> Run:
         baseline=run.baseline_name,
         variants=variants,
         tuning=search,
-        export=export_of(run, first.variant.snippet, texts.places),
+        export=export_of(run, texts.places),
         sources=texts.sources,
         files=texts.places.files(),
     )

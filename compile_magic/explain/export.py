@@ -2,36 +2,35 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 
-from compile_magic.backends.rewrites import Precision
 from compile_magic.explain.accuracy import accuracy_of, reason_of
 from compile_magic.explain.places import Places, without_home
-from compile_magic.explain.snippet import TF32
-from compile_magic.measure.exported import Exported, Hitch
+from compile_magic.measure.exported import Exported, Problem
 from compile_magic.measure.measurements import Measurements
 from compile_magic.report.headline import joined
 from compile_magic.report.model import Export
 from compile_magic.report.units import percent, seconds, size
 
 _CACHES = "The caches, under a name that ends in .bin, have no such limit."
-_HITCHES = {
-    Hitch.NO_RIGHT_VARIANT: "No configuration compiled and gave eager's answer.",
-    Hitch.NOT_ONE_CALL: "A package holds the forward pass of one module or function, not "
+_PROBLEMS = {
+    Problem.NO_RIGHT_VARIANT: "No configuration compiled and gave eager's answer.",
+    Problem.NOT_ONE_CALL: "A package holds the forward pass of one module or function, not "
     f"training, generation or several targets. {_CACHES}",
-    Hitch.CHANGES_STATE: "The step changes its inputs or the model's tensors, and a package has "
+    Problem.CHANGES_STATE: "The step changes its inputs or the model's tensors, and a package has "
     f"copies of its own. Call .eval() first. {_CACHES}",
-    Hitch.DEPENDS_ON_DATA: "A package is one graph, and here Python needs a tensor's value. Use "
+    Problem.DEPENDS_ON_DATA: "A package is one graph, and here Python needs a tensor's value. Use "
     f"torch.where or torch.cond. {_CACHES}",
-    Hitch.FAILED: "{}",
-    Hitch.TOO_LONG: "It was stopped at its time limit. Raise --compile-timeout.",
-    Hitch.INTERRUPTED: "It was interrupted.",
-    Hitch.NO_CACHES: "Torch cached nothing of this compile: its caches are off, or refuse it.",
-    Hitch.FAILS_AFRESH: "It fails in a fresh process: {}",
-    Hitch.WRONG_AFRESH: "It gives a wrong answer in a fresh process. {}",
-    Hitch.CACHES_MISSED: "A fresh process found nothing of use in it, and compiled anew. The "
+    Problem.FAILED: "{}",
+    Problem.TOO_LONG: "It was stopped at its time limit. Raise --compile-timeout.",
+    Problem.INTERRUPTED: "It was interrupted.",
+    Problem.NO_CACHES: "Torch cached nothing of this compile: its caches are off, or refuse it.",
+    Problem.FAILS_AFRESH: "It fails in a fresh process: {}",
+    Problem.WRONG_AFRESH: "It gives a wrong answer in a fresh process. {}",
+    Problem.CACHES_MISSED: "A fresh process found nothing of use in it, and compiled anew. The "
     "caches serve only a process with the same settings of torch as this one.",
-    Hitch.CANNOT_BE_SENT: "It was not tried: the step cannot be sent to another process ({}).",
+    Problem.CANNOT_BE_SENT: "It was not tried: the step cannot be sent to another process ({}).",
 }
 _LOADING_CACHES = """\
 import pathlib
@@ -41,34 +40,30 @@ torch.compiler.load_cache_artifacts(pathlib.Path({path!r}).expanduser().read_byt
 {snippet}"""
 
 
-def _loading_package(found: Exported, run: Measurements) -> str:
-    variant, name = run.variants[0], next(iter(run.step.targets))
-    path = repr(without_home(found.path))
-    lines = ["import os.path"] * path.startswith("'~") + ["import torch._inductor.config"]
-    path = f"os.path.expanduser({path})" if path.startswith("'~") else path
-    is_tf32 = variant.recipe.rewrites.precision is Precision.TF32
-    lines += [TF32] * (is_tf32 or run.step.matmul_precision == "high")
-    shapes = ", ".join(next(iter(variant.check.shapes), ())) if variant.check else ""
-    like = f"of {shapes}" + ", or other sizes but for those of 1" * found.is_dynamic
-    lines += [
-        'with torch._inductor.config.patch({"cpp.vec_isa_ok": True}):  # spares a slow test',
-        f"    exported = torch._inductor.aoti_load_package({path})",
-        f"# Call it as you call {' '.join(name.split())}, with inputs {like}.",
-    ]
-    return "\n".join(lines + ["# It returns plain dicts and tuples of tensors."] * found.is_plainer)
+def _snippet(found: Exported, run: Measurements, path: str) -> str:
+    if found.kind == "caches":
+        return _LOADING_CACHES.format(path=path, snippet=run.variants[0].code.snippet)
+    if found.kind == "module" and (folder := os.path.dirname(path)) not in ("", "."):
+        return (
+            f"import os.path, sys\nsys.path.append(os.path.expanduser({folder!r}))\n{found.snippet}"
+        )
+    if found.kind == "module":
+        return found.snippet
+    name = " ".join(next(iter(run.step.targets)).split())
+    returns = " It returns plain dicts and tuples of tensors." if found.is_plainer else ""
+    return f"{found.snippet}\n\n# Call exported as you call {name}.{returns}"
 
 
-def export_of(run: Measurements, snippet: str, places: Places) -> Export | None:
-    """``snippet`` is the code to paste for the first variant."""
+def export_of(run: Measurements, places: Places) -> Export | None:
     if (found := run.exported) is None:
         return None
     path, accuracy, error = without_home(found.path), accuracy_of(found.check), None
-    if found.hitch is not None:
+    if found.problem is not None:
         said = reason_of(found.check) if found.check and not found.message else found.message
-        error = places.cleaned(_HITCHES[found.hitch].format(said))
+        error = places.cleaned(_PROBLEMS[found.problem].format(said))
     export = Export(
         path=path,
-        kind="package" if found.is_package else "caches",
+        kind=found.kind,
         written=found.size_bytes is not None,
         summary=f"{path} was not written",
         error=error,
@@ -79,10 +74,10 @@ def export_of(run: Measurements, snippet: str, places: Places) -> Export | None:
     if found.size_bytes is None:
         return export
     answer, variant = "outputs not checked", run.variants[0]
-    if accuracy and accuracy.passed and variant.recipe.rewrites.is_lossy and variant.deviation:
+    if accuracy and accuracy.passed and variant.rewrites.is_lossy and variant.deviation:
         own = max(output.relative_error or 0.0 for output in accuracy.outputs)
         accuracy = replace(
-            accuracy, traded_error=own if found.is_package else variant.deviation.error
+            accuracy, traded_error=own if found.kind == "package" else variant.deviation.error
         )
         answer = f"error {percent(accuracy.traded_error or 0.0)}"
     elif accuracy and accuracy.passed:
@@ -94,9 +89,8 @@ def export_of(run: Measurements, snippet: str, places: Places) -> Export | None:
     return replace(
         export,
         summary=joined(*parts, answer),
-        snippet=_loading_package(found, run)
-        if found.is_package
-        else _LOADING_CACHES.format(path=path, snippet=snippet),
+        snippet=_snippet(found, run, path),
+        step=variant.code.step if found.kind == "caches" else found.step,
         first_answer_s=found.first_answer_s,
         median_s=found.median_s,
         speedup=found.speedup,

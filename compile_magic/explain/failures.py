@@ -5,6 +5,7 @@ from __future__ import annotations
 from compile_magic.compiler.captured import Break, Switch
 from compile_magic.explain.compiler_messages import explain_break, explain_failure, has_known_fix
 from compile_magic.measure.measurements import Failure, Stop, VariantMeasurements
+from compile_magic.settings.backends import traits_of
 
 _NO_GRAPH = "Dynamo found no tensor ops that it can compile in this code, so it all ran eagerly."
 _UNDO_STANCE = 'Call torch.compiler.set_stance("default").'
@@ -34,9 +35,9 @@ def _of_failure(failure: Failure) -> str:
 def can_be_located(variant: VariantMeasurements) -> bool:
     """Not for a failure whose cause is known, such as a missing compiler."""
     failure = variant.failure
-    if failure is None or failure.stop is not Stop.ERROR or variant.backend == "jit":
+    if failure is None or failure.stop is not Stop.ERROR:
         return False
-    return not has_known_fix(failure.message)
+    return traits_of(variant.backend).uses_dynamo and not has_known_fix(failure.message)
 
 
 def error_of(variant: VariantMeasurements, *, interrupted: bool = False) -> str | None:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from compile_magic.compiler.captured import Statement
 from compile_magic.explain.places import Places
-from compile_magic.explain.snippet import snippet
 from compile_magic.explain.summary import verdict_text
 from compile_magic.measure.located import Ending, Located, Way, WayRound
 from compile_magic.measure.measurements import Measurements
@@ -75,11 +74,8 @@ def fault_of(found: Located | None, run: Measurements, places: Places) -> Fault 
     if found is None:
         return None
     origins = [] if found.is_everywhere else _origins(found.region, run, places)
-    way, workaround = found.way_round, None
-    if way is not None:
-        workaround = "import compile_magic\n" * (way.way is Way.EAGER_LINES) + snippet(
-            way.recipe, run
-        )
+    way = found.way_round
+    workaround = "\n\n".join(filter(None, [way.code.snippet, way.code.step])) if way else None
     return Fault(
         stage=found.stage,
         origins=origins,

@@ -7,9 +7,9 @@ import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from compile_magic.compiler.captured import Position, SourceOp
+from compile_magic.compiler.captured import Binary, Position, SourceOp
 from compile_magic.compiler.inductor.wrapper import Definition, body_line, parse
-from compile_magic.compiler.observed import Argument, Binary, Launched
+from compile_magic.compiler.observed import Argument, Launched
 from compile_magic.explain.texts import Texts, digest
 from compile_magic.explain.work import Work
 from compile_magic.report.model import Category, Fusion, Kernel, Origin, Traffic

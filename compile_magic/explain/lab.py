@@ -269,10 +269,10 @@ def gains_of_edits(run: Measurements) -> Iterator[Finding]:
     """For ``--use``: each variant that has edits, against the same configuration without them."""
     timed = [variant for variant in run.variants if variant.is_correct]
     for edited, plain in itertools.product(timed, timed):
-        is_twin = plain.recipe == replace(edited.recipe, edits=()) and plain.mode == edited.mode
-        if edited.recipe.edits and is_twin and edited.samples and plain.samples:
+        is_twin = plain.code == edited.code and not plain.edits
+        if edited.edits and is_twin and edited.samples and plain.samples:
             result = compare(plain.samples.times_s, edited.samples.times_s)
-            names = _listed([f"`{name}`" for name in edited.recipe.edits])
+            names = _listed([f"`{name}`" for name in edited.edits])
             times = f"{seconds(plain.samples.median_s)} → {seconds(edited.samples.median_s)}"
             yield Finding(
                 text=f"Adding {names} to `{plain.label}`: {times}. "

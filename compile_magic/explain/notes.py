@@ -224,9 +224,7 @@ def of_variant(
             "starts from the same state, but in use it will recompile: see the guard."
         )
     if measured.runs and measured.options.get("freezing"):
-        yield warning("Freezing bakes the weights in: the compiled model ignores later updates.")
-    if measured.is_correct and measured.recipe.rewrites.loss:
-        yield warning("This needs an edit of your step: see the last lines of the code to paste.")
+        yield Note(text="The weights are frozen into the code, so a change to them compiles again.")
     if measured.runs and measured.own_compile is not None:
         yield Note(
             text="The compile time is that of the cell's own `torch.compile` or an earlier trial, "
@@ -239,7 +237,7 @@ def of_variant(
         yield from of_graphs(graphs, variant.backend)
     if variant.kernels and variant.split and all(k.time_s is None for k in variant.kernels):
         yield Note(text="Kernel times are absent: the C++ wrapper's launches cannot be marked.")
-    for error in filter(None, (call.traced_after for call in measured.recipe.calls)):
+    if error := measured.code.traced_after:
         yield warning(
             f"`torch.jit.script` failed ({error}), so this is `torch.jit.trace`, which fixes the "
             "branches that these inputs took."

@@ -5,6 +5,7 @@ from __future__ import annotations
 from compile_magic.measure.measurements import StepFacts, VariantMeasurements
 from compile_magic.report.labels import NO_BACKEND
 from compile_magic.report.units import seconds
+from compile_magic.settings.backends import traits_of
 
 _MOST_TENSORS = 4
 
@@ -16,7 +17,7 @@ def _listed(tensors: tuple[str, ...]) -> str:
 
 def holds_for(variant: VariantMeasurements, step: StepFacts) -> str:
     shapes = [tensors for tensors in (variant.check.shapes if variant.check else ()) if tensors]
-    is_dynamos = variant.backend not in ("jit", NO_BACKEND)
+    is_dynamos = variant.backend != NO_BACKEND and traits_of(variant.backend).uses_dynamo
     if not (shapes and variant.is_correct and is_dynamos) or variant.compile_s is None:
         return ""
     cost = f"compiles again, which took {seconds(variant.compile_s)} here"
@@ -24,7 +25,7 @@ def holds_for(variant: VariantMeasurements, step: StepFacts) -> str:
         cost = "compiles again, and takes longer than this compile did from the cache"
     graphs = " Each new shape also records a CUDA graph." * variant.wants_cuda_graphs
     given = _listed(shapes[0])
-    if step.kind == "generation" and not any(c.eager_prefill for c in variant.recipe.calls):
+    if step.kind == "generation" and not variant.has_static_cache:
         return f"It holds for this batch size, and a cache that grows. Another size {cost}.{graphs}"
     if step.kind == "generation":
         return f"It holds for this batch size and cache length. Another size {cost}.{graphs}"

@@ -82,3 +82,12 @@ def precision_note(run: Measurements) -> Iterator[Note]:
             text=f"{run.precision} by itself takes eager from {seconds(before.median_s)} to "
             f"{seconds(after.median_s)}. {verdict}.",
         )
+
+
+def protection_note(run: Measurements) -> Iterator[Note]:
+    if run.why_unprotected is not None:
+        yield Note(
+            text=f"The step could not be sent to another process: {run.why_unprotected}. So its "
+            "trials ran here one by one, where a crash could end this process and `--budget` can "
+            "be overrun."
+        )

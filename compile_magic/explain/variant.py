@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from compile_magic.backends.code import Code
 from compile_magic.compiler.captured import Graph
 from compile_magic.explain import notes, obstacles, stages, timeline
 from compile_magic.explain import work as working
@@ -15,7 +16,6 @@ from compile_magic.explain.fault import fault_of, gain_of
 from compile_magic.explain.kernels import Artifact, listing
 from compile_magic.explain.rollup import rolled_up
 from compile_magic.explain.shapes import holds_for
-from compile_magic.explain.snippet import snippet
 from compile_magic.explain.summary import summary_parts
 from compile_magic.explain.texts import Texts
 from compile_magic.explain.work import Work
@@ -27,6 +27,8 @@ from compile_magic.measure.measurements import (
 )
 from compile_magic.report.headline import joined
 from compile_magic.report.model import TimeSplit, Variant
+
+_NO_EDITS_IN_CODE = "# An edited kernel cannot be pasted. The module that --keep NAME binds has it."
 
 
 @dataclass(frozen=True)
@@ -134,16 +136,18 @@ def described(
     step_s = measured.samples.median_s if measured.samples else None
     kernels = listing(own_work, measured.binaries, step_s, step.names, texts)
     error = error_of(measured, interrupted=bool(run.tuning and run.tuning.interrupted))
+    code = Code() if measured.hits_recompile_limit or measured.edits else measured.code
     variant = Variant(
         label=measured.label,
         backend=measured.backend,
         mode=measured.mode,
         options=dict(measured.options),
         status=measured.status,
-        snippet="" if measured.hits_recompile_limit else snippet(measured.recipe, run),
+        snippet=_NO_EDITS_IN_CODE if measured.edits else code.snippet,
+        step=code.step,
         error=error and places.cleaned(error),
         error_detail=places.cleaned(measured.failure.traceback) if measured.failure else None,
-        accuracy=(with_deviation if measured.recipe.rewrites.is_lossy else with_tokens)(
+        accuracy=(with_deviation if measured.rewrites.is_lossy else with_tokens)(
             accuracy_of(measured.check, random_check=run.random_check), measured.deviation
         ),
         holds_for=holds_for(measured, step),

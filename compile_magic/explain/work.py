@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from compile_magic.compiler.captured import Graph, Position, Provenance, SourceOp
+from compile_magic.compiler.captured import Graph, OwnLaunch, Position, Provenance, SourceOp
 from compile_magic.compiler.inductor.wrapper import parse
-from compile_magic.compiler.observed import DeviceKernel, Launched, OwnLaunch, TracedOp
+from compile_magic.compiler.observed import DeviceKernel, Launched, TracedOp
 from compile_magic.explain.inferred_lines import inferred
 from compile_magic.measure.measurements import EagerMeasurements, VariantMeasurements
 

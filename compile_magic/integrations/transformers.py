@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,22 +11,17 @@ from typing import Any
 import torch
 
 from compile_magic.compiler.dynamo.frames import CompiledPart
+from compile_magic.fast.generation import static_cache_in
 from compile_magic.runtime.patching import ABSENT, replaced
 
 _WINDOWS = "sliding_window", "attention_chunk_size"
-
-
-def _cache_in(kwargs: dict[str, Any]) -> Any:
-    """Its keyword differs between models, and between versions of transformers."""
-    values = (getattr(value, "self_attention_cache", value) for value in kwargs.values())
-    return next((value for value in values if hasattr(value, "is_initialized")), None)
 
 
 def decoding_with(compiled: Callable[..., Any], eager: Callable[..., Any]) -> Callable[..., Any]:
     """A cache made inside a CUDA graph would be overwritten by the graph for the next token."""
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        made = getattr(_cache_in(kwargs), "is_initialized", False)
+        made = getattr(static_cache_in(kwargs), "is_initialized", False)
         return (compiled if made else eager)(*args, **kwargs)
 
     return functools.update_wrapper(forward, eager, updated=())
@@ -42,9 +36,7 @@ def makes_static_cache(model: torch.nn.Module, run: Callable[[], object]) -> boo
 
     @functools.wraps(model.forward, updated=())
     def look(*args: Any, **kwargs: Any) -> Any:
-        cache = _cache_in(kwargs)
-        static = getattr(cache, "is_compileable", False)
-        raise _Seen(static and not getattr(cache, "is_initialized", True))
+        raise _Seen(not getattr(static_cache_in(kwargs), "is_initialized", True))
 
     try:
         with replaced(model, "forward", look):
@@ -93,16 +85,6 @@ def defers_stop_if_compiled(device: torch.device) -> bool:
     if check is None or device.type != "cuda":
         return False
     return "is_compiled" in inspect.signature(check.is_supported).parameters
-
-
-def as_if_self_compiled(
-    model: Any, switches: Iterable[CompiledPart]
-) -> Iterator[tuple[Any, str, Any]]:
-    """The entries with which ``generate`` takes the model as it is for its own compiled code."""
-    yield from ((switch.table, switch.name, switch.compiled) for switch in switches)
-    yield vars(model.generation_config), "disable_compile", False
-    yield vars(model), "get_compiled_call", lambda config: model
-    yield os.environ, "TOKENIZERS_PARALLELISM", "0"  # or generate would set it for good
 
 
 def own_compile(model: Any) -> Callable[..., Any] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import collections
+import functools
 import itertools
 import os
 import shutil
@@ -17,11 +18,12 @@ from compile_magic.errors import SettingsError, StepError, unknown
 from compile_magic.lab.arena import LEAST_GUARD
 from compile_magic.lab.messages import Load, Started, Task, Try, Unable
 from compile_magic.lab.subject import call_of
+from compile_magic.lab.worker import serve
 from compile_magic.measure import arguments
 from compile_magic.measure.tried import Fault, Given, Harm, Inputs, Subject, Tried
 from compile_magic.runtime.progress import Doing, Progress, Update, silent
 from compile_magic.settings.lab import TrySettings
-from compile_magic.workers.resident import Lost, Resident
+from compile_magic.workers.worker import Lost, Worker
 
 _DOING = {
     Task.BUILDING: Update(Doing.BUILDING, "the edit"),
@@ -47,10 +49,6 @@ class _Loading:
     refused: set[Inputs] = field(default_factory=set)
 
 
-def _last_words(log: str) -> str:
-    return log.rpartition("\n")[2].strip()[:300]
-
-
 def _spoils_the_worker(tried: Tried) -> bool:
     """Whether its memory, its GPU context or a stray thread could fail the next edit."""
     if tried.left_threads and tried.passed is False:
@@ -64,7 +62,7 @@ def _spoils_the_worker(tried: Tried) -> bool:
 class Lab:
     def __init__(self) -> None:
         self._folder: str | None = None
-        self._worker: Resident | None = None
+        self._worker: Worker | None = None
         self._current: _Loading | None = None
         self._unanswered: collections.deque[_Loading] = collections.deque()
         self._started = Started(Task.PREPARING)
@@ -95,7 +93,7 @@ class Lab:
             has_integers=any("int" in buffer.dtype for buffer in call.buffers),
         )
         self._current = _Loading(subject, given, known.refused if known else set())
-        self._worker = self._worker or Resident("compile_magic.lab.worker", self.folder)
+        self._worker = self._worker or Worker(functools.partial(serve, self.folder))
         self._unanswered.append(self._current)
         self._worker.send(
             Load(
@@ -138,7 +136,7 @@ class Lab:
                 self._stop()
                 if self._started.inputs in (None, Inputs.GIVEN):
                     ended = "gave no answer" if lost.timed_out else f"ended with {lost.how}"
-                    reason = f"its process {ended}. {_last_words(lost.log)}".strip()
+                    reason = f"its process {ended}. {lost.last_words}".strip()
                 elif self._started.inputs is not None:
                     loading.refused.add(self._started.inputs)
             if reason is not None and loading is self._current:
@@ -149,7 +147,7 @@ class Lab:
                 )
 
     def _fault_of(self, lost: Lost) -> Fault:
-        started, said = self._started, f"{lost.how}. {_last_words(lost.log)}".strip()
+        started, said = self._started, f"{lost.how}. {lost.last_words}".strip()
         if started.task is Task.BUILDING:
             message = "It took too long" if lost.timed_out else f"Its process ended with {said}"
             return Fault(harm=Harm.DOES_NOT_BUILD, message=message, detail=lost.log)

@@ -1,4 +1,4 @@
-"""The process in which edits run: ``python -m compile_magic.lab.worker FOLDER``."""
+"""The job of the worker in which edits run."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from compile_magic.accuracy.values import Tolerance
-from compile_magic.compiler.features import optional
+from compile_magic.compiler.features import WHILE_RUNNING, optional
 from compile_magic.compiler.inductor import binaries, building
 from compile_magic.compiler.inductor.editable import BuildError
 from compile_magic.errors import first_line
@@ -28,7 +28,7 @@ from compile_magic.lab.messages import Load, Loaded, Started, Task, Try, Unable
 from compile_magic.measure.tried import Compared, Fault, Harm, Inputs, Side, Tried
 from compile_magic.report.model import LaunchInfo
 from compile_magic.runtime import devices
-from compile_magic.workers.resident import Line
+from compile_magic.workers.line import Line
 
 IDLE_S = 1200.0
 """After this long it ends itself, to give back its memory and its share of the GPU."""
@@ -107,7 +107,7 @@ class Bench:
         self._tell(Started(Task.PREPARING))
 
     def _described(self, kernel: Any, source: str) -> LaunchInfo | None:
-        with optional("", []):  # Triton's interpreter builds nothing
+        with optional("", [], WHILE_RUNNING):  # Triton's interpreter builds nothing
             definition = replace(self._load.original.definition, source=source)
             return binaries.describe(definition, kernel).launch
         return None
@@ -192,38 +192,26 @@ class Bench:
         return beat
 
 
-def _without_core_dumps() -> None:
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-
-
-def serve(folder: str) -> None:
-    line, bench = Line(), None
-    _without_core_dumps()
+def serve(folder: str, line: Line) -> None:
+    bench = None
+    line.when_orphaned = lambda: shutil.rmtree(folder, ignore_errors=True)
 
     def tell(started: Started) -> None:
         line.send(started, next_within_s=started.limit_s)
 
-    with contextlib.suppress(BrokenPipeError):
-        while (request := line.receive()) is not None:
-            answer: Loaded | Tried | Unable = Loaded()
-            tell(Started(Task.PREPARING))
-            try:
-                if isinstance(request, Load):
-                    bench = None
-                    bench = Bench(request, folder, tell)
-                elif bench is not None:
-                    answer = bench.attempt(request)
-            except Exception as error:
-                answer = Unable(first_line(error))
-            with contextlib.suppress(RuntimeError):  # an edit may have broken the context
-                if torch.cuda.is_initialized():
-                    torch.cuda.empty_cache()
-            line.send(answer, next_within_s=IDLE_S)
-    shutil.rmtree(folder, ignore_errors=True)  # the notebook's process is gone
-
-
-if __name__ == "__main__":
-    serve(sys.argv[1])
+    while True:
+        request = line.receive()
+        answer: Loaded | Tried | Unable = Loaded()
+        tell(Started(Task.PREPARING))
+        try:
+            if isinstance(request, Load):
+                bench = None
+                bench = Bench(request, folder, tell)
+            elif bench is not None:
+                answer = bench.attempt(request)
+        except Exception as error:
+            answer = Unable(first_line(error))
+        with contextlib.suppress(RuntimeError):  # an edit may have broken the context
+            if torch.cuda.is_initialized():
+                torch.cuda.empty_cache()
+        line.send(answer, next_within_s=IDLE_S)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from compile_magic.benchmark.cell import CellBench
 from compile_magic.benchmark.history import HISTORY
 from compile_magic.cell.plain_run import PlainRun
 from compile_magic.cell.unused import EXAMPLE
@@ -14,6 +13,7 @@ from compile_magic.magics.cells import Source
 from compile_magic.magics.tracebacks import users_errors
 from compile_magic.report.files import check_destination
 from compile_magic.report.model import Report
+from compile_magic.running.cell import CellBench
 from compile_magic.runtime.progress_line import progress_line
 from compile_magic.settings import Settings
 

@@ -17,8 +17,8 @@ import torch
 
 from compile_magic.backends.protocol import CompiledRunner
 from compile_magic.compiler import tensors
-from compile_magic.compiler.captured import Wrapper
-from compile_magic.compiler.features import optional
+from compile_magic.compiler.captured import Capture, Wrapper
+from compile_magic.compiler.features import WHILE_RUNNING, optional
 from compile_magic.compiler.inductor import editable
 from compile_magic.compiler.inductor.editable import Use
 from compile_magic.compiler.inductor.first_launch import FirstLaunch, wrapper_globals
@@ -99,6 +99,16 @@ class Recording:
         self._calls: dict[tuple[str, str], tuple[Call, dict[int, tuple[int, int]]]] = {}
         self._kernels_left, self._bytes_left = kernels, MOST_BYTES
 
+    def __getstate__(self) -> tuple[Any, ...]:
+        """Pickle it together with its run, which holds its wrappers."""
+        self._file.seek(0)
+        return self.wrappers, self._calls, self._file.read()
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.__init__(state[0], 0)  # type: ignore[misc]
+        self._calls = state[1]
+        self._file.write(state[2])
+
     @property
     def wrappers(self) -> list[Wrapper]:
         """Those whose run is still held."""
@@ -108,7 +118,7 @@ class Recording:
         if (key, definition.name) in self._calls:
             return
         # The lab then falls back on random inputs, and says so.
-        with optional("", []), tensors.plain():
+        with optional("", [], WHILE_RUNNING), tensors.plain():
             call, memories = _call(definition, arguments)
             wanted = [i for i, buffer in enumerate(call.buffers) if buffer.use is not Use.WRITES]
             share = self._bytes_left // max(min(self._kernels_left, 4), 1)
@@ -167,7 +177,9 @@ def recording(runner: CompiledRunner) -> Iterator[None]:
     """After the block, in a step of its own, so that the copying is in no kernel's time."""
     yield
     if Notebook.find is not None and runner.prepared.ranks.size == 1:
-        with optional("The kernels' arguments, for %%try_kernel", runner.capture.unavailable):
+        with optional(
+            "The kernels' arguments, for %%try_kernel", runner.capture.unavailable, WHILE_RUNNING
+        ):
             _record(runner)
 
 
@@ -177,18 +189,27 @@ def _record(runner: CompiledRunner) -> None:
     kernels = [(k, d) for k, p in parsed.items() if not p.is_native for d in p.definitions.values()]
     if not kernels:
         return
-    made = Recording(wrappers, len(kernels))
-    _RECORDINGS[:] = [*(kept for kept in _RECORDINGS if kept.wrappers), made][-MOST_RECORDINGS:]
+    keep([made := Recording(wrappers, len(kernels))])
     with runner.active() as run, contextlib.ExitStack() as stack:
         scopes = {key: wrapper_globals(key) for key in parsed}
         for key, definition in kernels:
-            keep = functools.partial(made.add, key, definition)
+            add = functools.partial(made.add, key, definition)
             for scope in scopes[key]:
-                watch = FirstLaunch(scope, definition.name, scope[definition.name], keep)
+                watch = FirstLaunch(scope, definition.name, scope[definition.name], add)
                 stack.callback(watch.remove)
         if runner.config.wants_cuda_graphs:  # a replay launches nothing from Python
             stack.enter_context(Probe(runner.capture).marking(Marks()))
         clock_for(runner.prepared).sample(run)
+
+
+def keep(recordings: Sequence[Recording]) -> None:
+    older = (own for own in _RECORDINGS if own.wrappers and own not in recordings)
+    _RECORDINGS[:] = [*older, *recordings][-MOST_RECORDINGS:]
+
+
+def kept_for(captures: Sequence[Capture]) -> list[Recording]:
+    wrappers = {id(w) for capture in captures for graph in capture.graphs for w in graph.wrappers}
+    return [own for own in _RECORDINGS if wrappers.intersection(map(id, own.wrappers))]
 
 
 def recorded(launched: Launched) -> Call | None:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Literal
 
 from compile_magic.compiler.captured import Position
 from compile_magic.measure.checked import Check
 
+Kind = Literal["module", "package", "caches"]
 
-class Hitch(Enum):
+
+class Problem(Enum):
     """Why a file was not written, or not tried."""
 
     NO_RIGHT_VARIANT = auto()
@@ -33,8 +36,11 @@ class Exported:
     """As it was typed."""
     size_bytes: int | None = None
     """None if it was not written."""
-    hitch: Hitch | None = None
+    problem: Problem | None = None
     message: str = ""
+    snippet: str = ""
+    """The lines that load a package or import a module."""
+    step: str | None = None
     position: Position | None = None
     first_answer_s: float | None = None
     median_s: float | None = None
@@ -45,9 +51,10 @@ class Exported:
     """Whether a package returns a dict or tuple, where the target returns an object."""
 
     @property
-    def is_package(self) -> bool:
-        return is_package(self.path)
+    def kind(self) -> Kind:
+        return kind_of(self.path)
 
 
-def is_package(path: str) -> bool:
-    return path.lower().endswith(".pt2")
+def kind_of(path: str) -> Kind:
+    kinds: dict[str, Kind] = {"py": "module", "pt2": "package", "bin": "caches"}
+    return kinds[path.lower().rpartition(".")[2]]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from compile_magic.backends.recipe import Recipe
+from compile_magic.backends.code import Code
 from compile_magic.compiler.captured import Statement
 from compile_magic.measure.statistics import Comparison
 from compile_magic.report.model import FaultStage
@@ -24,12 +24,12 @@ class Way(Enum):
     GRAPH_BREAKS = auto()
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class WayRound:
     """One that was checked, and timed."""
 
     way: Way
-    recipe: Recipe
+    code: Code
     median_s: float
     comparison: Comparison
 

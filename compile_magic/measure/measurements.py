@@ -10,11 +10,12 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Literal
 
-from compile_magic.backends.recipe import Recipe
+from compile_magic.backends.code import Code
+from compile_magic.backends.rewrites import Rewrites
 from compile_magic.barrier.left_out import LeftOut
-from compile_magic.compiler.captured import Capture, Disabled, Graph, Position, Recompiled
+from compile_magic.compiler.captured import Binary, Capture, Disabled, Graph, Position, Recompiled
 from compile_magic.compiler.features import Unavailable
-from compile_magic.compiler.observed import Binary, CompiledProfile, Launched, Trace, TracedOp
+from compile_magic.compiler.observed import CompiledProfile, Launched, Trace, TracedOp
 from compile_magic.integrations.trainers import Trainer
 from compile_magic.measure.checked import Check, Deviation
 from compile_magic.measure.exported import Exported
@@ -99,7 +100,11 @@ class VariantMeasurements(Costs):
     mode: str | None = None
     options: Mapping[str, Scalar] = field(default_factory=dict)
     wants_cuda_graphs: bool = False
-    recipe: Recipe = field(default_factory=Recipe)
+    code: Code = field(default_factory=Code)
+    rewrites: Rewrites = field(default_factory=Rewrites)
+    edits: Sequence[str] = ()
+    """The names of the edited kernels that it runs."""
+    has_static_cache: bool = False
     status: Status = "ok"
     disabled: Disabled | None = None
     failure: Failure | None = None
@@ -188,7 +193,7 @@ class StepFacts:
     code: str
     lines: Sequence[Position] = ()
     targets: Mapping[str, bool] = field(default_factory=dict)
-    """By name, whether it is a module whose ``forward`` is compiled in place."""
+    """By name, whether it is a module of which only ``forward`` is compiled."""
     kind: Literal["inference", "training", "generation"] = "inference"
     names: Mapping[int, str] = field(default_factory=dict)
     """By id, what the user calls each module."""
@@ -201,8 +206,6 @@ class StepFacts:
     scaler_skips: bool = False
     float_dtypes: frozenset[str] = frozenset()
     matmul_precision: str | None = None
-    compiles_itself: str | None = None
-    """The model that transformers would compile in ``generate``, had it not been stopped."""
     replayed: Sequence[str] = ()
     """The iterators that gave the plain run's items again."""
     abilities: Abilities = field(default_factory=Abilities)
@@ -248,6 +251,8 @@ class Measurements:
     kept: tuple[str, Kept] | None = None
     """The variable's name, and what it holds."""
     tuning: Tuning | None = None
+    why_unprotected: str | None = None
+    """Why the trials of ``--tune`` or ``--locate`` ran in the user's own process."""
     max_error: float | None = None
     max_memory_bytes: int | None = None
     exported: Exported | None = None

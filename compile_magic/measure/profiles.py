@@ -14,26 +14,18 @@ from typing import Any, TypeVar
 
 import torch
 
+from compile_magic.backends.coded import Coded
 from compile_magic.backends.config import Config
 from compile_magic.backends.protocol import CompiledRunner, Runner
-from compile_magic.backends.rewrites import Optimizer
-from compile_magic.backends.uncompiled import Uncompiled
+from compile_magic.backends.rewrites import Subject
 from compile_magic.compiler import own_triton, profiler
-from compile_magic.compiler.captured import Graph
+from compile_magic.compiler.captured import Binary, Graph, OwnLaunch, Span
 from compile_magic.compiler.eager_trace import OpTrace
-from compile_magic.compiler.features import optional
+from compile_magic.compiler.features import WHILE_RUNNING, optional
 from compile_magic.compiler.inductor import binaries
 from compile_magic.compiler.inductor.probe import Probe
 from compile_magic.compiler.inductor.wrapper import parse
-from compile_magic.compiler.observed import (
-    Binary,
-    CompiledProfile,
-    Launched,
-    OwnLaunch,
-    Span,
-    Trace,
-    TracedOp,
-)
+from compile_magic.compiler.observed import CompiledProfile, Launched, Trace, TracedOp
 from compile_magic.compiler.profiler import Marks
 from compile_magic.measure.clock import clock_for
 from compile_magic.measure.long_loop import Start
@@ -199,11 +191,13 @@ def of_uncompiled(typed: PreparedStep, config: Config) -> list[TracedOp]:
     def left_out(step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return closure() if (closure := closure_in(args, kwargs)) else None
 
-    is_compiled = config.rewrites.optimizer is Optimizer.COMPILED
-    config = config.rewritten(optimizer=None) if is_compiled else config
+    if is_compiled := config.rewrites.compiles_optimizer:
+        config = config.rewritten(
+            techniques=tuple(config.rewrites.on(Subject.TARGET, Subject.MODEL))
+        )
     with (
         around_optimizers(typed.optimizers if is_compiled else (), left_out),
-        contextlib.closing(Uncompiled(typed, config.uncompiled())) as runner,
+        contextlib.closing(Coded(typed, config.uncompiled())) as runner,
     ):
         runner.build()
         with runner.active() as run:
@@ -299,16 +293,16 @@ def of_variant(
     """One step's launches, timed if the step's time is given, and the built kernels behind them."""
     probe, unavailable, profile = Probe(runner.capture), runner.capture.unavailable, None
     if step_s is not None:
-        with optional("Each kernel's time", unavailable):
+        with optional("Each kernel's time", unavailable, WHILE_RUNNING):
             profile = _of_whole_step(runner, probe, step_s, graphs)
     if profile is None:
-        with optional("The kernels that ran", unavailable):
+        with optional("The kernels that ran", unavailable, WHILE_RUNNING):
             profile = _of_whole_step(runner, probe, None, graphs)
     built = {}
     for launched in profile.launched if profile else ():
         key = launched.wrapper.path, launched.launch.name
         if (kernel := probe.kernels.get(key)) is not None and key not in built:
-            with optional("Kernels' launch configurations", unavailable):
+            with optional("Kernels' launch configurations", unavailable, WHILE_RUNNING):
                 definition = parse(launched.wrapper.code).definitions[key[1]]
                 built[key] = binaries.describe(definition, kernel)
     return profile, built

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from compile_magic.compiler.tensors import cpu_has_bfloat16
-from compile_magic.integrations.transformers import can_generate
 from compile_magic.measure.measurements import Abilities, StepFacts
 from compile_magic.state.stand_ins import Replaying
 from compile_magic.step.prepare import PreparedStep
@@ -39,8 +38,6 @@ def can_fuse(objects: Iterable[Any]) -> bool:
 
 def facts_of(prepared: PreparedStep) -> StepFacts:
     step, eager_run = prepared.step, prepared.eager_run
-    generator = eager_run.whole.generator
-    compiles_itself = prepared.device.type != "cpu" and can_generate(generator)
     return StepFacts(
         code=step.code,
         lines=tuple((line.filename, line.number) for line in step.lines),
@@ -56,7 +53,6 @@ def facts_of(prepared: PreparedStep) -> StepFacts:
         scaler_skips=prepared.scaler_skips,
         float_dtypes=frozenset(str(d).removeprefix("torch.") for d in eager_run.float_dtypes),
         matmul_precision=step.modes.values["matmul_precision"],
-        compiles_itself=prepared.names.get(id(generator), "model") if compiles_itself else None,
         replayed=tuple(v.name for v in prepared.guard.objects if isinstance(v, Replaying)),
         abilities=abilities_of(prepared.device),
         can_fuse_optimizer=can_fuse(prepared.guard.objects),

@@ -162,7 +162,10 @@ def _snippet(variant: Variant) -> list[Block]:
     if not (variant.snippet and is_valid(variant)):
         return []
     limits: list[Block] = [Paragraph(variant.holds_for, "muted")] if variant.holds_for else []
-    return excerpt(variant.snippet, "python", "For the same result", room=4000) + limits
+    blocks = excerpt(variant.snippet, "python", "For the same result", room=4000)
+    if variant.step is not None:
+        blocks += excerpt(variant.step, "python", "The step then reads", room=4000)
+    return blocks + limits
 
 
 def _winning_snippet(report: Report) -> list[Block]:

@@ -374,7 +374,9 @@ class Variant(Timing):
     summary: str = ""
     """The verdict line; its parts are joined by `` · ``."""
     snippet: str = ""
-    """The code to paste for the same result."""
+    """The code that was measured. Run it once, before the step."""
+    step: str | None = None
+    """The step's lines as they must then read; None if they stay as they are."""
     holds_for: str = ""
     """The input shapes that the result holds for, and what another costs."""
     error: str | None = None
@@ -489,12 +491,14 @@ class Export:
     """What ``--export`` wrote, as a fresh process found it."""
 
     path: str
-    kind: Literal["package", "caches"]
+    kind: Literal["package", "caches", "module"]
     written: bool
     summary: str = ""
     """Its parts are joined by `` · ``."""
     snippet: str = ""
     """The lines that load it."""
+    step: str | None = None
+    """The step's lines as they must then read; None if they stay as they are."""
     error: str | None = None
     """Why it was not written, or could not be checked."""
     origin: Origin | None = None

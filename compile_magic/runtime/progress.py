@@ -23,7 +23,7 @@ class Doing(Enum):
     LOCATING = "Locating the fault: {}"
     TIMING = "Timing"
     PROFILING = "Profiling"
-    CHOOSING = "Choosing what to try"
+    STARTING_WORKERS = "Starting the trials"
     TRYING_EAGERLY = "Trying {} eagerly"
     EXPORTING = "Exporting {}"
     LOADING_EXPORT = "Trying {} in a fresh process"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from compile_magic.errors import SettingsError
+from compile_magic.settings.backends import OWN_BACKENDS, traits_of
 from compile_magic.settings.flags import flags_of, parse_values, setting
 from compile_magic.settings.values import (
     MODES,
@@ -42,7 +43,7 @@ class Settings:
         "The torch.compile backend, or a callable's name. A comma-separated list compares several.",
         parse_backends,
         metavar="NAME",
-        choices=("inductor", "cudagraphs", "aot_eager", "eager", "jit"),
+        choices=("inductor", "cudagraphs", "aot_eager", "eager", *OWN_BACKENDS),
         repeatable=True,
     )
     mode: tuple[str, ...] = setting(
@@ -110,7 +111,7 @@ class Settings:
     )
     export: str | None = setting(
         None,
-        "Write the result as a package (.pt2) or as compile caches (.bin), and try it afresh.",
+        "Write the result as a module (.py), a package (.pt2) or the caches (.bin), and try it.",
         parse_export,
         metavar="PATH",
         one_run=True,
@@ -221,7 +222,8 @@ class Settings:
             raise SettingsError("A sweep has no one module to keep. Use --keep without --sweep.")
         if self.tune and self.backend != ("inductor",):
             raise SettingsError("--tune searches Inductor's settings. Leave out --backend.")
-        if self.locate and (self.tune or self.sweep or "jit" in self.backend):
+        uses_dynamo = all(traits_of(backend).uses_dynamo for backend in self.backend)
+        if self.locate and (self.tune or self.sweep or not uses_dynamo):
             raise SettingsError(
                 "--locate looks into torch.compile at one size. Leave out --tune, --sweep and jit."
             )

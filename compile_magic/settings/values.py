@@ -11,6 +11,7 @@ import keyword
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -200,8 +201,16 @@ def parse_memory(value: Any) -> MemoryLimit:
 
 def parse_export(value: Any) -> str:
     path = parse_text(value)
-    if not path.lower().endswith((".pt2", ".bin")):
-        raise ValueError("a path that ends in .pt2, for a package, or in .bin, for the caches")
+    name, _, suffix = os.path.basename(path).rpartition(".")
+    if suffix.lower() not in ("pt2", "bin") and suffix != "py":
+        raise ValueError(
+            "a path that ends in .py for a module, .pt2 for a package or .bin for the caches"
+        )
+    is_taken = name in (*sys.stdlib_module_names, "torch", "compile_magic") or keyword.iskeyword(
+        name
+    )
+    if suffix == "py" and (is_taken or not name.isidentifier()):
+        raise ValueError("a name that Python can import and has no module of, such as speedups.py")
     return path
 
 

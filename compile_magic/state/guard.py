@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -141,11 +140,6 @@ class StateGuard:
                 yield
             finally:
                 self._overrides.pop()
-
-    def overriding(
-        self, module: torch.nn.Module, forward: Callable[..., Any]
-    ) -> AbstractContextManager[None]:
-        return self.holding(vars(module), "forward", forward)
 
     def _restore_changing(self, part: Snapshot) -> None:
         part.restore()

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 from compile_magic.compiler import hooks
+from compile_magic.fast.installing import is_from_fast
 from compile_magic.runtime.user_code import home_of, is_users, is_users_class, is_users_module
 
 _ATOMS = frozenset(
@@ -96,7 +97,7 @@ def attributes(value: Any) -> dict[str, Any] | None:
     if type(value) is threading.local:
         return vars(value)
     is_open = isinstance(value, torch.nn.Module | torch.Tensor) or is_users_class(type(value))
-    if not is_open and _is_closed(home_of(type(value))):
+    if is_from_fast(value) or (not is_open and _is_closed(home_of(type(value)))):
         return None
     try:
         found = object.__getattribute__(value, "__dict__")
@@ -196,6 +197,8 @@ def links(value: Any) -> Iterator[Link]:
         if value.__name__ != "__main__" and is_users_module(value.__name__):
             names = frozenset(name for name in vars(value) if not name.startswith("__"))
             yield Via.OWN_DICT, None, Variables(vars(value), names)
+    elif is_from_fast(value):  # its own state is what it has compiled and copied
+        yield Via.OTHER, None, getattr(value, "original", None)
     elif isinstance(value, types.FunctionType):
         yield from _function_links(value)
     elif isinstance(value, types.MethodType):

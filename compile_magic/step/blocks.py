@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from compile_magic.step.prepare import PreparedStep
-from compile_magic.step.targets import FRAME_SOURCE, needs_own_frame
 
 _LEAST_SHARE = 0.25
 _MOST_SHAPES = 4  # each costs a compile, and Dynamo allows eight
@@ -46,9 +45,3 @@ def stacks_of(prepared: PreparedStep) -> list[torch.nn.Module]:
 
 def blocks_in(stacks: list[torch.nn.Module]) -> list[torch.nn.Module]:
     return list(itertools.chain.from_iterable(stack.children() for stack in stacks))
-
-
-def forwards_of(blocks: list[torch.nn.Module]) -> list[Callable[..., Any]]:
-    """What to hand to ``torch.compile``. Like blocks share their code, and so their graph."""
-    framed = eval(FRAME_SOURCE, {})
-    return [framed(b.forward) if needs_own_frame(b.forward) else b.forward for b in blocks]

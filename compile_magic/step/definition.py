@@ -17,6 +17,7 @@ from compile_magic.integrations import accelerate
 from compile_magic.integrations.trainers import Trainer
 from compile_magic.state.modes import Modes
 from compile_magic.state.stand_ins import Taken
+from compile_magic.step.source import Source
 
 RunStep = Callable[[], Any]
 Bind = Callable[[Sequence[Callable[..., Any]]], RunStep]
@@ -49,7 +50,10 @@ class WithLoss:
     """The same step, in which one new function calls the model and works out the loss."""
 
     call: Call
-    """Its ``usage`` is the whole line that takes the place of its body."""
+    source: Source | None = None
+    """The step's lines with a call of the new function, if its body was cut from those."""
+    caller: str | None = None
+    """Or else the definition of the user's function that it was cut from, likewise."""
     bind: Bind
     """Takes a stand-in for the new function, after those for the step's own calls."""
     inside: frozenset[int] = frozenset()
@@ -65,6 +69,11 @@ class Step:
     bind: Bind
     """Given a stand-in for each of ``calls``, returns a function that runs the step once."""
     code: str
+    """The lines that are timed."""
+    source: Source | None = None
+    """Those lines as they are typed, with any between them."""
+    precision: str | None = None
+    """What ``--precision`` has changed its modes to."""
     inputs: list[Any]
     """The values passed in. Every repeat sees them as the first did."""
     state: list[Any]

@@ -10,31 +10,33 @@ import inspect
 import re
 import textwrap
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from compile_magic.runtime.user_code import is_users
 from compile_magic.step.definition import Call, RunStep, Step, WithLoss
 from compile_magic.step.functions import code_of
+from compile_magic.step.source import Source, free_name
 
-NAME = "forward_and_loss"
 Typed = Callable[[ast.expr], str | None]
 """How the user typed a value that the new function must be passed; None for anything else."""
 
 
 @dataclass(frozen=True)
 class Cut:
+    name: str
     parameters: list[str]
     body: list[ast.stmt]
-    usage: str
+    source: Source
+    """The user's lines, with a call of the new function in place of its body."""
     is_one_call: bool
 
     def call(self, scope: dict[str, Any], filename: str) -> Call:
         text = textwrap.indent("\n".join(map(ast.unparse, self.body)), "    ")
-        definition = f"def {NAME}({', '.join(self.parameters)}):\n{text}"
-        function = types.FunctionType(code_of(NAME, self.parameters, self.body, filename), scope)
-        return Call(NAME, function, definition, self.usage)
+        definition = f"def {self.name}({', '.join(self.parameters)}):\n{text}"
+        code = code_of(self.name, self.parameters, self.body, filename)
+        return Call(self.name, types.FunctionType(code, scope), definition)
 
 
 def _names(nodes: Iterable[ast.AST], kind: type[ast.expr_context]) -> list[str]:
@@ -119,14 +121,24 @@ def cut_out(
     calls_model: Callable[[ast.AST], bool],
     typed: Typed,
     around: ast.AST,
+    source: Source,
+    taken: Container[str],
 ) -> Cut | None:
-    """Put a call of ``stand_in`` in those lines' place. ``around`` is all of the user's code."""
+    """Put a call of ``stand_in`` in those lines' place.
+
+    ``around`` is all of the user's code, ``source`` the text of ``body``, and ``taken`` the names
+    that the new function cannot have.
+    """
     following = [line for block in _blocks(body) for line in _name_the_loss(block, calls_model)]
     if (found := _region(body, calls_model)) is None:
         return None
     block, span = found
     lines = block[span]
     last = lines[-1].end_lineno or lines[-1].lineno
+    starts = [(line.lineno, line.col_offset) for line in lines]
+    others = ((s.lineno, s.col_offset) for s in ast.walk(around) if isinstance(s, ast.stmt))
+    if any(starts[0] < start < starts[-1] and start not in starts for start in others):
+        return None  # a line between them that is not timed, such as a print, may need their values
     parameters = _Parameters(typed, _names([around], ast.Load) + _names(lines, ast.Store))
     for line in lines:
         inner = (n.target for n in ast.walk(line) if isinstance(n, ast.comprehension))
@@ -147,10 +159,13 @@ def cut_out(
     block[span] = [use := at_the_end(f"{results} = {stand_in}()")]
     use.value.args = [argument for _, argument in parameters.found.values()]
     calls = [part for line in lines for part in ast.walk(line) if isinstance(part, ast.Call)]
+    name = free_name("forward_and_loss", taken)
+    usage = [f"{results} = {name}({', '.join(parameters.found)})", *following]
     return Cut(
+        name,
         [name for name, _ in parameters.found.values()],
         [*lines, at_the_end(f"return {results}")],
-        "\n".join([f"{results} = {NAME}({', '.join(parameters.found)})", *following]),
+        source.with_lines(lines[0], lines[-1], usage),
         len(lines) == 1 and calls == [getattr(lines[0], "value", None)],
     )
 
@@ -178,6 +193,9 @@ def in_a_function(step: Step, index: int, models: Collection[str]) -> WithLoss |
     if (node := _source_of(function)) is None or (around := _source_of(function)) is None:
         return None
     code = function.__code__
+    if function.__module__ != "__main__" or step.calls[index].name != code.co_name:
+        return None  # the code to paste could not define it again
+    source = Source(textwrap.dedent(inspect.getsource(code)).rstrip(), code.co_firstlineno)
     local = {*code.co_varnames, *code.co_cellvars}
     passed = {part.arg for part in ast.walk(node.args) if isinstance(part, ast.arg)}
 
@@ -188,7 +206,8 @@ def in_a_function(step: Step, index: int, models: Collection[str]) -> WithLoss |
         is_read = isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load)
         return part.id if isinstance(part, ast.Name) and is_read and part.id in local else None
 
-    if (cut := cut_out(node.body, "__loss__", calls_model, typed, around)) is None:
+    cut = cut_out(node.body, "__loss__", calls_model, typed, around, source, {*step.names, *local})
+    if cut is None:
         return None
     for argument in (part for part in ast.walk(node.args) if isinstance(part, ast.arg)):
         argument.annotation = None
@@ -204,4 +223,4 @@ def in_a_function(step: Step, index: int, models: Collection[str]) -> WithLoss |
         return step.bind([*own[:index], made, *own[index + 1 :]])
 
     call = cut.call(function.__globals__, code.co_filename)
-    return WithLoss(call=call, bind=bind, inside=frozenset([index]))
+    return WithLoss(call=call, caller=str(cut.source), bind=bind, inside=frozenset([index]))

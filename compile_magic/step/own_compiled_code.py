@@ -34,7 +34,8 @@ def own_compiled_code(
     eager_run: EagerRun,
     targets: Sequence[Target],
 ) -> OwnCompiledCode | None:
-    ran = [part for part in parts if id(part.module) in eager_run.modules_run]
+    used = (part for part in parts if part.module is not None)
+    ran = [p for p in used if id(p.module) in eager_run.modules_run or p.name in ("step", "call")]
     calls_compiled = any(original(call.callee) is not call.callee for call in step.calls)
     compiles_itself = any(t.eager_prefill and transformers.own_compile(t.callee) for t in targets)
     if not (ran or calls_compiled or eager_run.enters_compiled_code or compiles_itself):

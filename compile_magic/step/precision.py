@@ -34,4 +34,12 @@ def with_precision(step: Step, precision: str | None) -> Step:
             **{f"autocast_{device}": True, f"autocast_dtype_{device}": dtype}
         )
     narrowed = step.narrowed and with_precision(step.narrowed, precision)
-    return replace(step, modes=modes, narrowed=narrowed)
+    return replace(step, modes=modes, narrowed=narrowed, precision=precision)
+
+
+def context_for(step: Step, device: torch.device) -> str:
+    """The call that gives the step's precision: of ``fast`` for TF32, and else of ``torch``."""
+    if step.precision == "tf32":
+        return "in_tf32()"
+    cache = "" if step.modes.values["autocast_cache"] else ", cache_enabled=False"
+    return f'autocast("{device.type}", dtype=torch.{AUTOCAST_DTYPES[step.precision or ""]}{cache})'

@@ -15,7 +15,7 @@ import torch
 from compile_magic.barrier.attempt import Barrier
 from compile_magic.barrier.standing import standing
 from compile_magic.compiler import hooks
-from compile_magic.compiler.dynamo.frames import CompiledPart, compiled_parts, original
+from compile_magic.compiler.dynamo.frames import compiled_parts, original
 from compile_magic.compiler.dynamo.switches import eagerly
 from compile_magic.compiler.eager_trace import EagerRun
 from compile_magic.compiler.features import Unavailable
@@ -68,8 +68,6 @@ class PreparedStep:
     ranks: Ranks
     is_random: bool
     own_compiled: OwnCompiledCode | None
-    compile_switches: list[CompiledPart]
-    """Those that let ``generate`` compile itself. They are held off."""
     changes_state: bool
     """On any rank."""
     scaler_skips: bool
@@ -154,6 +152,16 @@ def _scales(objects: list[Any]) -> list[float]:
     return [value.get_scale() for value in objects if isinstance(value, torch.amp.GradScaler)]
 
 
+def _is_only_called(target: Target, eager_run: EagerRun) -> bool:
+    """If so, compiling its call is the same as compiling its ``forward``."""
+    is_called = target.call is None and id(target.callee) not in eager_run.forwards_called
+    return (
+        is_called
+        and isinstance(target.callee, torch.nn.Module)
+        and not hooks.has_any(target.callee)
+    )
+
+
 def _with_prefill(target: Target, step: Step, guard: StateGuard) -> Target:
     if target.call is not None or not transformers.can_generate(target.callee):
         return target
@@ -187,6 +195,10 @@ def prepare(
                 raise
             barrier.met.clear()
             ready = prepared(replace(step.narrowed, narrowed_for=error.position))
+        if ready.step.precision and ready.kind == "training":
+            # Within one autocast block, its cached casts would hide every update of the weights.
+            modes = ready.step.modes.changed(autocast_cache=False)
+            ready = replace(ready, step=replace(ready.step, modes=modes))
         yield ready
 
 
@@ -222,8 +234,7 @@ def _prepared(
         stack.enter_context(fsdp.sharded(objects))
         safety = stack.enter_context(audited(step, barrier, differences))
         stack.enter_context(refusing(step, objects))
-        switches = list(transformers.automatic_compiles(objects))
-        parts = [*compiled_parts(objects), *switches]
+        parts = [*compiled_parts(objects), *transformers.automatic_compiles(objects)]
         for part in parts:
             stack.enter_context(replaced_item(part.table, part.name, part.plain))
         stack.enter_context(iterators.protected(step.roots, step.taken))
@@ -278,6 +289,7 @@ def _prepared(
                 f"{step.code} does no tensor work, so there is nothing to compile. Try:\n\n"
                 "    %%compile_bench\n    x = torch.randn(1000)\n    torch.sin(x) + torch.cos(x)"
             )
+        targets = [replace(t, is_called=_is_only_called(t, eager_run)) for t in targets]
         if eager_run.whole.generator is not None:
             targets = [_with_prefill(target, step, guard) for target in targets]
         accelerators = {d: n for d, n in eager_run.devices.items() if d.type not in ("cpu", "meta")}
@@ -293,7 +305,6 @@ def _prepared(
             ranks=ranks,
             is_random=is_random,
             own_compiled=own_compiled_code(step, objects, parts, eager_run, targets),
-            compile_switches=switches,
             changes_state=ranks.any(guard.step_changes_state),
             scaler_skips=scaler_skips,
             unavailable=unavailable,

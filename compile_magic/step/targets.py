@@ -12,13 +12,11 @@ import torch
 
 from compile_magic.compiler.dynamo.frames import AROUND_HOOKS, original, past_compile
 from compile_magic.compiler.eager_trace import Activity
-from compile_magic.integrations import accelerate, ddp, fsdp
+from compile_magic.integrations import ddp, fsdp
 from compile_magic.integrations.losses import is_auxiliary
-from compile_magic.integrations.transformers import decoding_with
 from compile_magic.step.definition import Call, Step
 
 _MOST_FORWARDS = 3
-Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 @dataclass(frozen=True)
@@ -33,30 +31,16 @@ class Target:
     usage: str | None = None
     eager_prefill: bool = False
     """Whether the call that makes a static cache stays eager, as transformers requires."""
-    inner: Wrapper | None = None
-    """What a rewrite puts around it inside the compiled code."""
-    outer: Wrapper | None = None
-    """And around the compiled code."""
-
-    def reached_through(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        """What stands in for the target, given its compiled ``function``."""
-        if self.eager_prefill:
-            eager = self.callee.forward if self.inner is None else self.inner(self._plain)
-            compiled = decoding_with(compiled, eager)
-        return compiled if self.outer is None else self.outer(compiled)
-
-    @property
-    def _plain(self) -> Callable[..., Any]:
-        if self.call is None:
-            return (
-                past_compile(self.callee) if fsdp.is_wrapped(self.callee) else self.callee.forward
-            )
-        return self.callee  # type: ignore[no-any-return]
+    is_called: bool = False
+    """For a module in place: whether it has no hooks, and the step never goes past its call."""
+    plain: Callable[..., Any] | None = None
+    """In a variant: the target with what the variant's code put on it, less the compiling."""
 
     @property
     def eager(self) -> Callable[..., Any]:
-        function = self._plain if self.inner is None else self.inner(self._plain)
-        return function if self.outer is None else self.outer(function)
+        if self.plain is not None or self.call is not None:
+            return self.plain or self.callee
+        return past_compile(self.callee) if self.attribute == AROUND_HOOKS else self.callee.forward
 
     @property
     def is_sharded(self) -> bool:
@@ -66,42 +50,7 @@ class Target:
     @property
     def attribute(self) -> str:
         """Where a module takes its stand-in. FSDP's weights exist only between its hooks."""
-        return AROUND_HOOKS if fsdp.is_wrapped(self.callee) else "forward"
-
-    @property
-    def function(self) -> Callable[..., Any]:
-        """What is handed to ``torch.compile``."""
-        function = self._plain if self.inner is None else self.inner(self._plain)
-        if not self.needs_frame:
-            return function
-        return functools.wraps(function, updated=())(_own_frame(function))
-
-    @property
-    def needs_frame(self) -> bool:
-        """A built-in ``forward`` is skipped by Dynamo unless other code calls it."""
-        if self.inner is not None:
-            return False
-        if self.call is None:
-            return needs_own_frame(self.callee.forward)
-        return isinstance(self.callee, types.MethodType) and needs_own_frame(self.callee)
-
-
-FRAME_SOURCE = "lambda forward: lambda *args, **kwargs: forward(*args, **kwargs)"
-"""Dynamo skips a built-in ``forward`` unless other code calls it."""
-_FRAME = compile(FRAME_SOURCE, "<forward>", "eval")
-
-
-def needs_own_frame(function: Callable[..., Any]) -> bool:
-    """Whether Dynamo skips this function when it is the outermost, as it does torch's own."""
-    inner = function.func if isinstance(function, functools.partial) else function
-    return (getattr(inner, "__module__", None) or "").startswith("torch.") or accelerate.owns(inner)
-
-
-def _own_frame(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The same as the lambda in the snippet. Its code is fresh, so Dynamo has not met it."""
-    frame: types.FunctionType = eval(_FRAME, {})(function)
-    frame.__code__ = frame.__code__.replace()
-    return frame
+        return AROUND_HOOKS if self.is_called or fsdp.is_wrapped(self.callee) else "forward"
 
 
 def _in_place(module: torch.nn.Module, names: Mapping[int, str]) -> Target:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -20,9 +20,9 @@ from compile_magic.report.model import Environment
 from compile_magic.settings import Settings
 from compile_magic.suite import files
 from compile_magic.suite.results import Results, Row, StepKind
-from compile_magic.workers import jobs
-
-_WORKER = (sys.executable, "-m", "compile_magic.suite.worker")
+from compile_magic.suite.worker import measure
+from compile_magic.workers import pool
+from compile_magic.workers.worker import Lost
 
 Task = tuple[ModelSpec, StepKind]
 
@@ -31,10 +31,12 @@ def _task(row: Row) -> Task:
     return row.model, row.step
 
 
-def _ran_out_of_memory(done: jobs.Finished) -> bool:
-    said = json.dumps([done.error, done.result]).lower()
+def _ran_out_of_memory(result: dict[str, Any] | Lost) -> bool:
+    said = str(result).lower()
     allocators_words = "out of memory", "outofmemory", "alloc_failed", "can't allocate"
-    return done.was_killed or any(words in said for words in allocators_words)
+    return (isinstance(result, Lost) and result.was_killed) or any(
+        words in said for words in allocators_words
+    )
 
 
 class Suite:
@@ -64,8 +66,10 @@ class Suite:
         setup, flags = asdict(self._setup), self._flags
         return {"model": asdict(task[0]), "step": task[1], "setup": setup, "settings": flags}
 
-    def _rows(self, task: Task, done: jobs.Finished) -> list[Row]:
-        result = done.result or {"error": done.error}
+    def _rows(self, task: Task, result: dict[str, Any] | Lost, timeout_s: float) -> list[Row]:
+        if isinstance(result, Lost):
+            too_long = f"It was stopped after {timeout_s:g} s. Raise --model-timeout."
+            result = {"error": too_long if result.timed_out else str(result)}
         if "environment" in result:
             self.results.environment = Environment(**result["environment"])
         failed = {"status": "error", "detail": result.get("error")}
@@ -90,7 +94,7 @@ class Suite:
         on_rows: Callable[[list[Row]], None],
     ) -> None:
         """Steps that have a result are skipped; those that ended in an error are tried again."""
-        jobs.check_count(at_once)
+        pool.check_count(at_once)
         self.results.keep_only({model for model, _ in tasks})
         have = {_task(row) for row in self.results.rows if row.status != "error"}
         todo = [task for task in tasks if task not in have]
@@ -98,18 +102,17 @@ class Suite:
         self.results.jobs = max(self.results.jobs, min(at_once, len(todo)))
         self._save(tasks)  # a folder that cannot be written is refused before the work
         while todo:
-            requests, todo = list(map(self._request, todo)), []
+            started, todo = todo, []
+            jobs = [functools.partial(measure, self._request(task)) for task in started]
             # Beside a GPU, CPU threads only check answers, and many would wait on each other.
             env = {"OMP_NUM_THREADS": "1"} if at_once > 1 and self._device.type != "cpu" else {}
-            finished = jobs.run_jobs(
-                _WORKER, requests, at_once=at_once, timeout_s=timeout_s, env=env
-            )
+            finished = pool.run_jobs(jobs, at_once=at_once, timeout_s=timeout_s, env=env)
             with contextlib.closing(finished):
                 for done in finished:
-                    task = ModelSpec(**done.request["model"]), done.request["step"]
-                    if at_once > 1 and _ran_out_of_memory(done):
+                    task = started[done.index]
+                    if at_once > 1 and _ran_out_of_memory(done.result):
                         todo.append(task)  # it may fit once it has the machine to itself
-                    rows = self._rows(task, done)
+                    rows = self._rows(task, done.result, timeout_s)
                     self.results.rows = [r for r in self.results.rows if _task(r) != task] + rows
                     self._save(tasks)
                     on_rows(rows)

@@ -1,1 +1,1 @@
-"""A job in a process of its own, which may hang or die."""
+"""The one way to run a job in another process, which may hang or die."""

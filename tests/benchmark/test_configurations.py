@@ -11,6 +11,7 @@ from compile_magic.backends.config import Config
 from compile_magic.benchmark.method import benchmark
 from compile_magic.settings import Settings
 from compile_magic.step.definition import call_step
+from compile_magic.tune.moves.weights import CHANNELS_LAST
 
 QUICK = "--repeat 2 --no-profile"
 MODEL = """
@@ -60,7 +61,8 @@ def test_jit_is_torchscript_itself(shell, device, flags):
     shell.run(MODEL)
     variant = shell.bench(CALL, f"--backend jit --keep fast {QUICK} {flags}").variant
     assert (variant.status, variant.accuracy.passed) == ("ok", True)
-    assert variant.snippet == "model = torch.jit.script(model)"
+    assert variant.snippet.endswith("compiled_model = torch.jit.script(compiled_model)")
+    assert "compiled_model(x)" in variant.step
     assert isinstance(shell["fast"], torch.jit.ScriptModule)
     assert type(shell["model"]) is nn.Sequential
 
@@ -72,7 +74,7 @@ def test_jit_traces_what_it_cannot_script_and_says_so(shell):
     assert ran.variant.status == "ok"
     assert "torch.jit.trace" in ran.notes
     shell.run(ran.variant.snippet)
-    assert isinstance(shell["f"], torch.jit.ScriptFunction)
+    assert isinstance(shell["compiled_f"], torch.jit.ScriptFunction)
 
 
 @needs_jit
@@ -93,7 +95,7 @@ def test_precision_is_given_to_eager_too_and_then_taken_back(shell, device):
     assert "both ran in bf16" in ran.notes
     assert not torch.is_autocast_enabled(device)
     shell.run("seen = []\nmodel[1].register_forward_hook(lambda m, i, o: seen.append(o.dtype));")
-    shell.run(ran.variant.snippet)
+    shell.run(f"{ran.variant.snippet}\n{ran.variant.step}")
     assert shell["seen"] == [torch.bfloat16]
     torch.compiler.reset()
 
@@ -111,7 +113,7 @@ def test_tf32_is_for_a_gpu(shell, device):
     if device == "cpu":
         assert "needs a CUDA GPU" in shell.refusal(CALL, flags)
     else:
-        assert 'matmul_precision("high")' in shell.bench(CALL, flags).variant.snippet
+        assert "with fast.in_tf32():" in shell.bench(CALL, flags).variant.step
     assert torch.get_float32_matmul_precision() == "highest"
 
 
@@ -123,11 +125,10 @@ def test_channels_last_reaches_the_compiler_and_not_the_users_weights(device):
         strides.extend(t.stride() for t in inputs if t.shape == (4, 3, 3, 3))
         return graph.forward
 
-    assert variant_of(model, x, backend=spy, channels_last=True).accuracy.passed
+    rewrites = CHANNELS_LAST.apply(Config()).rewrites
+    assert variant_of(model, x, backend=spy, rewrites=rewrites).accuracy.passed
     assert strides == [(27, 1, 9, 3)]
     assert (model.weight.data_ptr(), model.weight.is_contiguous()) == (weight, True)
-    variant = variant_of(model, x, backend="eager", channels_last=True)
-    assert pasted(variant, model).weight.stride() == strides[0]
 
 
 class Block(nn.Module):

@@ -261,3 +261,11 @@ def test_jupyter_notebook_has_the_view_and_the_panel(page: Page, server: Server)
     page.goto(f"{server.url}notebooks/{name}?token={server.token}")
     page.get_by_role("button", name="Open in panel").click()
     expect(chosen_run(page.locator("#compile-magic-panel"))).to_contain_text("ant")
+
+
+def test_one_button_puts_the_code_and_its_step_in_new_cells(lab: Lab) -> None:
+    report = load(Path(__file__).parents[1] / "reports/v1-gpu-bert.json").to_dict()
+    report["variants"][0].update(snippet="once = 1", step="again = once")
+    lab.open(lab.server.write("paste.ipynb", cell("model(x)", report), cell("later = 3")))
+    lab.outputs.first.get_by_role("button", name="New cell").click()
+    expect(lab.cells).to_contain_text(["model(x)", "once = 1", "again = once", "later = 3"])

@@ -320,3 +320,11 @@ def test_without_the_extension_the_static_html_shows(
         view = window.outputs.locator(".compile-magic-static", has_text="long ·")
         expect(view).to_contain_text(report_of(notebook, 1)["summary"])
         expect(view.locator("img").first).to_have_js_property("naturalWidth", 400)
+
+
+def test_one_button_puts_the_code_in_a_new_cell(page: Page, address: str, tmp_path: Path) -> None:
+    report = load(Path(__file__).parents[1] / "reports/v1-gpu-bert.json").to_dict()
+    report["variants"][0].update(snippet="pasted_once = 1")
+    window = opened(page, address, tmp_path, nbformat.v4.new_notebook(cells=[cell("x", report)]))
+    window.outputs.get_by_role("button", name="New cell").click()
+    expect(page.locator(".code-cell-row .view-lines", has_text="pasted_once")).to_have_count(1)

@@ -79,7 +79,7 @@ def test_an_expression_and_its_snippet(shell):
     ran = shell.bench("torch.sin(x) + torch.sin(y)", COUNTING)
     assert ran.report.step.compiled == ["torch.sin(x) + torch.sin(y)"]
     shell.run("graphs_run.clear()")
-    assert shell.run(ran.variant.snippet).value.equal(ran.value)
+    assert shell.run(f"{ran.variant.snippet}\n{ran.variant.step}").value.equal(ran.value)
     assert len(shell["graphs_run"]) == 1
 
 

@@ -54,7 +54,7 @@ def test_a_flag_adds_the_details_to_the_short_text(command, script):
     assert whole == f"ran once\n{compile_magic.load('run.json')}\n"
     assert command("show", "run.json", "--full").out in whole
     short = command("show", "run.json").out
-    assert ("torch.compile(model" in short, "Accuracy:" in short) == (True, False)
+    assert (".compile(" in short, "Accuracy:" in short) == (True, False)
     assert "\x1b" not in whole + short + command("show", "run.json", "--code").out
 
 

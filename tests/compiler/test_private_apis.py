@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import compile_magic
+from compile_magic.compiler.features import optional
 
 TRAINING = """
 m = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).to(device)
@@ -34,6 +35,7 @@ def test_no_feature_is_lost_on_this_torch(shell, device):
         ("torch._C._autograd._get_sequence_nr", "Eager's time for each op"),
     ],
 )
+@pytest.mark.loses_features
 def test_a_moved_api_costs_only_its_feature(shell, monkeypatch, moved, feature):
     shell.bench("torch.ones(3).sin()", "--backend eager --repeat 2")
     monkeypatch.delattr(moved)
@@ -52,6 +54,7 @@ def test_a_moved_api_costs_only_its_feature(shell, monkeypatch, moved, feature):
         ),
     ],
 )
+@pytest.mark.loses_features
 def test_an_api_that_torch_itself_needs_may_be_renamed(shell, monkeypatch, name, features):
     """Deleting it would break torch, so we look for it under another name."""
     monkeypatch.setattr(f"compile_magic.compiler.{name}", "_renamed")
@@ -62,14 +65,19 @@ def test_an_api_that_torch_itself_needs_may_be_renamed(shell, monkeypatch, name,
         assert f"{feature} could not be had" in ran.notes
 
 
-def test_no_private_name_of_torch_is_used_outside_the_compiler_package():
+def test_no_private_name_of_torch_is_used_outside_the_compiler_package_and_the_library():
     package = Path(compile_magic.__file__).parent
     found = [
         f"{file.relative_to(package)}:{node.lineno}"
         for file in package.rglob("*.py")
-        if file.relative_to(package).parts[0] != "compiler"
+        if file.relative_to(package).parts[0] not in ("compiler", "fast")
         for node in ast.walk(ast.parse(file.read_text("utf-8")))
         if isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom)
         if re.match(r"(from |import )?torch(\.\w+)*\._(?!_)", ast.unparse(node))
     ]
     assert found == []
+
+
+def test_a_bug_of_ours_is_not_taken_for_a_moved_api():
+    with pytest.raises(ZeroDivisionError), optional("A feature", []):
+        divmod(1, 0)

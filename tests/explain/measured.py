@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from compile_magic.compiler.captured import Capture, Graph, Provenance, SourceOp
+from compile_magic.compiler.captured import Capture, Graph, Provenance, SourceOp, Span
 from compile_magic.compiler.inductor.wrapper import parse
-from compile_magic.compiler.observed import DeviceKernel, Launched, Span, Trace, TracedOp
+from compile_magic.compiler.observed import DeviceKernel, Launched, Trace, TracedOp
 from compile_magic.explain.benchmark import explain
 from compile_magic.measure.checked import Check, Judgement, Kind, Value
 from compile_magic.measure.measurements import (

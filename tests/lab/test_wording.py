@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from compile_magic.backends.recipe import Recipe
 from compile_magic.explain.lab import gains_of_edits
 from tests.explain.measured import measurements, samples
 
@@ -13,7 +12,7 @@ def gains(edited_s, **fields):
     run = measurements(0.5)
     (plain,) = run.variants
     other_mode = replace(plain, mode="max-autotune", samples=samples(0.1))
-    edited = replace(plain, recipe=Recipe(edits=("mine",)), samples=samples(edited_s), **fields)
+    edited = replace(plain, edits=("mine",), samples=samples(edited_s), **fields)
     return [f.text for f in gains_of_edits(replace(run, variants=[other_mode, edited, plain]))]
 
 

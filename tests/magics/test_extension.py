@@ -116,7 +116,9 @@ def test_keep_binds_a_warm_module(shell):
     shell.bench("m(x)", f"{QUICK} --keep fast")
     with torch.compiler.set_stance("fail_on_recompile"):
         assert shell.run("torch.equal(fast(x), m(x))").value
-    assert shell["fast"]._orig_mod is shell["m"]
+    assert shell["fast"].weight is shell["m"].weight
+    assert shell["m"]._compiled_call_impl is None
+    assert shell.run("fast.eval() is fast and not m.training").value
 
 
 def test_a_place_carries_its_cells_id(shell):
@@ -145,7 +147,7 @@ def test_bench_works_without_ipython_and_names_things_as_the_caller_does():
 
     net = torch.nn.BatchNorm1d(4)
     report = compile_magic.bench(net, (torch.randn(8, 4),), backend="aot_eager", repeat=3)
-    assert report.variants[0].snippet == 'net = torch.compile(net, backend="aot_eager")'
+    assert report.variants[0].snippet.endswith('fast.compile(net, backend="aot_eager")')
     assert report.variants[0].accuracy.passed
     assert net.num_batches_tracked == 0
     with pytest.raises(compile_magic.CompileMagicError, match="Did you mean 'backend'"):

@@ -26,7 +26,7 @@ def test_a_growing_cache_recompiles(shell, device, setup):
     ran = bench_like_a_plain_run(shell, setup, "out = model.generate(ids, **four)", EAGER)
     assert_generates(ran, 8)
     assert ran.variant.recompiles
-    assert "model.forward = torch.compile(model.forward" in ran.variant.snippet
+    assert "model.compile(" in ran.variant.snippet
 
 
 @pytest.mark.parametrize("setup", [GPT2, T5], ids=["gpt2", "t5"])
@@ -91,7 +91,7 @@ def test_a_text_generation_pipeline(shell, device):
     assert ran.value[0]["generated_text"].startswith("w3 w4 w5")
     assert shell["pipe"].call_count == 1
     shell.run(ran.variant.snippet)
-    assert "forward" in vars(shell["pipe"].model)
+    assert shell["pipe"].model._compiled_call_impl
 
 
 def test_a_classification_pipeline(shell, device):

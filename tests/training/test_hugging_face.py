@@ -76,7 +76,7 @@ def test_generate_on_a_peft_model_reaches_the_compiled_forward(shell):
     assert (ran.variant.status, ran.variant.accuracy.passed) == ("ok", True)
     assert ran.variant.tokens_per_s * ran.variant.median_s == pytest.approx(8)
     shell.run(ran.variant.snippet)
-    assert "forward" in vars(shell["model"].get_base_model())
+    assert {"forward", "_compiled_call_impl"} & set(vars(shell["model"].get_base_model()))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -75,9 +75,10 @@ def test_transformers(shell, device, tmp_path, more):
     ran = trained_twice(shell, tmp_path, BERT + TRANSFORMERS, more, cell)
     assert (shell["trainer"].state.global_step, ran.report.step.compiled) == (4, ["model"])
     assert ran.variant.training.optimizer_s
-    if device == "cpu":  # on a GPU it turns TF32 on for the whole process
-        shell.run(ran.variant.snippet)
-        assert shell["args"].torch_compile_backend == "aot_eager"
+    shell.run(f"{ran.variant.snippet}\ngraphs = torch._dynamo.utils.counters['stats']")
+    before = shell["graphs"]["unique_graphs"]
+    shell.run("trainer.train();")
+    assert shell["graphs"]["unique_graphs"] > before
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ def test_lightning(shell, device, tmp_path, more):
     ran = trained_twice(shell, tmp_path, LIGHTNING, more, "trainer.fit(model, loader, loader)")
     assert (shell["trainer"].global_step, shell["trainer"].state.finished) == (8, True)
     if not more:
-        assert ran.variant.snippet.startswith('model = torch.compile(model, backend="aot_eager")')
+        assert ran.variant.snippet.endswith('(model.training_step, backend="aot_eager")')
         shell.run(
             ran.variant.snippet
             + "\nL.Trainer(max_steps=1, default_root_dir=folder).fit(model, loader)"

@@ -37,6 +37,7 @@ const request = v.variant('type', [
     title: v.string(),
   }),
   v.object({ type: v.literal('editKernel'), id: v.string(), kernel: v.string() }),
+  v.object({ type: v.literal('insertCells'), id: v.string(), sources: v.array(v.string()) }),
   v.object({ type: v.literal('openSourceLine'), location }),
   v.object({ type: v.literal('download'), document }),
   v.object({ type: v.literal('copy'), text: v.string() }),

@@ -13,15 +13,23 @@ from typing import Any
 
 import torch
 
+from compile_magic.fast.installing import MODULE_CALL, installed_on, is_from_fast
 from compile_magic.runtime import interrupts
+from compile_magic.runtime.patching import ABSENT
 
-AROUND_HOOKS = "_compiled_call_impl"
+AROUND_HOOKS = MODULE_CALL
 """The attribute that a module calls, if it is set, in place of its hooks and ``forward``."""
 
 
 def past_compile(module: torch.nn.Module) -> Callable[..., Any]:
     """A module's hooks and ``forward``."""
     return module._call_impl
+
+
+def skips_as_outermost(function: Callable[..., Any]) -> bool:
+    """Whether Dynamo skips a function unless other code calls it, as it does torch's own."""
+    inner = getattr(function, "func", function)
+    return (getattr(inner, "__module__", None) or "").startswith("torch.")
 
 
 def never_compile(function: Callable[..., Any]) -> None:
@@ -57,10 +65,12 @@ def _is_inline_frame(callee: Any) -> bool:
 
 
 def original(callee: Any) -> Any:
-    """What is left of a module, method or function with every ``torch.compile`` taken off."""
+    """What is left of a module, method or function without ``torch.compile`` and ``fast``."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
-    while frames is not None:
-        if isinstance(callee, frames.OptimizedModule):
+    while True:
+        if is_from_fast(callee) and hasattr(callee, "original"):
+            callee = callee.original
+        elif frames is not None and isinstance(callee, frames.OptimizedModule):
             callee = callee._orig_mod
         elif isinstance(callee, types.FunctionType) and is_compiled_entry(callee.__code__):
             callee = vars(callee)["_torchdynamo_orig_callable"]
@@ -86,19 +96,34 @@ class CompiledPart:
     name: str
     compiled: Any
     plain: Any
-    module: torch.nn.Module | None
-    """The one that it runs, if that is known."""
+    module: Any
+    """The module that it runs, or the object whose method it is. None if that is not known."""
+
+
+def _parts_from_fast(owner: Any) -> Iterator[CompiledPart]:
+    if (installed := installed_on(owner)) is None:
+        return
+    own = vars(owner)
+    yield CompiledPart(own, "__getstate__", installed, ABSENT, None)
+    for name, faster in installed.methods.items():
+        if own.get(name) is not faster:  # somebody has wrapped it, as a scheduler does
+            yield CompiledPart(vars(faster), "call", faster.call, faster.original, owner)
+        elif name != AROUND_HOOKS:
+            plain = ABSENT if type(faster.replaces) is object else faster.replaces
+            yield CompiledPart(own, name, faster, plain, owner)
 
 
 def compiled_parts(objects: Iterable[Any]) -> Iterator[CompiledPart]:
     for module in objects:
+        yield from _parts_from_fast(module)
         if not isinstance(module, torch.nn.Module) or original(module) is not module:
             continue
         own = vars(module)
         if (call := own.get("_compiled_call_impl")) is not None:
             yield CompiledPart(own, "_compiled_call_impl", call, None, module)
-        if "forward" in own and (forward := original(own["forward"])) is not own["forward"]:
-            yield CompiledPart(own, "forward", own["forward"], forward, module)
+        forward = own.get("forward")
+        if not is_from_fast(forward) and (plain := original(forward)) is not forward:
+            yield CompiledPart(own, "forward", forward, plain, module)
         for name, child in (children := own.get("_modules", {})).items():
             if (inner := original(child)) is not child:
                 yield CompiledPart(children, name, child, inner, inner)

@@ -50,6 +50,7 @@ def settings() -> dict[str, Any]:
     backend = variables["self"].compiler_fn
     while inner := getattr(backend, "_torchdynamo_orig_backend", None):
         backend = inner
+    backend = getattr(getattr(backend, "compiler_fn", None), "compiler", backend)  # past ``fast``
     name = getattr(backend, "compiler_name", None) or getattr(backend, "__name__", "unknown")
     values = (node.meta.get("example_value") for node in variables["gm"].graph.nodes)
     devices = {str(value.device) for value in values if isinstance(value, torch.Tensor)}
@@ -76,7 +77,7 @@ def innermost_module(node: torch.fx.Node) -> tuple[str, str] | None:
 
 def module_path(source: str) -> str:
     path = re.sub(r"\._modules\['(.+?)'\]", r".\1", source)
-    return re.sub(r"^[LG]\['(.+?)'\]", r"\1", path)
+    return re.sub(r"^[LG]\['(.+?)'\]", r"\1", path).replace("function.__self__", "self")
 
 
 def _module_id(key: str, source: str, scopes: dict[str, Any]) -> int | None:
@@ -93,7 +94,8 @@ def source_ops() -> list[SourceOp]:
     variables = _compiling_frame()
     output = variables["self"]
     scopes = {"L": output.local_scope, "G": output.global_scope}
-    owner = output.local_scope.get("self")
+    given = output.local_scope  # ``fast`` calls its target from a frame of its own
+    owner = given.get("self", getattr(given.get("function"), "__self__", None))
     ops, caller = [], caller_position()
     graphs = [
         (name, gm)

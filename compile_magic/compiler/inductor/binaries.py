@@ -6,8 +6,8 @@ import os
 import re
 from typing import Any
 
+from compile_magic.compiler.captured import Binary
 from compile_magic.compiler.inductor.wrapper import Definition
-from compile_magic.compiler.observed import Binary
 from compile_magic.report.model import LaunchInfo
 
 _BY_HAND = re.compile(r"\b_mm\d*_|\bv\w+q_f\d\d\b|omp simd")

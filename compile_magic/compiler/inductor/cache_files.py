@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from compile_magic.compiler.observed import Binary
+from compile_magic.compiler.captured import Binary
 
 TRITON_STAGES = {
     "ttir": ("Triton IR", "mlir"),

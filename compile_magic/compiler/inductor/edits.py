@@ -95,8 +95,8 @@ def _difference(before: Definition, now: Definition) -> str:
 class Swap:
     """One variant's edits. With none, it does nothing."""
 
-    def __init__(self, edits: Sequence[Edit], capture: Capture, *, lasting: bool) -> None:
-        self._edits, self._capture, self._lasting = edits, capture, lasting
+    def __init__(self, edits: Sequence[Edit], capture: Capture, *, is_kept: bool) -> None:
+        self._edits, self._capture, self._is_kept = edits, capture, is_kept
         self._kernels: dict[Edit, Any] = {}
         self._modules: list[types.ModuleType] = []
         self._places: dict[str, list[tuple[Definition, Edit]]] = {}
@@ -110,16 +110,11 @@ class Swap:
 
             self._kernels[edit] = build_edit(edit.original, edit.text, edit.folder)
 
-    def compile_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Dynamo shares code between equal backends, so code that lasts needs one of its own."""
-        if not (self._edits and self._lasting):
-            return arguments
+    def backend(self, options: dict[str, Any], dynamic: bool | None) -> Any:
+        """Inductor with the edits, for ``--keep``. Dynamo shares code between equal backends."""
         import torch
 
-        rest = dict(arguments)
-        inductor = torch._TorchCompileInductorWrapper(
-            rest.pop("mode", None), rest.pop("options", None), rest.get("dynamic")
-        )
+        inductor = torch._TorchCompileInductorWrapper(None, options, dynamic)
 
         def inductor_with_edits(graph: Any, inputs: Any) -> Any:
             with present_or_new() as made, self._loading(only_backward=False):
@@ -131,14 +126,14 @@ class Swap:
             return compiled
 
         inductor_with_edits.reset = inductor.reset  # type: ignore[attr-defined]
-        return {**rest, "backend": inductor_with_edits}
+        return inductor_with_edits
 
     def active(self) -> contextlib.AbstractContextManager[None]:
         if not self._edits:
             return contextlib.nullcontext()
-        # Nothing isolates the user's own functions from a lasting variant. Its backend sees to its
+        # Nothing isolates the user's own functions from a kept variant. Its backend sees to its
         # forward passes; a backward pass is compiled later, when it first runs.
-        return self._loading(only_backward=self._lasting)
+        return self._loading(only_backward=self._is_kept)
 
     @contextlib.contextmanager
     def _loading(self, *, only_backward: bool) -> Iterator[None]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 _NOT_IN_A_PACKAGE = ("triton.cudagraphs", "cpp_wrapper")
 
@@ -34,6 +34,35 @@ def _varying(value: Any) -> Any:
     return dict.fromkeys(range(value.dim()), torch.export.Dim.AUTO) if is_tensor else None
 
 
+def _condition_on_sizes(program: torch.export.ExportedProgram) -> str:
+    """All that the export assumed of its inputs' sizes. A package itself checks none of it."""
+    import sympy
+    from torch.utils._sympy.printers import PythonPrinter
+
+    names, nodes = program.graph_signature.user_inputs, program.graph.find_nodes(op="placeholder")
+    values = (node.meta["val"] for node in nodes if node.name in names)
+    sizes: list[Any] = [
+        n for value in values if isinstance(value, torch.Tensor) for n in value.shape
+    ]
+    if not (symbolic := [n for n in sizes if type(n) is not int]):
+        return f"n == {sizes}"
+    shapes, places, facts = symbolic[0].node.shape_env, {}, []
+    for index, size in enumerate(sizes):
+        own, place = sympy.sympify(size), sympy.Symbol(f"n[{index}]", integer=True)
+        if own.is_Symbol and own not in places:
+            places[own], bounds = place, shapes.var_to_range[own]
+            facts += [
+                place >= bounds.lower,
+                *([place <= bounds.upper] if bounds.upper < 2**62 else []),
+            ]
+        else:
+            facts.append(sympy.Eq(place, own))
+    facts += [shapes.replace(guard.expr) for guard in shapes.guards]
+    known = (fact.xreplace(places) for fact in facts if fact is not sympy.true)
+    texts = (PythonPrinter().doprint(fact) for fact in known)
+    return " and ".join(f"({text})" if " or " in text else text for text in dict.fromkeys(texts))
+
+
 def write_package(
     function: Callable[..., Any],
     modules: Sequence[torch.nn.Module],
@@ -42,26 +71,24 @@ def write_package(
     options: Mapping[str, Any],
     *,
     dynamic: bool,
-) -> None:
-    """``modules`` hold the function's weights."""
+) -> str:
+    """``modules`` hold the function's weights.
+
+    Returns the condition under which the package is right. It is on ``n``, the list of all the
+    sizes of its tensors: first those given by position, and then by the order of their keywords.
+    """
     from torch._inductor import aoti_compile_and_package
 
+    given = inputs[0], dict(sorted(inputs[1].items()))
+    inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.contiguous().detach(), given)
     named = {f"input_{index}": value for index, value in enumerate(inputs[0])} | inputs[1]
     shapes = tree_map(_varying, named) if dynamic else None
     module = _as_module(function, modules, list(named))
     program = torch.export.export(module, *inputs, dynamic_shapes=shapes, strict=False)
     configs = {name: value for name, value in options.items() if name not in _NOT_IN_A_PACKAGE}
-    # Torch writes into this option's dict, which would change every later cache key.
-    configs.setdefault("aot_inductor.metadata", {})
+    sizes = _condition_on_sizes(program)
     aoti_compile_and_package(program, package_path=path, inductor_configs=configs)
-
-
-def load_package(path: str) -> Callable[..., Any]:
-    """As the lines in the report do. Torch would first test the CPU with the C++ compiler."""
-    from torch._inductor import aoti_load_package, config
-
-    with config.patch({"cpp.vec_isa_ok": True}):
-        return aoti_load_package(path)
+    return sizes
 
 
 @contextlib.contextmanager

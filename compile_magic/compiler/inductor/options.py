@@ -67,11 +67,3 @@ def option_patch(options: Mapping[str, Any]) -> contextlib.AbstractContextManage
 
     patch: contextlib.AbstractContextManager[Any] = config.patch(dict(options))
     return patch
-
-
-def memory_budget(share: float) -> contextlib.AbstractContextManager[Any]:
-    """For a block, what compiles keeps only this share of its activations for the backward pass."""
-    from torch._functorch import config
-
-    patch: contextlib.AbstractContextManager[Any] = config.patch(activation_memory_budget=share)
-    return patch

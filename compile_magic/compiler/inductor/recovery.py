@@ -35,15 +35,19 @@ def _forget_builds() -> None:
                 function.cache_clear()
 
 
-def _remove_half_linked(since_s: float) -> None:
-    """A linker makes its output executable last of all."""
+def remove_half_linked(since_s: float) -> None:
+    """A linker makes its output executable last of all. One that is still at work holds a lock."""
+    from filelock import FileLock, Timeout
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     for library in Path(cache_dir()).glob("*/*.so"):
-        with contextlib.suppress(FileNotFoundError):
-            status = library.stat()
-            if status.st_mtime >= since_s and not status.st_mode & stat.S_IXUSR:
-                library.unlink()
+        with contextlib.suppress(FileNotFoundError, Timeout):
+            if library.stat().st_mtime >= since_s - 1 and not library.stat().st_mode & stat.S_IXUSR:
+                with FileLock(
+                    Path(cache_dir(), "locks", library.name.split(".")[0] + ".lock"), 0.5
+                ):
+                    if not library.stat().st_mode & stat.S_IXUSR:
+                        library.unlink()
 
 
 def _replace_dead_workers() -> None:
@@ -61,12 +65,12 @@ def surviving_interrupts(unavailable: list[Unavailable]) -> Iterator[None]:
     if "torch._inductor.async_compile" in sys.modules:
         with optional(_FEATURE, unavailable):
             _replace_dead_workers()
-    start_s = time.time() - 1  # a file's time is coarse
+    start_s = time.time()
     try:
         yield
     except BaseException as error:
         if not isinstance(error, Exception) and "torch._inductor.async_compile" in sys.modules:
             with optional(_FEATURE, unavailable):
                 _forget_builds()
-                _remove_half_linked(start_s)
+                remove_half_linked(start_s)
         raise

@@ -10,7 +10,15 @@ import { Panel, Widget } from '@lumino/widgets';
 
 import { icon } from './icon';
 import { liveRuns, watchKernel } from './live-runs';
-import { cellOf, goToCell, keepEarlierRuns, onKernelsShown, runBelow, runsOf } from './notebook';
+import {
+  cellOf,
+  goToCell,
+  insertBelow,
+  keepEarlierRuns,
+  onKernelsShown,
+  runBelow,
+  runsOf,
+} from './notebook';
 import { outputFactory } from './output';
 import { RunsWidget } from './runs';
 import { shareKeyboardWithViews } from './shortcuts';
@@ -61,6 +69,16 @@ function activate(
       }
       shell.activateById(notebook.id);
       void runBelow(notebook, cellId, command);
+    },
+    insertCells({ id }, sources) {
+      const notebook = visible.current;
+      const cellId = runsOf(notebook).find(({ data }) => peek(data, 'id') === id)?.cellId;
+      if (!notebook || !cellId) {
+        say(NO_CELL);
+        return;
+      }
+      shell.activateById(notebook.id);
+      void insertBelow(notebook, cellId, sources);
     },
   };
   const createRuns = () =>

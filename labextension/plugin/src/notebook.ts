@@ -80,16 +80,26 @@ export function cellOf(notebook: NotebookPanel | null, at: SourceLocation): stri
   return found?.id;
 }
 
+/** Put code in new cells, below the one that holds a report, and go to the first. Gives its id. */
+export async function insertBelow(
+  notebook: NotebookPanel,
+  id: string,
+  sources: string[],
+): Promise<string | undefined> {
+  const { widgets, model } = notebook.content;
+  const index = widgets.findIndex((each) => each.model.id === id) + 1;
+  const cells = sources.map((source) => ({ cell_type: 'code', source }));
+  const [first] = model?.sharedModel.insertCells(index, cells) ?? [];
+  if (first) await goToCell(notebook, first.id);
+  return first?.id;
+}
+
 /** Run code in a new cell, below the one that holds a report. */
 export async function runBelow(notebook: NotebookPanel, id: string, code: string): Promise<void> {
-  const { content, sessionContext } = notebook;
-  await goToCell(notebook, id);
-  NotebookActions.insertBelow(content);
-  const cell = content.activeCell;
-  if (!cell) return;
-  cell.model.sharedModel.setSource(code);
-  await NotebookActions.run(content, sessionContext);
-  await goToCell(notebook, cell.model.id);
+  const added = await insertBelow(notebook, id, [code]);
+  if (added === undefined) return;
+  await NotebookActions.run(notebook.content, notebook.sessionContext);
+  await goToCell(notebook, added);
 }
 
 /** Scroll to a cell and, given a location in it, select that line. False if it has changed. */

@@ -48,6 +48,8 @@ export interface Host {
   editKernel?: (report: Report, kernel: string) => void;
   /** Answer, now and on each change until the result is called, whether `editKernel` can work. */
   canEditKernel?: (report: Report, onAnswer: (can: boolean) => void) => () => void;
+  /** Put code in new cells, below the one that holds the report. None of them is run. */
+  insertCells?: (report: Report, cells: string[]) => void;
   /** Go to a line of a cell or file. */
   openSourceLine?: (location: SourceLocation) => void;
   /** Whether `openSourceLine` can reach a line. The default is that it reaches all. */

@@ -141,6 +141,10 @@ export class Workbench {
         return this.tabs.diff(request.before, request.after, request.title, this.beside);
       case 'editKernel':
         return this.editKernel(request.id, request.kernel);
+      case 'insertCells': {
+        const run = runsOf(this.notebook).find((each) => identityOf(each).id === request.id);
+        return run && this.insertBelow(run.cell, request.sources);
+      }
       case 'openSourceLine':
         return this.openLine(request.location);
       case 'download':
@@ -164,6 +168,16 @@ export class Workbench {
     editor.revealRange(range, vscode.NotebookEditorRevealType.InCenterIfOutsideViewport);
   }
 
+  private async insertBelow(cell: vscode.NotebookCell, sources: string[]): Promise<void> {
+    const { notebook, index } = cell;
+    const { Code } = vscode.NotebookCellKind;
+    const cells = sources.map((source) => new vscode.NotebookCellData(Code, source, 'python'));
+    const edit = new vscode.WorkspaceEdit();
+    edit.set(notebook.uri, [vscode.NotebookEdit.insertCells(index + 1, cells)]);
+    if (!(await vscode.workspace.applyEdit(edit))) throw new Error('The notebook is read-only.');
+    await this.revealCell(notebook.cellAt(index + 1));
+  }
+
   /** The command is built here, so that a page cannot have other code run. */
   private async editKernel(id: string, kernel: string): Promise<void> {
     const run = runsOf(this.notebook).find((each) => identityOf(each).id === id);
@@ -171,11 +185,7 @@ export class Workbench {
     const command = typeof number === 'number' && editCommand(kernel, number);
     if (!run || !command || !this.live.ids.includes(id)) return;
     const { notebook, index } = run.cell;
-    const cell = new vscode.NotebookCellData(vscode.NotebookCellKind.Code, command, 'python');
-    const edit = new vscode.WorkspaceEdit();
-    edit.set(notebook.uri, [vscode.NotebookEdit.insertCells(index + 1, [cell])]);
-    if (!(await vscode.workspace.applyEdit(edit))) throw new Error('The notebook is read-only.');
-    await this.revealCell(notebook.cellAt(index + 1));
+    await this.insertBelow(run.cell, [command]);
     const cells = { ranges: [{ start: index + 1, end: index + 2 }], document: notebook.uri };
     await vscode.commands.executeCommand('notebook.cell.execute', cells);
   }

@@ -9,6 +9,7 @@ export function editorHost(send: (request: Request) => void, live: LiveRuns): Ho
     openKernel: (document) => send({ type: 'openKernel', document }),
     diffKernels: (before, after, title) => send({ type: 'diffKernels', before, after, title }),
     editKernel: ({ id }, kernel) => send({ type: 'editKernel', id, kernel }),
+    insertCells: ({ id }, sources) => send({ type: 'insertCells', id, sources }),
     canEditKernel: live.canEditKernel,
     openSourceLine: (location) => send({ type: 'openSourceLine', location }),
     canOpenSourceLine: ({ file, cellId, path }) => (cellId ?? path) !== null || /^In \[/.test(file),

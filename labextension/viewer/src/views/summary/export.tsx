@@ -3,12 +3,13 @@ import type { Export, Report } from '../../generated/model';
 import { accuracyLabel } from '../../report/status';
 import { Notice, Section } from '../../widgets/parts';
 import { Sentence } from '../../widgets/sentence';
-import { Snippet } from '../../widgets/snippet';
+import { CodeToRun } from '../../widgets/snippet';
 import { SourceLink } from '../../widgets/source-link';
 import { Python } from '../../code/python';
 import { AccuracyDetails } from './accuracy';
 
 const TITLES: Record<Export['kind'], string> = {
+  module: 'Exported module',
   package: 'Exported package',
   caches: 'Exported caches',
 };
@@ -43,7 +44,12 @@ export function Exported({ report, result }: { report: Report; result: Export })
           </p>
         )}
         {written && !isWrong && snippet && (
-          <Snippet label="the code that loads it" text={snippet} />
+          <CodeToRun
+            report={report}
+            label="the code that loads it"
+            text={snippet}
+            step={result.step}
+          />
         )}
         {accuracy && <AccuracyDetails title="Check of the export" accuracy={accuracy} />}
       </div>

@@ -3,7 +3,7 @@ import type { Fault, Report } from '../../generated/model';
 import { linesAround } from '../../report/source';
 import { Section } from '../../widgets/parts';
 import { Sentence } from '../../widgets/sentence';
-import { Snippet } from '../../widgets/snippet';
+import { CodeToRun, Snippet } from '../../widgets/snippet';
 import { SourceLink } from '../../widgets/source-link';
 
 /** What `--locate` found: the place in its source, the way round, and the reproducer. */
@@ -24,7 +24,9 @@ export function Located({ report, fault }: { report: Report; fault: Fault }) {
           ))}
         </div>
       ))}
-      {fault.workaround && <Snippet label="the way round" text={fault.workaround} />}
+      {fault.workaround && (
+        <CodeToRun report={report} label="the way round" text={fault.workaround} />
+      )}
       {fault.reproducer && (
         <details>
           <summary>Reproducer</summary>

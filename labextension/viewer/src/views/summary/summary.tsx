@@ -4,7 +4,7 @@ import { counts, staysEager, toneOf } from '../../report/status';
 import { Icon } from '../../widgets/icon';
 import { Notice, useFirst } from '../../widgets/parts';
 import { Sentence } from '../../widgets/sentence';
-import { Snippet } from '../../widgets/snippet';
+import { CodeToRun } from '../../widgets/snippet';
 import { StepTimeline } from '../timeline/timeline';
 import { AccuracyDetails } from './accuracy';
 import { KernelEdit } from './edit';
@@ -47,7 +47,12 @@ export function Summary({ report, variant, onVariant, onKernel }: Props) {
       {variant && <Facts report={report} variant={variant} />}
       {variant?.snippet && counts(variant) && !staysEager(report) && (
         <div>
-          <Snippet label="the code to paste" text={variant.snippet} />
+          <CodeToRun
+            report={report}
+            label="the code to paste"
+            text={variant.snippet}
+            step={variant.step}
+          />
           {variant.holds_for && (
             <small class="caption">
               <Sentence text={variant.holds_for} />

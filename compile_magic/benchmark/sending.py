@@ -1,0 +1,208 @@
+"""Send an experiment's step to a worker, and make sure there that it is still the same step."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import random
+import re
+import sys
+import time
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from compile_magic.accuracy.deviation import answer_of, deviation
+from compile_magic.barrier.standing import standing
+from compile_magic.benchmark.experiment import Experiment, experiment_on
+from compile_magic.compiler import hooks
+from compile_magic.compiler.dynamo.frames import import_compiler
+from compile_magic.compiler.dynamo.switches import disabling_switch
+from compile_magic.compiler.inductor.recovery import remove_half_linked
+from compile_magic.compiler.settings import apply_settings, changed_settings
+from compile_magic.compiler.tensors import distinct_bytes
+from compile_magic.errors import first_line
+from compile_magic.measure.measurements import Measurements
+from compile_magic.runtime import devices, interrupts
+from compile_magic.runtime.notebook import Notebook
+from compile_magic.runtime.progress import Progress, silent
+from compile_magic.settings import Settings
+from compile_magic.step.definition import Step
+from compile_magic.workers import by_value
+from compile_magic.workers.pool import Pool
+
+_HOST_BYTES, _DEVICE_BYTES = 2 * 2**30, 2**30
+"""What a worker takes before it holds a step."""
+_COPIES = 3
+"""Of the step's memory: its own, the state guard's and the check's."""
+
+
+class CannotBeSent(Exception):
+    """Its text says why, as a clause."""
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Where a worker finds the step."""
+
+    file: Path
+    settings: Settings
+    in_notebook: bool
+
+
+def room_for_workers(experiment: Experiment) -> int:
+    """How many more copies of the experiment fit in memory."""
+    prepared = experiment.prepared
+    experiment.measure_peak(experiment.eager, prepared.unavailable)
+    held = sum(map(distinct_bytes, prepared.guard.tensors))
+    peak = experiment.eager.measured.peak_memory_bytes or held
+    on_host = held if prepared.accelerators else _COPIES * peak
+    counts = [psutil.virtual_memory().available // (_HOST_BYTES + on_host)]
+    for device in prepared.accelerators:
+        if (free := devices.free_bytes(device)) is not None:
+            unused = devices.reserved_bytes(device)[1]  # which only this process could use
+            counts.append((free - unused) // (_DEVICE_BYTES + peak + (_COPIES - 1) * held))
+    return int(min(counts))
+
+
+def _names(experiment: Experiment) -> dict[str, Any]:
+    """All the variables, so that the code replaces none; but of most, only the name."""
+    step, held = experiment.prepared.step, set(map(id, experiment.prepared.guard.objects))
+    typed = {word for call in step.calls for word in re.findall(r"\w+", call.name)}
+    typed.update(backend for backend in experiment.settings.backend if isinstance(backend, str))
+    held.update(map(id, experiment.settings.backend))
+
+    def is_needed(name: str, value: Any) -> bool:
+        if isinstance(value, types.ModuleType):
+            return value.__name__.partition(".")[0] in ("torch", "compile_magic") or name in typed
+        return id(value) in held or (name in typed and not name.startswith("_"))
+
+    return {name: value if is_needed(name, value) else None for name, value in step.names.items()}
+
+
+def _random_states(experiment: Experiment) -> list[tuple[Any, ...]]:
+    """Each is a function that sets a generator, and its arguments."""
+    states: list[tuple[Any, ...]] = [(torch.set_rng_state, torch.get_rng_state())]
+    for device in experiment.prepared.accelerators:
+        module = torch.get_device_module(device)
+        states.append((module.set_rng_state, module.get_rng_state(device), device))
+    if numpy := sys.modules.get("numpy"):
+        states.append((_set_state, numpy.random, "set_state", numpy.random.get_state()))
+    return [*states, (_set_state, random, "setstate", random.getstate())]
+
+
+def _set_state(module: Any, method: str, state: Any) -> None:
+    getattr(module, method)(state)
+
+
+def pack(experiment: Experiment, folder: Path, extra: Any = None) -> Parcel:
+    """``extra`` is sent by value too, and may share objects with the step."""
+    prepared = experiment.prepared
+    if disabling_switch(prepared.unavailable):
+        raise CannotBeSent("torch.compile is turned off")
+    if prepared.own_compiled and not prepared.own_compiled.is_the_target:
+        raise CannotBeSent("its baseline is code that this process has compiled")
+    step = replace(
+        prepared.step,
+        names=_names(experiment),
+        has_run=True,
+        needs_backward=False,
+        narrowed=None,
+        taken={},
+        results=[],
+    )
+    leaves = [t for t in prepared.guard.tensors if t.is_leaf and t.requires_grad]
+    answer = answer_of(experiment.eager.runner, contextlib.nullcontext())
+    content = {
+        "step": step,
+        "extra": extra,
+        "added_backward": prepared.added_backward,
+        "gradients": [(leaf, leaf.grad, hooks.of_leaf(leaf)) for leaf in leaves],
+        "random": _random_states(experiment),
+        "torch": changed_settings(),
+        "device": torch.accelerator.current_device_index() if prepared.accelerators else None,
+        "sources": {
+            n: entry for n, entry in list(linecache.cache.items()) if entry[1:2] == (None,)
+        },
+        "seen": (prepared.eager_run.whole.ops, answer),
+    }
+    try:
+        interrupts.allowed(lambda: by_value.save(content, folder / "step.pt"))
+    except Exception as error:  # the user's objects may raise anything
+        raise CannotBeSent(first_line(error)) from error
+    unsent: Any = {
+        "backend": ("inductor",),
+        "option": {},
+        "export": None,
+        "keep": None,
+        "cold": False,
+    }
+    settings = replace(experiment.settings, **unsent, train=False, precision=None)
+    return Parcel(folder / "step.pt", settings, Notebook.find is not None)
+
+
+def _restore(content: dict[str, Any]) -> Step:
+    step: Step = content["step"]
+    linecache.cache.update(content["sources"])
+    apply_settings(content["torch"])
+    if content["device"] is not None:
+        torch.accelerator.set_device_index(content["device"])
+    for leaf, gradient, registered in content["gradients"]:
+        leaf.grad = gradient
+        for method, hook in registered:
+            getattr(leaf, method)(hook)
+    for function, *arguments in content["random"]:
+        function(*arguments)
+    made = [*step.calls, *([step.with_loss.call] if step.with_loss else [])]
+    for call in (call for call in made if call.definition):  # Dynamo looks for their globals there
+        main = vars(by_value.module_named("__main__"))
+        main.update({**call.callee.__globals__, **main})
+    return step
+
+
+@contextlib.contextmanager
+def unpacked(parcel: Parcel, progress: Progress = silent) -> Iterator[tuple[Experiment, Any]]:
+    """In a worker: the experiment, and what was sent with it. Raises CannotBeSent."""
+    import_compiler()
+    if parcel.in_notebook:
+        Notebook.find = lambda *_: None
+    with contextlib.ExitStack() as stack:
+        try:
+            with standing(None):  # an object may open a file as it is unpickled
+                content = torch.load(parcel.file, weights_only=False)
+            experiment = stack.enter_context(
+                experiment_on(
+                    _restore(content), parcel.settings, progress, content["added_backward"]
+                )
+            )
+            prepared, (ops, answer) = experiment.prepared, content["seen"]
+            apart = deviation(answer_of(experiment.eager.runner, contextlib.nullcontext()), answer)
+        except Exception as error:
+            raise CannotBeSent(f"it fails there with {first_line(error)}") from error
+        is_apart = apart and max(apart.error, apart.update_error) > max(1e-3, 4 * prepared.eps)
+        if is_apart or prepared.eager_run.whole.ops != ops:
+            raise CannotBeSent("it does not do the same there")
+        yield experiment, content["extra"]
+
+
+@contextlib.contextmanager
+def pool_of(count: int) -> Iterator[Pool]:
+    """One whose workers leave nothing broken in the compile caches, however they are ended."""
+    start_s, pool = time.time(), Pool(count)
+    try:
+        yield pool
+    finally:
+        pool.close()
+        remove_half_linked(start_s)
+
+
+def as_if_here(run: Measurements, experiment: Experiment) -> Measurements:
+    """A worker's measurements, with what only the process that sent the step has seen of it."""
+    own = experiment.measurements([])
+    step = replace(own.step, names=run.step.names)
+    return replace(run, step=step, precision=own.precision, as_typed=run.as_typed)

@@ -1,0 +1,1 @@
+"""``--export``: a module, a package or the compile caches, tried before they are written."""

@@ -1,0 +1,36 @@
+"""The techniques that experts use to speed up PyTorch, each safe to leave in a program.
+
+Each function takes a module, a bound method or a function. A module or method is changed in place;
+for a function, use the one that is returned. They can be combined in any order, and all keep five
+laws: the answer is right on any input, no other model is affected, applying one twice is the same
+as once, nothing of them is saved or copied with the model, and outputs are never overwritten.
+
+This package needs only torch.
+"""
+
+from compile_magic.fast.attention import prefer_attention
+from compile_magic.fast.compiling import compile, compile_blocks
+from compile_magic.fast.freezing import compile_frozen
+from compile_magic.fast.generation import static_cache
+from compile_magic.fast.installing import undo
+from compile_magic.fast.layout import channels_last
+from compile_magic.fast.mixed_precision import autocast
+from compile_magic.fast.optimizers import compile_optimizer, fuse_optimizer
+from compile_magic.fast.quantizing import quantize
+from compile_magic.fast.tensor_float import in_tf32, tf32
+
+__all__ = [
+    "autocast",
+    "channels_last",
+    "compile",
+    "compile_blocks",
+    "compile_frozen",
+    "compile_optimizer",
+    "fuse_optimizer",
+    "in_tf32",
+    "prefer_attention",
+    "quantize",
+    "static_cache",
+    "tf32",
+    "undo",
+]

@@ -1,0 +1,101 @@
+"""``torch.compile``, put on a model in a way that saving, copying and compiling again survive."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from compile_magic.fast.cuda_graphs import unless_backward_is_owed, with_own_outputs
+from compile_magic.fast.installing import Function, Layer, Stage, faster_for, method_of, result_for
+
+
+@dataclasses.dataclass(frozen=True)
+class _Backend:
+    """One of torch's backends, with what we add to each graph. Equal ones share compiled code."""
+
+    compiler: Any
+    has_cuda_graphs: bool
+    activation_budget: float | None
+    on_graph: Callable[[torch.fx.GraphModule], None] | None
+
+    def __call__(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Function:
+        from torch._functorch import config
+
+        wrap = with_own_outputs(graph) if self.has_cuda_graphs else None
+        with contextlib.ExitStack() as stack:
+            if self.activation_budget is not None:
+                stack.enter_context(config.patch(activation_memory_budget=self.activation_budget))
+            compiled: Function = self.compiler(graph, inputs)
+        if self.on_graph is not None:
+            self.on_graph(graph)
+        return wrap(compiled) if wrap else compiled
+
+    def reset(self) -> None:
+        self.compiler.reset()
+
+
+def _frame_for(function: Function) -> Any:
+    def compiled_call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return compiled_call
+
+
+def compiling(
+    *,
+    backend: Any = "inductor",
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    activation_budget: float | None = None,
+    on_graph: Callable[[torch.fx.GraphModule], None] | None = None,
+) -> Layer:
+    """The layer that compiles. Functions that go through the same one can share their graphs."""
+    arguments = {"backend": backend, "mode": mode, "options": options}
+    if backend == "inductor":
+        compiler: Any = torch._TorchCompileInductorWrapper(mode, options, dynamic)
+        has_graphs = bool(compiler.config.get("triton.cudagraphs"))
+    else:
+        compiler = torch._TorchCompileWrapper(backend, mode, options, dynamic)
+        has_graphs = backend == "cudagraphs"
+    if has_graphs or on_graph or activation_budget is not None:
+        arguments = {"backend": _Backend(compiler, has_graphs, activation_budget, on_graph)}
+    # Dynamo files what it compiles under the outermost function's code, and skips torch's own
+    # functions there. With code of our own, it compiles those too, and finds nothing stale.
+    code = _frame_for(print).__code__.replace()
+
+    def layer(function: Function) -> Function:
+        frame = types.FunctionType(code, globals(), closure=_frame_for(function).__closure__)
+        compiled = torch.compile(frame, dynamic=dynamic, fullgraph=fullgraph, **arguments)
+        return unless_backward_is_owed(compiled, function) if has_graphs else compiled
+
+    return layer
+
+
+def compile(target: Any, *, activation_budget: float | None = None, **arguments: Any) -> Any:
+    """Compile a module, method or function. ``arguments`` are those of ``torch.compile``.
+
+    Under CUDA graphs, outputs and gradients are copied out, so that no later call overwrites them.
+    ``activation_budget`` is the share of the activations to keep for the backward pass, from 0 to
+    1; the rest are worked out again there.
+    """
+    layer = compiling(activation_budget=activation_budget, **arguments)
+    (faster := faster_for(target)).add(Stage.COMPILE, layer)
+    return result_for(faster)
+
+
+def compile_blocks(*stacks: Iterable[torch.nn.Module], **arguments: Any) -> None:
+    """Compile each block of some lists of like blocks, with the ``arguments`` of ``compile``.
+
+    One graph serves all the blocks of a shape, so a deep model compiles as quickly as one block.
+    """
+    layer = compiling(**arguments)
+    for stack in stacks:
+        for block in stack:
+            method_of(block, "forward").add(Stage.COMPILE, layer)

@@ -1,0 +1,91 @@
+"""Make the CUDA graphs of ``mode="reduce-overhead"`` safe in an ordinary loop.
+
+A graph writes to the same memory at every replay. So its outputs and gradients are copied out, and
+it is not replayed while that would overwrite what an earlier call's backward pass still needs.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from compile_magic.fast.backward import call_with_nodes
+from compile_magic.fast.installing import Function, Layer
+
+
+class _OwedBackward:
+    """The backward pass of one call. It lives as long as the call's autograd graph."""
+
+    def __init__(self) -> None:
+        self.is_overtaken = False
+        """Whether a backward pass has run since, which makes torch take all memory to be free."""
+        _OWED.add(self)
+
+    def __call__(self, gradients: Sequence[Any], _: Any) -> tuple[Any, ...]:
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            _OWED.discard(self)
+        for owed in _OWED:
+            owed.is_overtaken = True
+        present = [gradient for gradient in gradients if gradient is not None]
+        copies = iter(torch._foreach_mul(present, 1) if present else ())  # in a few launches
+        return tuple(None if gradient is None else next(copies) for gradient in gradients)
+
+
+_OWED: weakref.WeakSet[_OwedBackward] = weakref.WeakSet()
+
+
+def unless_backward_is_owed(compiled: Function, plain: Function) -> Function:
+    """Call ``plain`` where a replay is not safe, as between the two backward passes of a GAN."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_safe = not (_OWED and any(owed.is_overtaken for owed in _OWED))
+        return (compiled if is_safe else plain)(*args, **kwargs)
+
+    return call
+
+
+def _memory_of(node: Any) -> int | None:
+    value = getattr(node, "meta", {}).get("example_value")
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        return int(value.untyped_storage()._cdata)
+    return None
+
+
+def _copies(views: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Copies of tensors that share memory. They share it in the same way."""
+    base = views[0] if views[0]._base is None else views[0]._base
+    if len(views) == 1 or any(view.dtype != base.dtype for view in views):
+        return [view.clone() for view in views]
+    copy, start = base.clone(), base.storage_offset()
+    placed = (copy.as_strided(v.shape, v.stride(), v.storage_offset() - start) for v in views)
+    return [
+        new if old.requires_grad else new.detach() for old, new in zip(views, placed, strict=True)
+    ]
+
+
+def with_own_outputs(graph: torch.fx.GraphModule) -> Layer:
+    """The layer that copies out what a graph makes. A view of one of its inputs stays a view."""
+    given = {_memory_of(node) for node in graph.graph.find_nodes(op="placeholder")}
+    made: dict[int, list[int]] = {}
+    for index, node in enumerate(graph.graph.find_nodes(op="output")[0].args[0]):
+        if (memory := _memory_of(node)) is not None and memory not in given:
+            made.setdefault(memory, []).append(index)
+
+    def layer(compiled: Function) -> Function:
+        def call(*inputs: Any) -> list[Any]:
+            result, nodes = call_with_nodes(compiled, *inputs)
+            for node in nodes:
+                if node.name().startswith("CompiledFunction"):
+                    node.register_hook(_OwedBackward())
+            outputs = list(result)
+            for places in made.values():
+                for place, copy in zip(places, _copies([outputs[p] for p in places]), strict=True):
+                    outputs[place] = copy
+            return outputs
+
+        return call
+
+    return layer

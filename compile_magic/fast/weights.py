@@ -1,0 +1,138 @@
+"""Notice when a model's weights change, so that no copy of them goes stale."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from compile_magic.fast.installing import Faster, Function, Stage, holding, method_of
+
+_SAMPLED = 8
+"""How many values of each weight are compared at every call."""
+Replacements = Iterable[tuple[dict[str, Any], str, torch.Tensor]]
+"""Each is a module's table of parameters, a name in it, and the tensor to use there."""
+
+
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    """Keep our own ops from the caller's dispatch and function modes."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
+def _few_values(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of some values, spread over its memory."""
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    count = min(_SAMPLED, span)
+    return tensor.detach().as_strided((count,), (max((span - 1) // max(count - 1, 1), 1),))
+
+
+def _has_values(value: Any) -> bool:
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_nested
+    return is_plain and value.layout == torch.strided and value.numel() > 0 and not value.is_meta
+
+
+class Weights:
+    """The parameters, buffers and other tensors of some modules, as they are now."""
+
+    def __init__(self, models: Iterable[torch.nn.Module]) -> None:
+        modules = list({id(m): vars(m) for model in models for m in model.modules()}.values())
+        names = "_parameters", "_buffers", "_modules"
+        self._tables = [own[name] for own in modules for name in names if own[name]]
+        self._others = [(own, k) for own in modules for k, v in own.items() if torch.is_tensor(v)]
+        self._objects = self._present_objects()
+        self._tensors = list({id(t): t for t in self._objects if _has_values(t)}.values())
+        self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
+        self._views: dict[Any, list[torch.Tensor]] = {}
+        with _unobserved():
+            for tensor in self._tensors:
+                self._views.setdefault((tensor.device, tensor.dtype), []).append(
+                    _few_values(tensor)
+                )
+            self._marks, self._values = self._present_marks(), self._present_values()
+
+    def _present_objects(self) -> list[Any]:
+        listed = itertools.chain.from_iterable(table.values() for table in self._tables)
+        return [*listed, *(own.get(name) for own, name in self._others)]
+
+    def _present_marks(self) -> list[int]:
+        return [*map(torch.Tensor.data_ptr, self._tensors), *(t._version for t in self._counted)]
+
+    def _present_values(self) -> list[torch.Tensor]:
+        return [torch.cat(views).view(torch.uint8) for views in self._views.values()]
+
+    def have_changed(self) -> bool:
+        """Values are compared too, since a write through ``.data`` moves no version counter."""
+        objects = self._present_objects()
+        if len(objects) != len(self._objects) or not all(map(operator.is_, objects, self._objects)):
+            return True
+        with _unobserved():
+            if self._present_marks() != self._marks:
+                return True
+            return not all(map(torch.equal, self._present_values(), self._values))
+
+
+def once_per_generate(
+    faster: Faster, stage: Stage, context: Callable[[], contextlib.AbstractContextManager[Any]]
+) -> None:
+    """If the model has a ``generate``, hold a context for all of it and not token by token."""
+
+    def layer(generate: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with context():
+                return generate(*args, **kwargs)
+
+        return call
+
+    if hasattr(faster.owner, "generation_config") and faster.name != "generate":
+        method_of(faster.owner, "generate").add(stage, layer)
+
+
+class Copies:
+    """Converted copies that take the place of a model's weights while it is called."""
+
+    def __init__(self, faster: Faster, convert: Callable[[torch.nn.Module], Replacements]) -> None:
+        if not isinstance(faster.owner, torch.nn.Module):
+            raise TypeError("This converts a module's weights. Pass the module, or a method of it.")
+        self._model, self._convert = faster.owner, convert
+        self._weights: Weights | None = None
+        self._copies: list[tuple[dict[str, Any], str, torch.Tensor]] = []
+        self._lock, self._are_in_place = threading.RLock(), False
+
+    def _refresh(self) -> None:
+        if self._weights is None or self._weights.have_changed():
+            self._weights, self._copies = None, []
+            with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+                self._copies = list(self._convert(self._model))
+            self._weights = Weights([self._model])
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Threads take turns, since each would take the other's copies for the weights."""
+        with self._lock:
+            if self._are_in_place:
+                yield
+                return
+            self._refresh()
+            versions = [copy._version for *_, copy in self._copies]
+            with holding([*self._copies, (vars(self), "_are_in_place", True)]):
+                yield
+            for (table, name, copy), version in zip(self._copies, versions, strict=True):
+                if copy._version != version:  # the call itself has updated this weight
+                    table[name].detach().copy_(copy)
+
+    def unless_training(self, function: Function) -> Function:
+        """A layer. With gradients on, it uses the weights themselves."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self._lock if torch.is_grad_enabled() else self.in_place():
+                return function(*args, **kwargs)
+
+        return call

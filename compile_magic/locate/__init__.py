@@ -1,0 +1,1 @@
+"""``--locate``: from a wrong answer or a failed compile to the line."""

@@ -1,0 +1,1 @@
+"""What the three ways in share: run a step or a cell as its settings ask."""

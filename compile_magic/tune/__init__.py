@@ -1,0 +1,1 @@
+"""``--tune``: the moves, the policy that orders them, and the search that tries them."""

@@ -1,0 +1,121 @@
+"""What a search has tried, and what came of each: the plain data that its policy decides by."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from compile_magic.backends.config import Config
+from compile_magic.compiler.captured import Capture
+from compile_magic.measure.statistics import LEAST_GAP, Comparison
+from compile_magic.tune.moves.move import Move
+from compile_magic.tune.shares import Shares
+
+_UNSURE_GAP = 1.2
+"""What a trial must gain where its short timing is too noisy to show that it is faster."""
+_SAME_MEMORY = 0.02
+_DEVICE_BOUND = 0.3
+"""Under this share of Python and launches, a step's time on a GPU is the same in any process."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    config: Config
+    reason: str
+    base: Config | None = None
+    """The trial that it builds on."""
+    moves: tuple[Move, ...] = ()
+    more_s: float = 0.0
+    is_sure: bool = False
+    """Whether it is so likely to win that others may build on it before it has."""
+
+    @property
+    def name(self) -> str:
+        return " + ".join(move.name for move in self.moves if self.base) or self.config.label
+
+    @property
+    def cost(self) -> float:
+        return max((move.cost for move in self.moves), default=1.0)
+
+    @property
+    def changes_answer(self) -> bool:
+        """Whether it does so in a way that its base does not."""
+        return self.config.rewrites.lossy != (self.base or Config()).rewrites.lossy
+
+
+class Ending(Enum):
+    RUNNING = auto()
+    TIMED = auto()
+    REJECTED = auto()
+    """It failed, crashed, gave a wrong answer or was over the bound on its error."""
+    SLOW_UNCOMPILED = auto()
+    STOPPED = auto()
+    SKIPPED = auto()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a trial found."""
+
+    ending: Ending
+    reason: str = ""
+    against_baseline: Comparison | None = None
+    median_s: float | None = None
+    error: float | None = None
+    peak_memory_bytes: int | None = None
+    fits: bool = True
+    compile_s: float | None = None
+    is_whole: bool = True
+    """False if it did not compile, or only in pieces."""
+    capture: Capture | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    candidate: Candidate
+    outcome: Outcome = Outcome(Ending.RUNNING)
+    spent_s: float | None = None
+    over_best: tuple[str, float] | None = None
+    """The label of the best before it, and its speed over that one's."""
+    took_over: bool = False
+    """Whether it became the best."""
+    shares: Shares | None = None
+    """Its own profile, if it became the best."""
+    is_earlier: bool = False
+    """Whether it is from an earlier search of the same step."""
+
+    @property
+    def config(self) -> Config:
+        return self.candidate.config
+
+    @property
+    def speedup(self) -> float:
+        return self.outcome.against_baseline.speedup if self.outcome.against_baseline else 0.0
+
+
+def best_of(attempts: Sequence[Attempt]) -> Attempt | None:
+    """``attempts`` are in the order in which they ended."""
+    return next((attempt for attempt in reversed(attempts) if attempt.took_over), None)
+
+
+def speed_over(new: Outcome, best: Attempt, *, on_accelerator: bool) -> float:
+    """Each was timed against the baseline in its own process, and Python's speed drifts."""
+    if on_accelerator and best.shares and best.shares.overhead < _DEVICE_BOUND:
+        return (best.outcome.median_s or 0.0) / (new.median_s or math.inf)
+    return new.against_baseline.speedup / best.speedup if new.against_baseline else 0.0
+
+
+def takes_over(new: Outcome, best: Outcome, speed: float, *, is_preferred: bool) -> bool:
+    """Until one fits, less memory comes before speed. Of two that are level the plainer is kept."""
+    if new.fits != best.fits:
+        return new.fits
+    memory = (new.peak_memory_bytes or 1) / (best.peak_memory_bytes or 1)
+    if not new.fits and abs(memory - 1) > _SAME_MEMORY:
+        return memory < 1
+    if is_preferred:
+        return speed >= 1 / LEAST_GAP
+    found = new.against_baseline, best.against_baseline
+    noise = math.hypot(*(one.half_width if one and one.interval else math.inf for one in found))
+    return speed >= min(max(LEAST_GAP, 1 + noise), _UNSURE_GAP)

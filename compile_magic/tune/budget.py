@@ -1,0 +1,53 @@
+"""``--budget``: what is left of it, and what is set aside for the end of a search."""
+
+from __future__ import annotations
+
+import time
+
+from compile_magic.benchmark.experiment import Experiment
+
+_FINAL_ROUNDS, _FINAL_S, _FINALISTS = 20, 3.0, 4
+_CHECK_STEPS = 30
+"""About what the check of several steps in a row takes, in eager steps. Dropout doubles it."""
+_REPORT_S, _REPORT_SHARE = 2.0, 0.02
+"""For ending the workers, putting the user's state back, and wording the report."""
+
+
+class Budget:
+    """``start_s`` is by ``time.monotonic``."""
+
+    def __init__(self, experiment: Experiment, start_s: float) -> None:
+        self._experiment, self._start_s = experiment, start_s
+        self.whole_s = experiment.settings.budget
+        self.profiling_s = 1.0
+        """What the latest profile of a trial took."""
+
+    def spent_s(self) -> float:
+        return time.monotonic() - self._start_s
+
+    def left_s(self) -> float:
+        """For trials and the final timing together."""
+        return self.whole_s - min(_REPORT_S, _REPORT_SHARE * self.whole_s) - self.spent_s()
+
+    @property
+    def checks_s(self) -> float:
+        """For the winner's longer check, where the step changes state."""
+        prepared = self._experiment.prepared
+        checks = (2 if prepared.is_random else 1) if prepared.changes_state else 0
+        return checks * _CHECK_STEPS * self._experiment.eager.measured.guess_s
+
+    def _timing_s(self, share: float) -> float:
+        round_s = _FINALISTS * self._experiment.eager.measured.guess_s
+        wanted_s = self._experiment.settings.time or max(_FINAL_S, _FINAL_ROUNDS * round_s)
+        return min(wanted_s, share * self.whole_s)
+
+    def _for_results_s(self) -> float:
+        return 3 * self.profiling_s + self.checks_s
+
+    def final_timing_s(self) -> float:
+        """A tenth of the budget is set aside for it. It takes up to a fifth, if that is left."""
+        spare_s = self.left_s() - self._for_results_s()
+        return max(self._timing_s(0.1), min(self._timing_s(0.2), spare_s))
+
+    def for_trials_s(self) -> float:
+        return self.left_s() - min(self._timing_s(0.1) + self._for_results_s(), self.whole_s / 2)

@@ -1,0 +1,77 @@
+"""The table of a search's trials, on one scale, and the rungs that lead up to its result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from compile_magic.report.model import Trial
+from compile_magic.tune.attempts import Attempt, Ending
+
+_NOT_SHOWN = "Its gain is not beyond the noise."
+_LEVEL = "It is level with the best, to within the noise."
+_EARLIER = "It was tried in an earlier search of this step."
+_OUTCOMES: dict[Ending, Any] = {
+    Ending.TIMED: "slower",
+    Ending.SLOW_UNCOMPILED: "slower",
+    Ending.REJECTED: "rejected",
+}
+
+
+def _speedups(attempts: Sequence[Attempt], fresh: Mapping[str, float]) -> dict[str, float]:
+    """Each trial was compared with the best before it. Those ratios tie it to the last timing."""
+    ratios = [(a.over_best[0], a.config.label, a.over_best[1]) for a in attempts if a.over_best]
+    ratios += [(other, one, 1 / ratio) for one, other, ratio in ratios if ratio > 0]
+    speedups, waiting = dict(fresh), list(fresh)
+    for known in waiting:  # it grows as we go
+        for one, other, ratio in ratios:
+            if one == known and other not in speedups:
+                speedups[other] = speedups[one] * ratio
+                waiting.append(other)
+    timed = (attempt for attempt in attempts if attempt.outcome.ending is Ending.TIMED)
+    return {a.config.label: speedups.get(a.config.label, a.speedup) for a in timed}
+
+
+def _row(attempt: Attempt) -> Trial:
+    outcome, reason = attempt.outcome, attempt.outcome.reason or attempt.candidate.reason
+    return Trial(
+        label=attempt.config.label,
+        outcome=_OUTCOMES.get(outcome.ending, "skipped") if outcome.fits else "rejected",
+        reason=f"{reason} {_EARLIER}" if attempt.is_earlier else reason,
+        spent_s=attempt.spent_s,
+        error=outcome.error,
+        peak_memory_bytes=outcome.peak_memory_bytes,
+        compile_s=outcome.compile_s,
+        move=None if outcome.ending is Ending.SKIPPED else attempt.candidate.name,
+    )
+
+
+def trials_of(
+    attempts: Sequence[Attempt], fresh: Mapping[str, float], top: str | None, *, won: bool
+) -> list[Trial]:
+    """``fresh`` has the last timing's speed-ups, and ``top`` is the best that was found."""
+    parents = {a.config.label: getattr(a.candidate.base, "label", None) for a in attempts}
+    speedups, rungs, rung = _speedups(attempts, fresh), list[str](), top
+    while rung is not None and rung in parents and rung not in rungs:
+        rungs.append(rung)
+        rung = parents[rung]
+    trials = []
+    for trial in map(_row, attempts):
+        speedup, parent = speedups.get(trial.label), parents[trial.label]
+        if trial.label == top and won:
+            trial = replace(trial, outcome="winner")
+        elif trial.outcome == "slower" and trial.label != top:
+            if (speedup or 0) >= speedups.get(top or "", math.inf):
+                speedup, trial = None, replace(trial, reason=f"{trial.reason} {_LEVEL}")
+        elif trial.outcome == "slower" and (speedup or 0) > 1:
+            trial = replace(trial, reason=f"{trial.reason} {_NOT_SHOWN}")
+        before = 1.0 if parent is None else speedups.get(parent)
+        gain = speedup / before if speedup and before else None
+        is_rung = trial.label in rungs and trial.label in speedups
+        trials.append(replace(trial, speedup=speedup, gain=gain, is_rung=is_rung))
+    # Side by side, a rung may end before the one under it.
+    in_order = iter(sorted((t for t in trials if t.is_rung), key=lambda t: -rungs.index(t.label)))
+    trials = [next(in_order) if trial.is_rung else trial for trial in trials]
+    return sorted(trials, key=lambda trial: trial.spent_s is None)

@@ -1,0 +1,69 @@
+"""Moves that change what one graph covers: the loss too, the blocks alone, or every size."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from compile_magic.backends.config import Config
+from compile_magic.backends.rewritten import with_loss
+from compile_magic.report.units import count
+from compile_magic.settings import Settings
+from compile_magic.step import blocks
+from compile_magic.step.prepare import PreparedStep
+from compile_magic.tune.moves.launches import WITH_GRAPHS
+from compile_magic.tune.moves.move import (
+    WORTH_A_TRY,
+    Move,
+    needs_own_loop,
+    unless_kept,
+    with_rewrite,
+)
+
+
+def _in_blocks(config: Config) -> Config | None:
+    """A CUDA graph for each block would cost more than it spares, and so would frozen weights."""
+    if config.blocks or config.freezes or config.rewrites.loss:
+        return None
+    mode = next((plain for plain, own in WITH_GRAPHS.items() if own == config.mode), config.mode)
+    return replace(config, blocks=True, mode=mode).rewritten(mask=False)
+
+
+def _needs_blocks(prepared: PreparedStep, settings: Settings) -> str | None:
+    has_blocks = blocks.stacks_of(prepared)
+    return None if has_blocks else "The model is not made of repeated blocks of one shape."
+
+
+def _needs_loss(prepared: PreparedStep, settings: Settings) -> str | None:
+    if with_loss(prepared) is not None:
+        return None
+    return "No assignments in a row lead from a call of the model to a loss outside it."
+
+
+BLOCKS = Move(
+    name="blocks only",
+    apply=_in_blocks,
+    obstacles=(_needs_blocks, unless_kept),
+    gain=lambda shares: 0.8 * shares.lost_attention,  # else it comes last, or as a way out
+    evidence=lambda shares: (
+        "Attention lost its fused kernel, perhaps to a mask that is made outside the blocks."
+        if shares.lost_attention
+        else "It shortens the compile."
+    ),
+    cost=0.4,
+)
+LOSS = Move(
+    name="loss compiled",
+    apply=lambda config: None if config.blocks else with_rewrite(config, "loss"),
+    is_listed=lambda prepared, settings: prepared.kind == "training",
+    obstacles=(unless_kept, needs_own_loop, _needs_loss),
+    gain=lambda shares: max(0.6 * shares.loss, WORTH_A_TRY),
+    evidence=lambda shares: f"The loss takes {shares.loss:.0%} of the step.",
+    saves_memory=True,
+)
+DYNAMIC = Move(
+    name="dynamic shapes",
+    apply=lambda config: replace(config, dynamic=True) if config.dynamic is None else None,
+    is_listed=lambda prepared, settings: prepared.kind != "generation",
+    gain=lambda shares: 0.1 * (shares.input_shapes > 1),
+    evidence=lambda shares: f"The step's inputs come in {count(shares.input_shapes, 'shape')}.",
+)

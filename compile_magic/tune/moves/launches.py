@@ -1,0 +1,33 @@
+"""Moves that spare Python and kernel launches."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from compile_magic.backends.config import Config
+from compile_magic.tune.moves.move import Move, needs_gpu, overhead_text, with_option
+
+WITH_GRAPHS = {None: "reduce-overhead", "max-autotune-no-cudagraphs": "max-autotune"}
+
+
+def _with_graphs(config: Config) -> Config | None:
+    if config.mode not in WITH_GRAPHS or config.options.get("cpp_wrapper") or config.blocks:
+        return None
+    return replace(config, mode=WITH_GRAPHS[config.mode])
+
+
+CUDA_GRAPHS = Move(
+    name="CUDA graphs",
+    apply=_with_graphs,
+    is_in=lambda config: config.wants_cuda_graphs,
+    obstacles=(needs_gpu,),
+    gain=lambda shares: shares.overhead,
+    evidence=overhead_text,
+)
+CPP_WRAPPER = Move(
+    name="the C++ wrapper",
+    apply=lambda c: None if c.wants_cuda_graphs else with_option(c, "cpp_wrapper"),
+    gain=lambda shares: 0.5 * shares.overhead,
+    evidence=overhead_text,
+    cost=2.0,
+)

@@ -1,0 +1,56 @@
+"""Moves to a lower precision for a float32 step."""
+
+from __future__ import annotations
+
+import torch
+
+from compile_magic.backends.rewrites import Technique
+from compile_magic.measure.step_facts import abilities_of
+from compile_magic.settings import Settings
+from compile_magic.step.prepare import PreparedStep
+from compile_magic.tune.moves.move import Move, adding, needs_own_loop, products_text
+from compile_magic.tune.shares import Shares
+
+
+def _precision(label: str, dtype: str | None, saving: float) -> Move:
+    """With no ``dtype`` it is TF32."""
+
+    def obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
+        dtypes = prepared.eager_run.float_dtypes
+        if torch.float32 not in dtypes or dtypes & {torch.float16, torch.bfloat16}:
+            return "The step does not run in float32."
+        trial_tells = dtype == "bfloat16" and prepared.device.type == "cpu"
+        if not (trial_tells or getattr(abilities_of(prepared.device), dtype or "tf32")):
+            return f"This device has no fast {label}."
+        if dtype is None and prepared.step.modes.values["matmul_precision"] != "highest":
+            return "You have set it yourself."
+        if dtype == "float16" and prepared.kind == "training":
+            return "Training in float16 needs a GradScaler."
+        return None
+
+    def gain(shares: Shares) -> float:
+        return saving * (shares.products + shares.attention + (shares.fusible / 2 if dtype else 0))
+
+    technique = Technique(
+        label=label,
+        function="autocast" if dtype else "tf32",
+        arguments=('"{device}"', f"{{torch}}.{dtype}") if dtype else (),
+        kind="precision",
+        is_lossy=True,
+        dtype=dtype,
+    )
+    return adding(
+        technique,
+        obstacles=(needs_own_loop, obstacle),
+        gain=gain,
+        evidence=products_text,
+        saves_memory=dtype is not None,
+    )
+
+
+# Where float16 does not overflow, it is as fast as bfloat16 and eight times as exact.
+PRECISIONS = (
+    _precision("fp16", "float16", 0.85),
+    _precision("bf16", "bfloat16", 0.8),
+    _precision("tf32", None, 0.6),
+)

@@ -1,0 +1,214 @@
+"""What the tuner tries next, and why it leaves the rest: pure functions of the trials so far."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from compile_magic.backends.config import Config
+from compile_magic.tune.attempts import Attempt, Candidate, Ending, best_of
+from compile_magic.tune.moves.extent import BLOCKS
+from compile_magic.tune.moves.generation import ON_OUR_CACHE, STATIC_CACHE
+from compile_magic.tune.moves.launches import CUDA_GRAPHS
+from compile_magic.tune.moves.move import Move
+from compile_magic.tune.shares import Shares
+
+_LEAST_GAIN = 0.025
+"""A little over the least gap that a timing can show."""
+_CHEAP, _COSTLY = 1.2, 2.0
+"""In plain compiles."""
+_SURE_GAIN = 0.15
+"""A cheap move that promises this much goes ahead of the other plain modes."""
+_FIRST_GAIN = _SURE_GAIN / 2
+"""The same, by eager's profile. Compiling shortens the rest of the step, so a share grows."""
+_ALIVE = Ending.RUNNING, Ending.TIMED
+
+
+@dataclass(frozen=True, kw_only=True)
+class Situation:
+    """What is known before the first trial."""
+
+    default: Config = field(default_factory=Config)
+    asked: tuple[Config, ...] = ()
+    """The modes that the user named."""
+    moves: tuple[Move, ...] = ()
+    """Those that can be used on this step."""
+    shares: Shares = field(default_factory=Shares)
+    eager_fits: bool = True
+    is_short_of_time: bool = False
+    why_blocks: str | None = None
+    """A reason to compile the blocks alone first."""
+
+    @property
+    def plain(self) -> list[Config]:
+        """The modes that the winner must beat."""
+        # With a cache that grows, each token would record a CUDA graph of its own.
+        has_graphs = CUDA_GRAPHS in self.moves and STATIC_CACHE not in self.moves
+        graphs = CUDA_GRAPHS.apply(self.default) if has_graphs else None
+        return [self.default, *filter(None, [graphs]), *self.asked]
+
+
+class _State:
+    """What follows from the trials so far."""
+
+    def __init__(self, situation: Situation, attempts: Sequence[Attempt]) -> None:
+        self.situation, self.attempts = situation, attempts
+        self.by_label = {attempt.config.label: attempt for attempt in attempts}
+        self.best = best_of(attempts)
+        profiles = (attempt.shares for attempt in reversed(attempts) if attempt.shares)
+        self.shares = next(profiles, situation.shares)
+        self.base = self.best.config if self.best else None
+        """What moves are made from: the best, or a trial under way that is sure to beat it."""
+        for attempt in attempts:
+            own = attempt.candidate
+            is_next = self.base is None or (own.is_sure and own.base == self.base)
+            if attempt.outcome.ending is Ending.RUNNING and is_next:
+                self.base = attempt.config
+
+    def is_new(self, config: Config) -> bool:
+        return config.label not in self.by_label
+
+    def unspent(self) -> list[Move]:
+        """A move gets another go if the trial that it was made from came to nothing."""
+
+        def was_fair(attempt: Attempt) -> bool:
+            own = attempt.candidate
+            base = self.by_label.get(own.base.label) if own.base else None
+            return base is None or base.outcome.ending in _ALIVE or attempt.outcome.ending in _ALIVE
+
+        spent = {move for a in self.attempts if was_fair(a) for move in a.candidate.moves}
+        return [move for move in self.situation.moves if move not in spent]
+
+    def by_moves(self) -> Iterator[tuple[Candidate, Move, float]]:
+        """Each with its move and the gain that it promises, the most worthwhile first."""
+        for move in sorted(self.unspent(), key=lambda move: -move.worth(self.shares)):
+            config, gain = move.apply(self.base or self.situation.default), move.gain(self.shares)
+            if config is not None and self.is_new(config):
+                said, more_s = move.evidence(self.shares), move.more_s(self.shares)
+                is_sure = move.cost <= _CHEAP and gain >= _SURE_GAIN
+                yield Candidate(config, said, self.base, (move,), more_s, is_sure), move, gain
+
+    def combined(self) -> Iterator[Candidate]:
+        """The base with every move that gained in another trial; and then with each alone."""
+        gains = []
+        for attempt in self.attempts:
+            own = attempt.candidate
+            parent = self.by_label.get(own.base.label) if own.base else None
+            before = parent.speedup if parent else 0.0
+            if before and attempt.speedup > (1 + _LEAST_GAIN) * before and len(own.moves) == 1:
+                gains.append((attempt.speedup / before, own.moves[0]))
+        moves = [move for _, move in sorted(gains, key=lambda item: -item[0])]
+        for chosen in [moves, *([move] for move in moves)] if self.best and self.base else []:
+            config, made = self.base or self.situation.default, list[Move]()
+            for move in chosen:
+                if (more := move.apply(config)) is not None:
+                    config, made = more, [*made, move]
+            if made and self.is_new(config):
+                reason = "It gained in another trial."
+                yield Candidate(config, reason, self.base, tuple(made), is_sure=True)
+
+    def why_blocks(self) -> str | None:
+        plain = [a.outcome for a in self.attempts if a.config in self.situation.plain]
+        if any(outcome.ending is Ending.STOPPED for outcome in plain):
+            return "The whole model takes too long to compile."
+        if not all(outcome.is_whole for outcome in plain):
+            return "The whole model does not compile in one piece."
+        return self.situation.why_blocks
+
+    def plain(self) -> list[Candidate]:
+        default = self.situation.default
+        base = None if self.is_new(default) else default
+        return [
+            Candidate(config, "It is a plain mode, which the winner must beat.", base)
+            for config in filter(self.is_new, self.situation.plain)
+        ]
+
+    def with_graphs_at_once(self, cached: Candidate) -> Iterator[Candidate]:
+        """A static cache pays by what it allows, and a compile for each of those may not fit."""
+        moves = self.situation.moves
+        if (graphs := CUDA_GRAPHS.apply(cached.config) if CUDA_GRAPHS in moves else None) is None:
+            return
+        whole = graphs
+        for move in filter(moves.__contains__, ON_OUR_CACHE):
+            whole = move.apply(whole) or whole
+        yield from (Candidate(c, cached.reason) for c in filter(self.is_new, (whole, graphs)))
+
+
+def _in_order(state: _State) -> Iterator[Candidate]:
+    situation, base, made, plain = (
+        state.situation,
+        state.base,
+        list(state.by_moves()),
+        state.plain(),
+    )
+    if base is None:  # the best of an earlier search is made again, to be checked and timed
+        earlier = (a for a in state.attempts if a.is_earlier and a.outcome.ending is Ending.TIMED)
+        for attempt in sorted(earlier, key=lambda a: (not a.outcome.fits, -a.speedup)):
+            yield attempt.candidate
+    rejected = (a.config for a in state.attempts if a.outcome.ending is Ending.REJECTED)
+    is_refused = state.best is None and any(not config.rewrites for config in rejected)
+    for cached in (c for c, move, _ in made if move is STATIC_CACHE and not is_refused):
+        yield from state.with_graphs_at_once(cached)
+        yield cached
+    if reason := state.why_blocks():
+        yield from (replace(c, reason=reason) for c, move, _ in made if move is BLOCKS)
+    if is_refused:  # what the compiler refuses, no option mends
+        yield from plain
+        return
+    if base is None and not situation.is_short_of_time:  # so that each rung shows what it buys
+        yield from plain[:1]
+    if not (state.best.outcome.fits if state.best else situation.eager_fits):
+        yield from (c for c, move, _ in made if move.saves_memory)
+    if base is None:  # the first trial costs a whole compile, whichever move it makes
+        by_gain = sorted(made, key=lambda item: -item[2])
+        yield from (c for c, move, gain in by_gain if move.cost <= _CHEAP and gain >= _FIRST_GAIN)
+    yield from state.combined()
+    yield from (c for c, _, _ in made if c.is_sure)
+    yield from (c for c, move, gain in made if move.cost <= 0.5 and gain >= _LEAST_GAIN)
+    if base and base.rewrites.static_cache and base.wants_cuda_graphs:
+        # Plain modes and blocks pay for each token's launches, which these graphs have spared.
+        made = [item for item in made if item[1] is not BLOCKS or item[2] >= _LEAST_GAIN]
+        yield from (c for c, _, gain in made if gain >= _LEAST_GAIN)
+    yield from plain
+    yield from (c for c, move, gain in made if move.cost < _COSTLY and gain >= _LEAST_GAIN)
+    yield from (c for c, move, _ in made if move is BLOCKS)
+    yield from (c for c, _, gain in made if gain >= _LEAST_GAIN)
+
+
+def next_candidate(situation: Situation, attempts: Sequence[Attempt]) -> Candidate | None:
+    """None if nothing more is promising, at least until a trial under way has ended."""
+    return next(_in_order(_State(situation, attempts)), None)
+
+
+def needed_s(candidate: Candidate, attempts: Sequence[Attempt]) -> float:
+    """A guess at a trial's length, from those that were timed. Zero while there is none."""
+    timed = [a for a in attempts if a.outcome.ending is Ending.TIMED and not a.is_earlier]
+    plain_s = [
+        max((a.spent_s or 0) - a.candidate.more_s, 0) / a.candidate.cost
+        for a in timed
+        if a.candidate.cost >= 1
+    ]
+    # The first also paid to start the compiler.
+    own_s = candidate.cost * min([0.6 * plain_s[0], *plain_s[1:]] if plain_s else [0])
+    costly_s = 0.0  # a move made from a costly winner pays that cost again
+    for attempt in (a for a in timed if a.took_over and candidate.moves):
+        if attempt.candidate.cost >= _COSTLY or not attempt.candidate.moves:
+            costly_s = (attempt.spent_s or 0) if attempt.candidate.moves else 0.0
+    return max(own_s + candidate.more_s, min(candidate.cost, 1) * costly_s)
+
+
+def left_untried(
+    situation: Situation, attempts: Sequence[Attempt], otherwise: str
+) -> Iterator[tuple[str, str]]:
+    """The label of each plain mode and move that was not tried, and why."""
+    state = _State(situation, attempts)
+    base = state.base or situation.default
+    yield from ((config.label, otherwise) for config in filter(state.is_new, situation.plain))
+    tried = {move for attempt in attempts for move in attempt.candidate.moves}
+    for move in (move for move in situation.moves if move not in tried and not move.is_in(base)):
+        if (made := move.apply(base)) is None:
+            yield move.name, f"It does not add to {base.label}."
+        elif state.is_new(made) and move.gain(state.shares) < _LEAST_GAIN:
+            yield move.name, f"Little to gain. {move.evidence(state.shares)}"
+        elif state.is_new(made):
+            yield move.name, otherwise

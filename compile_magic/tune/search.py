@@ -1,0 +1,262 @@
+"""Hand out the policy's trials, keep each within the budget, and have the best timed afresh."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import replace
+from typing import Any
+
+from compile_magic.backends.config import Config
+from compile_magic.benchmark.experiment import Experiment
+from compile_magic.measure import arguments
+from compile_magic.measure.compiles import same_code
+from compile_magic.measure.measurements import Failure, Measurements, Stop
+from compile_magic.runtime.progress import Doing, Update
+from compile_magic.tune import policy
+from compile_magic.tune.attempts import (
+    Attempt,
+    Candidate,
+    Ending,
+    Outcome,
+    best_of,
+    speed_over,
+    takes_over,
+)
+from compile_magic.tune.budget import Budget
+from compile_magic.tune.moves.extent import BLOCKS, DYNAMIC
+from compile_magic.tune.moves.generation import STATIC_CACHE
+from compile_magic.tune.policy import Situation
+from compile_magic.tune.seats import InThisProcess, InWorkers, Seat, request
+from compile_magic.tune.trials import Found, Trials
+from compile_magic.workers.worker import Lost
+
+_FROM_THE_CACHE = 0.7
+"""The share of a trial's time that it takes to make it again."""
+
+
+class Search:
+    def __init__(
+        self,
+        experiment: Experiment,
+        situation: Situation,
+        budget: Budget,
+        seats: InThisProcess | InWorkers,
+        earlier: list[Attempt],
+    ) -> None:
+        self._experiment, self._situation = experiment, situation
+        self._budget, self._seats = budget, seats
+        self.attempts = list(earlier)
+        """In the order in which they ended."""
+        self._running: dict[Seat, tuple[Candidate, float]] = {}
+        """With the time that each may take."""
+        self._runs: dict[str, Measurements] = {}
+        """Of the best, and of the first that the compiler got wrong."""
+        self._profiled_step_s = experiment.eager.measured.guess_s
+        self._profiling: tuple[Seat, str] | None = None
+        self.interrupted = False
+
+    def _note(self, attempt: Attempt) -> None:
+        label = attempt.config.label
+        self.attempts = [*(a for a in self.attempts if a.config.label != label), attempt]
+
+    def _is_preferred(self, candidate: Candidate) -> bool:
+        """Dynamic shapes spare later compiles, so their code is offered even where it loses."""
+        return candidate.config in self._situation.plain or DYNAMIC in candidate.moves
+
+    def _finalists(self) -> list[Attempt]:
+        """The best, and those that it is to be compared with."""
+        best = best_of(self.attempts)
+        timed = (a for a in self.attempts if a.outcome.ending is Ending.TIMED and a is not best)
+        return [best, *(a for a in timed if self._is_preferred(a.candidate))] if best else []
+
+    def _left_s(self, seat: Seat) -> float:
+        """If a worker that holds the best is ended, another must make that one again."""
+        best, left_s = best_of(self.attempts), self._budget.for_trials_s()
+        if best and best.config.label in seat.held and self._seats.is_protected:
+            start_s = self._seats.start_s if len(self._seats.seats) == 1 else 0.0
+            return left_s - start_s - _FROM_THE_CACHE * (best.spent_s or 0)
+        return left_s
+
+    def _start(self, seat: Seat, candidate: Candidate) -> None:
+        needed_s, left_s = policy.needed_s(candidate, self.attempts), self._left_s(seat)
+        if needed_s >= left_s:
+            needs = f"It would take about {needed_s:.0f} s, and" if needed_s else "Only"
+            reason = f"{candidate.reason} {needs} {max(left_s, 0):.0f} s of the budget remained."
+            self._note(Attempt(candidate, Outcome(Ending.SKIPPED, reason)))
+            return
+        limit_s = left_s
+        if len(self._seats.seats) == 1:  # one that hangs must leave time for the others
+            has_fallback = {BLOCKS, STATIC_CACHE} & set(self._situation.moves)
+            share = 0.5 if needed_s else 0.85 if has_fallback else 1.0
+            limit_s = min(max(share * left_s, 2.5 * needed_s), left_s)
+        best, keep = best_of(self.attempts), {a.config.label for a in self._finalists()}
+        seat.held &= keep | self._runs.keys()
+        self._note(Attempt(candidate))
+        self._running[seat] = candidate, self._budget.spent_s() + limit_s
+        own_limit_s = math.inf if self._seats.is_protected else limit_s
+        given = candidate.changes_answer, own_limit_s, best and best.speedup, set(seat.held)
+        self._seats.submit(seat, request(Trials.attempt, candidate.config, *given))
+
+    def _hand_out(self) -> bool:
+        """Says whether anything is left to try. The worker that holds the best is asked last."""
+        while candidate := policy.next_candidate(self._situation, self.attempts):
+            idle = [seat for seat in self._seats.seats if seat.is_idle]
+            if self._profiling or not idle:
+                return True
+            seat = max(idle, key=self._left_s)
+            is_short = policy.needed_s(candidate, self.attempts) >= self._left_s(seat)
+            if is_short and self._left_s(seat) < self._budget.for_trials_s() and self._running:
+                return True  # another may have the time
+            self._start(seat, candidate)
+        return False
+
+    def _charged(self, run: Measurements) -> Measurements:
+        """A move that leaves the graphs as they are finds them in the cache, as does a finalist."""
+        captures = [a.outcome.capture for a in self.attempts if a.outcome.capture]
+        variants = []
+        for variant in run.variants:
+            if variant.capture.cache_hits and not variant.own_compile:
+                firsts = (same_code(c, variant.graphs_run, wholly=True) for c in captures)
+                first = next((c for c in firsts if c and c.cache_misses), None)
+                variant = replace(variant, own_compile=first)
+            variants.append(variant.against(run.baseline))
+        return replace(run, variants=variants)
+
+    def _ended(self, seat: Seat, outcome: Outcome, run: Measurements | None = None) -> None:
+        candidate, _ = self._running.pop(seat)
+        best, label = best_of(self.attempts), candidate.config.label
+        if outcome.ending is Ending.STOPPED and not outcome.reason:
+            outcome = replace(
+                outcome, reason=f"It was stopped, unfinished, at {seat.busy_s:.0f} s."
+            )
+        if run is not None:
+            seat.held.add(label)
+            run = self._charged(run)
+            outcome = replace(outcome, compile_s=run.variants[0].compile_s)
+        attempt = Attempt(candidate, outcome, seat.busy_s)
+        if outcome.ending is Ending.TIMED and best is not None:
+            speed = speed_over(
+                outcome, best, on_accelerator=bool(self._experiment.prepared.accelerators)
+            )
+            wins = takes_over(
+                outcome, best.outcome, speed, is_preferred=self._is_preferred(candidate)
+            )
+            attempt = replace(attempt, over_best=(best.config.label, speed), took_over=wins)
+        elif outcome.ending is Ending.TIMED:
+            attempt = replace(attempt, took_over=True)
+        self._note(attempt)
+        is_compilers_fault = outcome.ending is Ending.REJECTED and not candidate.config.rewrites
+        if run is not None and (attempt.took_over or (is_compilers_fault and not self._runs)):
+            self._runs = {label: run}
+
+    def _profile_the_best(self, seat: Seat) -> None:
+        best = best_of(self.attempts)
+        if best and best.shares is None and best.config.label in seat.held and not self._profiling:
+            if self._budget.for_trials_s() > 0:
+                known = (a.shares for a in reversed(self.attempts) if a.shares)
+                given = next(known, self._situation.shares), self._profiled_step_s
+                self._profiling = seat, best.config.label
+                self._seats.submit(seat, request(Trials.profile, best.config.label, *given))
+
+    def _take(self, seat: Seat, found: Found | Lost | None) -> None:
+        if isinstance(found, Found) and found.outcome is not None:
+            self._ended(seat, found.outcome, found.run)
+        elif isinstance(found, Found) and found.run is not None:
+            label, self._budget.profiling_s = found.run.variants[0].label, seat.busy_s
+            self._profiled_step_s = found.run.variants[0].guess_s
+            self._runs.update({label: self._charged(found.run)} if label in self._runs else {})
+            self.attempts = [
+                replace(a, shares=found.shares) if a.config.label == label else a
+                for a in self.attempts
+            ]
+        else:
+            if seat in self._running:
+                self._ended(seat, Outcome(Ending.REJECTED, str(found)))
+            if self._profiling and self._profiling[0] is seat:
+                self._profiling = None
+            seat.since_s = None
+            if found is None:
+                self._profile_the_best(seat)
+
+    def _stop(self, seat: Seat, reason: str = "") -> None:
+        if seat in self._running:
+            self._ended(seat, Outcome(Ending.STOPPED, reason))
+        self._seats.end(seat)
+
+    def climb(self) -> None:
+        """Go on until no move is promising, the budget is spent, or the user interrupts."""
+        seats = self._seats
+        try:
+            self._experiment.progress(Update(Doing.STARTING_WORKERS))
+            while self._budget.for_trials_s() > 0 or self._profiling:
+                while event := seats.event(0):
+                    self._take(*event)
+                if self._hand_out():
+                    seats.fill()
+                elif all(seat.since_s is None for seat in seats.seats):
+                    break
+                if event := seats.event():
+                    self._take(*event)
+                for seat, (_, end_s) in list(self._running.items()):
+                    if seats.is_protected and (
+                        self._budget.spent_s() > end_s or self._left_s(seat) < 0
+                    ):
+                        self._stop(seat)
+                if self._budget.left_s() < 0 and seats.is_protected:
+                    break
+        except KeyboardInterrupt:
+            self.interrupted = True
+        while not seats.is_protected and (event := seats.event(0)):
+            self._take(*event)
+        for seat in [seat for seat in seats.seats if seat.since_s is not None]:
+            self._stop(seat, "It was interrupted as it compiled." if self.interrupted else "")
+
+    def why_none(self) -> dict[str, Any]:
+        """The fields of a variant that says why no trial left any measurements."""
+        crashes = (a.outcome for a in self.attempts if a.outcome.ending is Ending.REJECTED)
+        if (first := next(crashes, None)) is None:
+            return {"out_of_time": True}
+        return {"status": "failed", "failure": Failure(Stop.ERROR, first.reason, first.reason)}
+
+    def _last_seat(self, config: Config) -> Seat | None:
+        """The one that holds a configuration, or else any that is ready in time. The rest end."""
+        seats = self._seats
+        seats.fill(1)
+        while not any(seat.is_idle for seat in seats.seats):
+            seats.event()
+            if self._budget.left_s() < 0 or not seats.seats:
+                return None
+        seat = max(seats.seats, key=lambda seat: (config.label in seat.held, seat.is_idle))
+        for other in [other for other in seats.seats if other is not seat]:
+            seats.end(other)
+        return seat
+
+    def result(self) -> Measurements | None:
+        """Of the finalists, as far as time allows; with none, of a trial that was wrong."""
+        finalists, budget, seats = self._finalists(), self._budget, self._seats
+        run = next(iter(self._runs.values()), None)
+        if run is None or not (finalists or run.variants[0].runs):
+            return run
+        finalists = finalists or [a for a in self.attempts if a.config.label in self._runs]
+        again = [(a.config, _FROM_THE_CACHE * (a.spent_s or 0)) for a in finalists]
+        try:
+            if (seat := self._last_seat(again[0][0])) is None:
+                return run
+            again = [
+                item
+                for item in again
+                if item is again[0] or item[0].label in seat.held or not self.interrupted
+            ]
+            given = budget.final_timing_s(), time.monotonic() + budget.left_s(), budget.checks_s
+            seats.submit(seat, request(Trials.finish, again, *given))
+            while budget.left_s() > 0 or not seats.is_protected:
+                if (event := seats.event(min(budget.left_s(), 1))) is None:
+                    continue
+                if not isinstance(found := event[1], Found) or found.run is None:
+                    break
+                run = self._charged(found.run)
+                arguments.keep(found.recordings)
+        except KeyboardInterrupt:
+            self.interrupted = True
+        return run

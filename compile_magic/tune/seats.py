@@ -1,0 +1,152 @@
+"""Where trials run: in workers that can be ended at any moment, or else in this process."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from compile_magic.benchmark.experiment import Experiment
+from compile_magic.benchmark.sending import CannotBeSent, Parcel, unpacked
+from compile_magic.errors import CompileMagicError
+from compile_magic.runtime.progress import Update
+from compile_magic.tune.trials import Found, Trials
+from compile_magic.workers.line import Line
+from compile_magic.workers.pool import POLL_S, Pool
+from compile_magic.workers.worker import Lost, Worker
+
+Request = Callable[[Trials], Iterator[Found]]
+
+
+@dataclass(eq=False)
+class Seat:
+    """A place for one request at a time."""
+
+    worker: Worker | None = None
+    is_ready: bool = True
+    since_s: float | None = None
+    """When it got the request that it is busy with, by ``time.monotonic``."""
+    held: set[str] = field(default_factory=set)
+    """The labels of the variants that it has compiled."""
+
+    @property
+    def is_idle(self) -> bool:
+        return self.is_ready and self.since_s is None
+
+    @property
+    def busy_s(self) -> float:
+        """Less the time for which it was paused."""
+        since_s = time.monotonic() if self.since_s is None else self.since_s
+        return self.worker.active_s(since_s) if self.worker else time.monotonic() - since_s
+
+
+Event = tuple[Seat, Found | Lost | None]
+"""An answer; the loss of the seat; or None, which says that its request is done."""
+
+
+class InThisProcess:
+    """One seat, whose requests are done by the time that they have been made."""
+
+    start_s = 0.0
+    is_protected = False
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._trials = Trials(experiment, experiment.eager.measured.peak_memory_bytes)
+        self._events: collections.deque[Event] = collections.deque()
+        self.seats = [Seat()]
+
+    def submit(self, seat: Seat, request: Request) -> None:
+        seat.since_s = time.monotonic()
+        for found in request(self._trials):
+            self._events.append((seat, found))
+        self._events.append((seat, None))
+
+    def event(self, timeout_s: float = POLL_S) -> Event | None:
+        return self._events.popleft() if self._events else None
+
+    def end(self, seat: Seat) -> None:
+        """Give up a request."""
+        seat.since_s = None
+
+    def fill(self, count: int | None = None) -> None:
+        """Start seats in place of those that were lost."""
+
+
+def _serve(parcel: Parcel, eager_peak_bytes: int | None, line: Line) -> Exception:
+    """A worker's job. It sends None whenever it is ready for a request."""
+
+    def progress(update: Update) -> None:
+        line.send(replace(update, phase=None))
+
+    try:
+        with unpacked(parcel, progress) as (experiment, _):
+            trials = Trials(experiment, eager_peak_bytes, line.alone, lambda: line.paused_s)
+            while True:
+                line.send(None)
+                for found in line.receive()(trials):
+                    line.send(found)
+    except (CannotBeSent, CompileMagicError) as error:
+        return CannotBeSent(str(error))
+
+
+class InWorkers:
+    """Raises CannotBeSent if the step turns out not to work there."""
+
+    is_protected = True
+
+    def __init__(self, experiment: Experiment, parcel: Parcel, pool: Pool, count: int) -> None:
+        self._job = functools.partial(_serve, parcel, experiment.eager.measured.peak_memory_bytes)
+        self._pool, self._count, self._progress = pool, count, experiment.progress
+        self.seats: list[Seat] = []
+        self.start_s = math.inf
+        """The least that a worker has taken to be ready."""
+
+    def fill(self, count: int | None = None) -> None:
+        while len(self.seats) < (count or self._count):
+            self.seats.append(Seat(self._pool.start(self._job), is_ready=False))
+
+    def submit(self, seat: Seat, request: Request) -> None:
+        seat.since_s = time.monotonic()
+        if seat.worker is not None:
+            seat.worker.send(request)
+
+    def end(self, seat: Seat) -> None:
+        self.seats.remove(seat)
+        if seat.worker in self._pool.workers:
+            self._pool.stop(seat.worker)
+
+    def event(self, timeout_s: float = POLL_S) -> Event | None:
+        if (received := self._pool.receive(timeout_s)) is None:
+            return None
+        worker, message = received
+        seat = next(seat for seat in self.seats if seat.worker is worker)
+        if isinstance(message, Update):
+            if seat.is_ready:
+                self._progress(message)
+            return None
+        if isinstance(message, Lost | CannotBeSent):
+            self.end(seat)
+            if not seat.is_ready:  # perhaps for want of memory
+                self._count -= 1
+            if not self._count or (isinstance(message, CannotBeSent) and self.start_s == math.inf):
+                raise CannotBeSent(str(message).rstrip("."))
+            return seat, message if isinstance(message, Lost) else Lost(1, str(message))
+        if not seat.is_ready:
+            seat.is_ready, self.start_s = True, min(self.start_s, worker.active_s(worker.start_s))
+            return None
+        return seat, message
+
+
+def request(method: Callable[..., Iterator[Found]], *arguments: Any) -> Request:
+    """A call of one of the methods of ``Trials``, which can be sent to a worker."""
+    return functools.partial(_call, method, arguments)
+
+
+def _call(
+    method: Callable[..., Iterator[Found]], arguments: Any, trials: Trials
+) -> Iterator[Found]:
+    return method(trials, *arguments)

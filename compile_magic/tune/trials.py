@@ -1,0 +1,258 @@
+"""The work of a search, done where its step is: in a worker, or else in the notebook's process."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from compile_magic.accuracy.check import Extent
+from compile_magic.backends.config import Config
+from compile_magic.benchmark.experiment import Experiment, Live, LiveVariant, frozen
+from compile_magic.benchmark.method import ranked
+from compile_magic.errors import CompileMagicError, first_line
+from compile_magic.explain.texts import Texts
+from compile_magic.explain.tuning import rejection
+from compile_magic.explain.variant import described
+from compile_magic.measure import arguments
+from compile_magic.measure.measurements import Measurements, Stop
+from compile_magic.measure.statistics import LEAST_GAP, Comparison, compare
+from compile_magic.measure.step_facts import abilities_of
+from compile_magic.runtime.deadline import OutOfTime, deadline
+from compile_magic.runtime.progress import Doing, Update
+from compile_magic.tune import shares
+from compile_magic.tune.attempts import Ending, Outcome
+from compile_magic.tune.bounds import Bounds
+from compile_magic.tune.shares import Shares
+
+SHORT_TIMING_S = 0.5
+_LEAST_EMULATED_GAIN = 1.1
+"""What eager must gain from a dtype, on a CPU that has no instructions for it."""
+_MOST_DRIFT = 0.1
+_TRIALS_CHECK = Extent(most_steps=1, spare_s=1.0)
+
+
+@dataclass(frozen=True)
+class Found:
+    """One answer of ``Trials``."""
+
+    run: Measurements | None = None
+    outcome: Outcome | None = None
+    shares: Shares | None = None
+    recordings: Sequence[arguments.Recording] = ()
+    """The arguments of the kernels in ``run``, for the lab."""
+
+
+def against(baseline: Live[Any, Any], other: Live[Any, Any]) -> Comparison:
+    """Both must come from the same timing."""
+    if baseline.measured.samples is None or other.measured.samples is None:
+        return Comparison(0.0, None, "inconclusive")
+    return compare(baseline.measured.samples.times_s, other.measured.samples.times_s)
+
+
+class Trials:
+    """Each of ``attempt``, ``profile`` and ``finish`` is one request, and yields its answers."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        eager_peak_bytes: int | None,
+        alone: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+        paused_s: Callable[[], float] = float,
+    ) -> None:
+        """``alone`` pauses the other workers, and ``paused_s`` tells how long this one was."""
+        self._experiment, self._alone, self._paused_s = experiment, alone, paused_s
+        self._bounds = Bounds(experiment, eager_peak_bytes)
+        self._held: dict[str, LiveVariant] = {}
+        self._profiling_s = 0.0
+
+    def _compiled(self, config: Config, limit_s: float) -> LiveVariant:
+        before_s = self._paused_s()
+        variant = self._experiment.compile(config, timeout_s=limit_s)
+        if (warm_up := variant.measured.warm_up) and (paused_s := self._paused_s() - before_s):
+            share = max(1 - paused_s / max(warm_up.extra_s, paused_s), 0.0)
+            phases_s = variant.runner.capture.phases_s
+            phases_s.update({phase: time_s * share for phase, time_s in phases_s.items()})
+            variant.note(warm_up=replace(warm_up, extra_s=warm_up.extra_s * share))
+        return variant
+
+    def _time(self, variant: LiveVariant, to_beat: float | None = None) -> Comparison:
+        """Briefly, and for longer if that leaves open whether it beats a speed-up."""
+        with self._alone():
+            self._experiment.time([variant], repeat=2)  # warmed beside others, it seemed slower
+            for budget_s in (SHORT_TIMING_S, 3 * SHORT_TIMING_S):
+                self._experiment.time([variant], budget_s=budget_s)
+                result = against(self._experiment.baseline, variant)
+                low, high = result.interval or (0.0, math.inf)
+                if not (result.half_width > LEAST_GAP - 1 and low / 1.2 < (to_beat or low) < high):
+                    break
+        return result
+
+    def _without_compiling(self, config: Config) -> Outcome | None:
+        """Eager shows a rewrite's error at once, and whether a CPU only emulates its dtype."""
+        experiment, update = self._experiment, Update(Doing.TRYING_EAGERLY, config.label)
+        experiment.progress(update)
+        found, prepared = self._bounds.uncompiled(config), experiment.prepared
+        error = found.error if found and math.isfinite(found.error) else None
+        if reason := self._bounds.beyond_max_error(found, share=1.0):
+            return Outcome(Ending.REJECTED, reason, error=error)
+        is_native = prepared.accelerators or abilities_of(prepared.device).bfloat16
+        if is_native or not (dtype := config.rewrites.dtype) or len(config.rewrites.lossy) > 1:
+            return None
+        speedup = self._time(uncompiled := experiment.compile(config.uncompiled(), update)).speedup
+        experiment.drop(uncompiled)
+        if speedup >= _LEAST_EMULATED_GAIN:
+            return None
+        reason = f"This CPU emulates {dtype}: eager has {speedup:.2f}× its speed in it."
+        return Outcome(Ending.SLOW_UNCOMPILED, reason, error=error)
+
+    def _made(self, config: Config, limit_s: float) -> tuple[LiveVariant, str | None]:
+        """Compiled, checked and weighed. With it comes the bound on its error that it breaks."""
+        end_s, experiment = time.monotonic() + limit_s, self._experiment
+        self._held[config.label] = variant = self._compiled(config, limit_s)
+        if (failure := variant.measured.failure) and failure.stop is Stop.TOO_LONG:
+            raise OutOfTime
+        with deadline(max(end_s - time.monotonic(), limit_s / 2)):
+            experiment.check([variant], _TRIALS_CHECK)
+            reason = self._bounds.error(variant) if variant.measured.can_win else None
+        if variant.measured.can_win and reason is None:
+            self._bounds.measure_peak(variant)
+        return variant, reason
+
+    def _judged(self, config: Config, limit_s: float, to_beat: float | None) -> Found:
+        variant, reason = self._made(config, limit_s)
+        result = self._time(variant, to_beat) if variant.measured.can_win and not reason else None
+        measured, is_timed = frozen(variant), variant.measured.can_win and not reason
+        error = measured.deviation.error if measured.deviation else math.nan
+        too_large = self._bounds.memory(measured) if is_timed else None
+        outcome = Outcome(
+            Ending.TIMED if is_timed else Ending.REJECTED,
+            (too_large or "") if is_timed else reason or rejection(measured),
+            against_baseline=result if is_timed else None,
+            median_s=measured.guess_s,
+            error=error if math.isfinite(error) else None,
+            peak_memory_bytes=measured.peak_memory_bytes,
+            fits=too_large is None,
+            compile_s=measured.compile_s,
+            is_whole=measured.status not in ("failed", "not_compiled", "partial"),
+            capture=measured.capture,
+        )
+        return Found(self._experiment.measurements([variant]), outcome)
+
+    def attempt(
+        self,
+        config: Config,
+        changes_answer: bool,
+        limit_s: float,
+        to_beat: float | None,
+        keep: Collection[str],
+    ) -> Iterator[Found]:
+        """Try one configuration, after dropping those held that are not to ``keep``."""
+        for label in self._held.keys() - set(keep):
+            self._experiment.drop(self._held.pop(label))
+        start_s = time.monotonic()
+        try:
+            with deadline(limit_s):
+                outcome = self._without_compiling(config) if changes_answer else None
+            left_s = limit_s - (time.monotonic() - start_s)
+            found = Found(outcome=outcome) if outcome else self._judged(config, left_s, to_beat)
+        except OutOfTime:
+            found = Found(outcome=Outcome(Ending.STOPPED))
+        except CompileMagicError:
+            raise
+        except Exception as error:  # such as running out of memory
+            found = Found(outcome=Outcome(Ending.REJECTED, first_line(error)))
+        if found.run is None and config.label in self._held:
+            self._experiment.drop(self._held.pop(config.label))
+        self._experiment.prepared.guard.restore()
+        yield found
+
+    def profile(self, label: str, before: Shares, before_s: float) -> Iterator[Found]:
+        """Where the new best's time goes. ``before`` are the shares of a step of ``before_s``."""
+        variant, start_s = self._held[label], time.monotonic()
+        with self._alone():
+            self._experiment.profile([variant], with_eager=False)
+        self._profiling_s = time.monotonic() - start_s
+        run = self._experiment.measurements([variant])
+        shown = described(run.variants[0], run, None, Texts()).variant
+        shapes = len(variant.measured.check.shapes) if variant.measured.check else 1
+        found = replace(shares.of_variant(shown, before, before_s), input_shapes=shapes)
+        yield Found(run, shares=found)
+
+    def _in_order(self, variants: Sequence[LiveVariant]) -> list[LiveVariant]:
+        return sorted(ranked(variants), key=lambda v: bool(self._bounds.memory(v.measured)))
+
+    def _timed_afresh(
+        self, variants: list[LiveVariant], timing_s: float, spare_s: Callable[[], float]
+    ) -> list[LiveVariant]:
+        """The best first. That one is chosen before the timing that it reports."""
+        experiment, repeat = self._experiment, self._experiment.settings.repeat
+        experiment.time(variants, repeat=repeat, budget_s=timing_s)
+        first, fastest = variants[0], self._in_order(variants)[0]
+        if not first.measured.runs or against(first, fastest).speedup >= LEAST_GAP:
+            variants = self._in_order(variants)  # that timing made a choice, so it is not reported
+            again_s = min(max(spare_s(), SHORT_TIMING_S), timing_s)
+            experiment.time(variants, repeat=repeat, budget_s=again_s)
+        is_unsure = against(experiment.baseline, variants[0]).verdict == "inconclusive"
+        if is_unsure and variants[0].measured.runs and spare_s() > timing_s:
+            experiment.time(variants, repeat=repeat, budget_s=min(spare_s(), 3 * timing_s))
+        return variants[:1] + self._in_order(variants[1:])
+
+    def _profile_as_timed(self, variants: Sequence[LiveVariant]) -> None:
+        """A CPU's speed drifts, and an older profile would show that as time outside kernels."""
+        experiment = self._experiment
+
+        def is_stale(side: Live[Any, Any]) -> bool:
+            then_s = None if experiment.prepared.accelerators else side.profiled_step_s
+            return then_s is not None and abs(side.measured.guess_s / then_s - 1) > _MOST_DRIFT
+
+        if is_stale(experiment.eager):
+            experiment.eager.note(ops=None, trace=None)
+        if running := [variant for variant in variants if variant.measured.runs]:
+            due = [v for v in running if v.measured.profile is None or is_stale(v)]
+            experiment.profile(due, with_eager=True)
+
+    def finish(
+        self,
+        finalists: Sequence[tuple[Config, float]],
+        timing_s: float,
+        end_s: float,
+        checks_s: float,
+    ) -> Iterator[Found]:
+        """Time the finalists afresh, profile them and check them further, answering after each.
+
+        Each comes with what it would take to compile again. All but the first are left out where
+        time is short. ``end_s`` is by ``time.monotonic``, and ``checks_s`` is kept for the check.
+        """
+        experiment = self._experiment
+
+        def spare_s() -> float:
+            return end_s - time.monotonic() - checks_s - 3 * self._profiling_s
+
+        for index, (config, again_s) in enumerate(finalists):
+            needed_s = again_s + timing_s + self._profiling_s + checks_s
+            if config.label not in self._held and (not index or spare_s() > needed_s):
+                with contextlib.suppress(OutOfTime):
+                    self._made(config, spare_s() - timing_s if index else math.inf)
+        held = (self._held.get(config.label) for config, _ in finalists)
+        first, *others = filter(None, held)
+        variants = [first, *(variant for variant in others if variant.measured.can_win)]
+        variants = self._timed_afresh(variants, timing_s, spare_s)
+        yield Found(experiment.measurements(variants))
+        self._profile_as_timed(variants)
+        yield Found(experiment.measurements(variants))
+        checked, needed_s = [], 0.0
+        for variant in variants:  # as a trial, each was checked on its first step alone
+            if experiment.prepared.changes_state and variant.measured.can_win:
+                if needed_s and time.monotonic() + needed_s > end_s:
+                    continue
+                start_s = time.monotonic()
+                experiment.check([variant])
+                needed_s = time.monotonic() - start_s if variant.measured.can_win else needed_s
+            checked.append(variant)
+            in_order = sorted(checked, key=lambda variant: not variant.measured.can_win)
+            recordings = arguments.kept_for([own.runner.capture for own in checked])
+            yield Found(experiment.measurements(in_order), recordings=recordings)

@@ -1,0 +1,105 @@
+"""Trials in other processes: what reaches them, what a lost one costs, and what they leave."""
+
+import ctypes
+import sys
+import time
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from compile_magic.tune.moves.move import Move
+
+pytestmark = pytest.mark.slow
+HELPERS = """
+import pathlib
+with pathlib.Path(__file__).with_name("imports").open("a") as file:
+    file.write("once")
+SCALE = 1
+def scaled(x):
+    return x.sin() * SCALE
+"""
+
+
+def hangs(graph, inputs):
+    ctypes.PyDLL(None).sleep(600)  # with the interpreter's lock held, so that no signal is heard
+
+
+def crashes(graph, inputs):
+    ctypes.string_at(0)
+
+
+def to(backend, gain):
+    name = getattr(backend, "__name__", backend)
+    return Move(
+        name=name,
+        apply=lambda config: replace(config, backend=backend, backend_name=name),
+        gain=lambda shares: gain,
+        evidence=lambda shares: "",
+    )
+
+
+def notes(report):
+    return " ".join(note.text for note in report.notes)
+
+
+def test_a_trial_that_crashes_or_hangs_is_lost_alone_and_the_budget_holds(shell, device, search):
+    shell.run("model, x = nn.Linear(4, 4).to(device), torch.ones(4, device=device)")
+    before, start_s = psutil.Process().children(), time.monotonic()
+    more = [to(crashes, 0.1), to("eager", 0.09), to(hangs, 0.08)]
+    report, trials = search("model(x)", "--budget 50", more=more, in_workers=True)
+    assert time.monotonic() - start_s < 120  # and not the 600 s of the hang
+    assert "signal 11" in trials["crashes"].reason
+    assert trials["eager"].outcome in ("slower", "winner")
+    assert "stopped, unfinished" in trials["hangs"].reason
+    assert report.variants[0].accuracy.passed
+    assert set(psutil.Process().children()) <= set(before)
+
+
+def test_a_step_with_files_modules_and_settings_of_its_own_is_sent_whole(
+    shell, search, tmp_path, monkeypatch
+):
+    (tmp_path / "helpers.py").write_text(HELPERS)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("torch._dynamo.config.capture_scalar_outputs", True)
+    shell.run("""
+        import helpers, queue, sqlite3
+        helpers.SCALE = 3
+        log, rows, outbox = open("log", "w"), sqlite3.connect("rows"), queue.Queue()
+        rows.execute("create table t (a)")
+        class Net(nn.Linear):
+            def forward(self, x):
+                return helpers.scaled(super().forward(x)) * x.sum().item()
+        model, x = Net(4, 4), torch.ones(4)
+        opt = torch.optim.Adam(model.parameters())
+        scheduler = torch.optim.lr_scheduler.StepLR(opt, 2)
+        def train_step():
+            opt.zero_grad()
+            loss = model(x).sum()
+            loss.backward()
+            opt.step(), scheduler.step()
+            print(loss.item(), file=log, flush=True)
+            rows.execute("insert into t values (1)")
+            outbox.put(1)
+            torch.save(model.state_dict(), f"{scheduler.last_epoch}.pt")
+    """)
+    report, _ = search("train_step()", only=["fused"], in_workers=True)
+    del sys.modules["helpers"]
+    assert "could not be sent" not in notes(report)
+    assert (report.variants[0].status, report.variants[0].accuracy.passed) == ("ok", True)
+    assert "4 steps" in report.variants[0].accuracy.reason
+    assert (tmp_path / "imports").read_text() == "once"
+    assert len((tmp_path / "log").read_text().splitlines()) == shell["outbox"].qsize() == 1
+    assert [file.name for file in tmp_path.glob("*.pt")] == ["1.pt"]
+    again, trials = search("train_step()", only=["fused"], in_workers=True)
+    assert sum("earlier search" in trial.reason for trial in trials.values()) == 1
+    assert again.variants[0].accuracy.passed
+
+
+def test_a_step_that_is_another_there_is_tuned_here(shell, search, monkeypatch):
+    monkeypatch.setattr("torch.nn.functional.silu", lambda x, inplace: x.cos())
+    shell.run("model, x = nn.Sequential(nn.Linear(4, 4), nn.SiLU()), torch.ones(4)")
+    report, _ = search("model(x)", in_workers=True)
+    assert "it does not do the same there" in notes(report)
+    assert report.variants[0].accuracy.passed

@@ -1,0 +1,221 @@
+"""The order of the search, and its table. Nothing here compiles."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from compile_magic.backends.config import Config
+from compile_magic.compiler.captured import Span
+from compile_magic.compiler.observed import TracedOp
+from compile_magic.measure.statistics import Comparison
+from compile_magic.tune import moves
+from compile_magic.tune.attempts import Attempt, Candidate, Ending, Outcome, takes_over
+from compile_magic.tune.ladder import trials_of
+from compile_magic.tune.moves.generation import ON_OUR_CACHE, STATIC_CACHE
+from compile_magic.tune.policy import Situation, left_untried, needed_s, next_candidate
+from compile_magic.tune.shares import Shares, of_eager
+
+FUSED = moves.OPTIMIZERS[0]
+SWITCHES = moves.MOVES[:7]
+
+
+def timed(candidate, speedup, *, wins=False, spent_s=10.0, **more):
+    found = Comparison(speedup, (0.99 * speedup, 1.01 * speedup), "faster")
+    return Attempt(candidate, Outcome(Ending.TIMED, "", found), spent_s, took_over=wins, **more)
+
+
+def ended(candidate, ending):
+    return Attempt(candidate, Outcome(ending))
+
+
+def in_turn(situation, attempts, ending, count=99):
+    """The candidates that follow, if each comes to the same ending."""
+    attempts, found = list(attempts), []
+    while len(found) < count and (candidate := next_candidate(situation, attempts)):
+        found.append(candidate)
+        attempts.append(ended(candidate, ending))
+    return found
+
+
+def labels(candidates):
+    return [candidate.config.label.removeprefix("inductor, ") for candidate in candidates]
+
+
+def test_every_candidate_is_distinct_and_torch_accepts_it():
+    found = [Config()]
+    for config in found:  # it grows as we go
+        found += [new for move in SWITCHES if (new := move.apply(config)) and new not in found]
+    assert len({config.label for config in found}) == len(found)
+    assert not any(c.wants_cuda_graphs and "cpp_wrapper" in c.options for c in found)
+    assert not any(c.blocks and c.freezes for c in found)
+    for config in found:
+        torch.compile(torch.sin, **config.arguments())
+
+
+@pytest.mark.parametrize(
+    ("shares", "first"),
+    [
+        (Shares(overhead=0.8, matmul=0.1, convolution=0, fusible=0.1), "CUDA graphs"),
+        (Shares(overhead=0.02, matmul=0.9, convolution=0, fusible=0.08), "freezing"),
+        (Shares(overhead=0.02, matmul=0, convolution=0, fusible=0.98), "coordinate descent"),
+    ],
+)
+def test_the_profile_decides_what_comes_first(shares, first):
+    assert max(SWITCHES, key=lambda move: move.worth(shares)).name == first
+
+
+def test_autotuning_many_shapes_comes_after_coordinate_descent():
+    shares = Shares(overhead=0, matmul=0.5, convolution=0, fusible=0.4)
+    for count, first in ((0, moves.MAX_AUTOTUNE), (5, moves.COORDINATE_DESCENT)):
+        known = replace(shares, product_shapes=count)
+        assert max(SWITCHES[4:6], key=lambda move: move.worth(known)) is first
+
+
+@pytest.mark.parametrize(
+    ("is_short", "loss", "fits", "first"),
+    [
+        (False, 0.2, False, "inductor"),
+        (True, 0.2, True, "loss compiled"),
+        (True, 0.0, False, "loss compiled"),
+        (True, 0.0, True, "fused optimizer"),
+    ],
+)
+def test_where_time_is_short_the_first_compile_makes_the_move_that_is_needed(
+    is_short, loss, fits, first
+):
+    situation = Situation(
+        moves=(moves.LOSS, FUSED),
+        shares=Shares(loss=loss),
+        is_short_of_time=is_short,
+        eager_fits=fits,
+    )
+    assert labels([next_candidate(situation, [])]) == [first]
+
+
+def test_side_by_side_trials_build_on_those_that_are_sure_to_win():
+    situation = Situation(moves=(moves.CUDA_GRAPHS, FUSED, moves.LOSS), shares=Shares(overhead=0.8))
+    assert labels(in_turn(situation, [], Ending.RUNNING)) == [
+        "inductor",
+        "reduce-overhead",
+        "reduce-overhead, fused optimizer",
+        "reduce-overhead, loss compiled",
+    ]
+
+
+def test_moves_that_gained_apart_are_put_together_and_one_that_lost_is_not():
+    situation = Situation(moves=(FUSED, moves.LOSS, moves.CPP_WRAPPER))
+    default, fused, loss, wrapper = in_turn(situation, [], Ending.RUNNING)
+    attempts = [
+        timed(default, 2, wins=True),
+        timed(loss, 3, wins=True),
+        timed(fused, 2.5),
+        timed(wrapper, 1.9),
+    ]
+    assert labels(in_turn(situation, attempts, Ending.STOPPED)) == [
+        "loss compiled, fused optimizer"
+    ]
+
+
+def test_a_move_gets_another_go_if_its_base_was_rejected():
+    situation = Situation(moves=(moves.CUDA_GRAPHS, FUSED), shares=Shares(overhead=0.8))
+    default, *others = in_turn(situation, [], Ending.RUNNING)
+    attempts = [timed(default, 2, wins=True), *(ended(c, Ending.REJECTED) for c in others)]
+    assert labels(in_turn(situation, attempts, Ending.REJECTED)) == ["fused optimizer"]
+
+
+def test_a_search_goes_on_from_the_best_of_an_earlier_one():
+    situation = Situation(moves=(FUSED, moves.LOSS))
+    default, fused, loss = in_turn(situation, [], Ending.RUNNING)
+    earlier = [timed(default, 2, is_earlier=True), timed(fused, 3, is_earlier=True)]
+    assert next_candidate(situation, earlier) is fused
+    attempts = [earlier[0], timed(fused, 3, wins=True)]
+    assert labels(in_turn(situation, attempts, Ending.STOPPED)) == [
+        "loss compiled, fused optimizer"
+    ]
+
+
+def test_a_generation_under_cuda_graphs_tunes_its_products_before_any_plain_mode():
+    shares = Shares(overhead=0.46, matmul=0.39, convolution=0, fusible=0.13, decodes=True)
+    best = Candidate(Config(mode="reduce-overhead").rewritten(static_cache=True), "")
+    situation = Situation(moves=SWITCHES, shares=shares)
+    names = [c.name for c in in_turn(situation, [timed(best, 3, wins=True)], Ending.SKIPPED)]
+    assert names[0] == "coordinate descent"
+    assert "inductor" in names
+    assert "blocks only" not in names
+
+
+def test_a_generation_on_a_gpu_starts_with_all_that_a_static_cache_allows():
+    situation = Situation(moves=(moves.CUDA_GRAPHS, STATIC_CACHE, *ON_OUR_CACHE))
+    assert labels(in_turn(situation, [], Ending.REJECTED, 3)) == [
+        "reduce-overhead, static cache, mask compiled, deferred stop",
+        "reduce-overhead, static cache",
+        "static cache",
+    ]
+    best = Candidate(Config(mode="reduce-overhead").rewritten(static_cache=True, mask=True), "")
+    untried = dict(left_untried(situation, [timed(best, 3, wins=True)], "No time."))
+    assert list(untried) == ["inductor", "deferred stop"]
+
+
+def test_a_static_cache_is_never_frozen():
+    assert moves.FREEZING.apply(STATIC_CACHE.apply(Config())) is None
+    assert STATIC_CACHE.apply(moves.FREEZING.apply(Config())) is None
+
+
+def test_a_move_from_a_costly_winner_is_expected_to_pay_that_cost_again():
+    default, costly, cheap = (
+        Candidate(Config(), "", moves=own) for own in ((), (moves.MAX_AUTOTUNE,), (moves.LOSS,))
+    )
+    attempts = [timed(default, 2, wins=True, spent_s=10)]
+    assert (needed_s(cheap, []), needed_s(cheap, attempts)) == (0, 6)
+    assert needed_s(cheap, [*attempts, timed(costly, 3, wins=True, spent_s=50)]) == 50
+
+
+def test_of_two_that_are_level_the_plainer_is_kept():
+    one = timed(Candidate(Config(), ""), 2).outcome
+    assert takes_over(one, one, 1.0, is_preferred=True)
+    assert [takes_over(one, one, speed, is_preferred=False) for speed in (1.01, 1.1)] == [
+        False,
+        True,
+    ]
+    assert takes_over(one, replace(one, fits=False), 0.5, is_preferred=False)
+
+
+def test_the_loss_is_what_lies_between_the_model_and_the_optimizer():
+    places = [(0, 0), (1, 0), (0, 0), (0, 1), (1, 1), (0, 0)]
+    ops = [TracedOp("add", None, None, *map(bool, place), Span(1.0)) for place in places]
+    assert of_eager(ops, 10.0).loss == pytest.approx(0.2)
+
+
+def climbed(*trials):
+    """Each is its label, its base, its short speed-up, and its speed over the best before it."""
+    return [
+        timed(
+            Candidate(Config(backend_name=label), "", base and Config(backend_name=base)),
+            speedup,
+            over_best=base and (base, over),
+        )
+        for label, base, speedup, over in trials
+    ]
+
+
+def test_short_timings_are_put_on_the_scale_of_the_winners_fresh_one():
+    attempts = climbed(("a", None, 1.5, None), ("b", "a", 3.0, 2.0), ("c", "b", 2.7, 0.9))
+    a, b, c = trials_of(attempts, {"b": 2.4}, "b", won=True)
+    assert (a.speedup, b.speedup, c.speedup) == pytest.approx((1.2, 2.4, 2.16))
+    assert (a.gain, b.gain, c.gain) == pytest.approx((1.2, 2.0, 0.9))
+    assert [trial.is_rung for trial in (a, b, c)] == [True, True, False]
+    assert b.outcome == "winner"
+
+
+def test_a_trial_that_was_not_shown_to_be_faster_has_no_higher_figure():
+    attempts = climbed(("a", None, 2.0, None), ("b", "a", 2.2, 1.01))
+    _, b = trials_of(attempts, {"a": 1.9}, "a", won=True)
+    assert (b.speedup, b.outcome) == (None, "slower")
+    assert "level with the best" in b.reason
+
+
+def test_a_best_trial_that_did_not_win_says_why_its_gain_does_not_count():
+    (best,) = trials_of(climbed(("a", None, 1.1, None)), {"a": 1.08}, "a", won=False)
+    assert (best.speedup, best.outcome) == (1.08, "slower")
+    assert "not beyond the noise" in best.reason
