@@ -155,7 +155,7 @@ def paste(case: Case, device: str, saved: Path) -> dict[str, Any]:
     for scope in (typed, pasted):
         exec(setup(case, device), scope)
     exec(winner.snippet if winner else "", pasted)
-    tuned = winner and winner.step or case.step
+    tuned = (winner and winner.step) or case.step
     steps = [compile(text, "<step>", "exec") for text in (case.step, tuned)]
 
     def run(side: int, calls: int = 1) -> float:
@@ -197,7 +197,7 @@ def work(
 def row(name: str, loop: dict[str, Any], folder: Path) -> list[str]:
     report = load(folder / f"{name}.json")
     winner = report.variants[0] if report.tuning.winner else None
-    error = loop["error"]
+    error, tried = loop["error"], sum(t.outcome != "skipped" for t in report.tuning.trials)
     peaks = (side.peak_memory_bytes for side in (report.eager, winner or report.eager))
     return [
         name,
@@ -207,7 +207,7 @@ def row(name: str, loop: dict[str, Any], folder: Path) -> list[str]:
         f"{loop['speedup']:.2f}×",
         percent(error) if isinstance(error, float) else "{:.1%} (eager {:.1%})".format(*error),
         " to ".join(map(size, peaks)),
-        f"{sum(t.outcome != 'skipped' for t in report.tuning.trials)} in {report.tuning.spent_s:.0f} s",
+        f"{tried} in {report.tuning.spent_s:.0f} s",
     ]
 
 

@@ -185,7 +185,8 @@ def unpacked(parcel: Parcel, progress: Progress = silent) -> Iterator[tuple[Expe
         except Exception as error:
             raise CannotBeSent(f"it fails there with {first_line(error)}") from error
         is_apart = apart and max(apart.error, apart.update_error) > max(1e-3, 4 * prepared.eps)
-        if is_apart or prepared.eager_run.whole.ops != ops:
+        # A library may fill a cache of its own in its first call here.
+        if is_apart or abs(prepared.eager_run.whole.ops - ops) > 10 + ops / 10:
             raise CannotBeSent("it does not do the same there")
         yield experiment, content["extra"]
 

@@ -116,7 +116,9 @@ class Search:
         captures = [a.outcome.capture for a in self.attempts if a.outcome.capture]
         variants = []
         for variant in run.variants:
-            if variant.capture.cache_hits and not variant.own_compile:
+            if variant.capture.cache_hits and not (
+                variant.capture.cache_misses or variant.own_compile
+            ):
                 firsts = (same_code(c, variant.graphs_run, wholly=True) for c in captures)
                 first = next((c for c in firsts if c and c.cache_misses), None)
                 variant = replace(variant, own_compile=first)

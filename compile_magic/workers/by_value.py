@@ -82,6 +82,12 @@ def _lock(kind: str) -> Any:
     return getattr(threading, kind)()
 
 
+def _empty_optimizer(kind: type[torch.optim.Optimizer]) -> torch.optim.Optimizer:
+    """Setting a state makes torch wrap the class's ``step``, before a scheduler refers to that."""
+    torch.optim.Optimizer.__setstate__(made := object.__new__(kind), {"defaults": {}})
+    return made
+
+
 def _users_modules() -> dict[str, types.ModuleType]:
     files = (
         (name, module, getattr(module, "__dict__", {}).get("__file__"))
@@ -127,7 +133,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if home_of(kind).startswith("triton.runtime"):
             raise pickle.PicklingError("it has a Triton kernel of its own")
         if getattr(kind, "__getstate__", None) is torch.optim.Optimizer.__getstate__:
-            return object.__new__, (kind,), vars(value)  # which would leave out its hooks
+            return _empty_optimizer, (kind,), vars(value)  # which would leave out its hooks
         return super().reducer_override(value)
 
 

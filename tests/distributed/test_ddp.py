@@ -66,7 +66,7 @@ def test_all_ranks_get_one_result(launched):
     assert (first.status, first.accuracy.passed) == ("ok", True)
     assert (first.samples_s, first.speedup) == (second.samples_s, second.speedup)
     assert [timing.rank for timing in first.ranks] == [0, 1]
-    assert first.snippet.count("model.module") and ".compile(" in first.snippet
+    assert "model.module" in first.snippet.splitlines()[-1]
     assert result(launched, "plain")["report"].environment.world_size == 2
 
 

@@ -137,9 +137,11 @@ def test_a_module_holds_only_the_techniques_that_are_used(shell, tmp_path):
     assert "def compile(" in (text := (tmp_path / "speedups.py").read_text())
     assert "quantize" not in text
     assert "speedups" not in sys.modules
-    start = "import sys, torch\nfrom torch import nn\ndevice, sys.modules['compile_magic'] = 'cpu', None"
+    start = "import sys, torch\nfrom torch import nn\ndevice = 'cpu'"
     end = "assert net(x, scale=2).total and torch._dynamo.utils.counters['stats']['unique_graphs']"
-    script = "\n".join([start, textwrap.dedent(MODEL), export.snippet, end])
+    script = "\n".join(
+        [start, "sys.modules['compile_magic'] = None", textwrap.dedent(MODEL), export.snippet, end]
+    )
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

@@ -1,4 +1,4 @@
-"""Each technique, and each pair that the tuner makes, lives a random life beside an untouched twin."""
+"""Each technique, and the pairs that the tuner makes, live random lives beside a plain twin."""
 
 import contextlib
 import copy
@@ -120,7 +120,7 @@ class Life:
     def on_inference(self):
         with torch.no_grad():
             for _ in range(3):
-                got, want = self.call(self.image())
+                got, _ = self.call(self.image())
         assert (
             got["image"].is_contiguous() or "layout" not in self.names or "frozen" in self.names[0]
         )
@@ -156,6 +156,8 @@ class Life:
                 side.scheduler.step()
 
     def on_two_passes_that_overlap(self):
+        if "budget" in self.names and self.twin.model.training:
+            return  # torch would work batch norm out again from statistics that have moved
         first, second = self.call(self.image()), self.call(self.image())
         for output in second:
             output["scores"].sum().backward()

@@ -1,4 +1,4 @@
-"""What the random lives do not reach: functions, other objects, threads, errors and ``generate``."""
+"""What the random lives do not reach: functions, other objects, threads and ``generate``."""
 
 import copy
 import os

@@ -112,14 +112,15 @@ def test_a_fault_in_every_graph_has_no_one_place(shell):
 @pytest.mark.parametrize(
     ("stop", "flags", "words"),
     [
-        ("time.sleep(600)", "--budget 1", "raise `--budget`"),
-        ("signal.raise_signal(2)", "", "interrupted"),
+        ("time.sleep(600)", "--budget 8", "raise `--budget`"),
+        ("os.kill(notebook, 2), time.sleep(600)", "", "interrupted"),
     ],
 )
 def test_a_search_that_is_stopped_gives_what_it_has(shell, stop, flags, words):
     shell["device"] = "cpu"
     setup = f"""{NET}
-import io, signal, time
+import io, os, time
+notebook = os.getpid()
 compiles = io.StringIO()
 def tires(graph, inputs):
     if compiles.write(".") and compiles.tell() > 1:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import psutil
 import pytest
+import torch._dynamo
 
 from compile_magic.tune.moves.move import Move
 
@@ -56,13 +57,13 @@ def test_a_trial_that_crashes_or_hangs_is_lost_alone_and_the_budget_holds(shell,
     assert set(psutil.Process().children()) <= set(before)
 
 
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
 def test_a_step_with_files_modules_and_settings_of_its_own_is_sent_whole(
     shell, search, tmp_path, monkeypatch
 ):
     (tmp_path / "helpers.py").write_text(HELPERS)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("torch._dynamo.config.capture_scalar_outputs", True)
     shell.run("""
         import helpers, queue, sqlite3
         helpers.SCALE = 3

@@ -126,7 +126,7 @@ def test_a_move_gets_another_go_if_its_base_was_rejected():
 
 def test_a_search_goes_on_from_the_best_of_an_earlier_one():
     situation = Situation(moves=(FUSED, moves.LOSS))
-    default, fused, loss = in_turn(situation, [], Ending.RUNNING)
+    default, fused, _ = in_turn(situation, [], Ending.RUNNING)
     earlier = [timed(default, 2, is_earlier=True), timed(fused, 3, is_earlier=True)]
     assert next_candidate(situation, earlier) is fused
     attempts = [earlier[0], timed(fused, 3, wins=True)]
