@@ -42,7 +42,7 @@ def _step(
 ) -> Step:
     positional, named = split_inputs(tuple(args) if isinstance(args, list) else args)
     named.update(kwargs or {})
-    usage = ", ".join(["*args"] * bool(positional) + ["**kwargs"] * bool(named))
+    usage = ", ".join((["*args"] if positional else []) + (["**kwargs"] if named else []))
     return call_step(name, target, positional, named, code=f"{name}({usage})", names=variables)
 
 

@@ -71,7 +71,7 @@ def _argument_names(function: Function, count: int) -> list[str]:
     return (named + [f"input {index}" for index in range(len(named), count)])[:count]
 
 
-class Call:
+class CheckedCall:
     """Make it just before the step's own call. ``label`` is what its result is called."""
 
     def __init__(

@@ -33,7 +33,7 @@ from compile_magic.errors import RankError, first_line
 from compile_magic.measure.checked import Check, Draws, Gap, Judgement, Value
 from compile_magic.runtime import devices, interrupts
 from compile_magic.runtime.patching import replaced
-from compile_magic.runtime.progress import Doing, Progress, Update
+from compile_magic.runtime.progress import Progress, RunStage, Update
 from compile_magic.runtime.ranks import Ranks
 from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
@@ -205,7 +205,7 @@ class Checker:
 
     def _on_second_compile(self, runner: CompiledRunner, first: Check, extent: Extent) -> Check:
         """Dropout is off, since kernels lay its masks out in many ways. Other draws are eager's."""
-        self._progress(Update(Doing.COMPILING_FOR_CHECK))
+        self._progress(Update(RunStage.COMPILING_FOR_CHECK))
         second = runner.afresh({"fallback_random": True})
         with contextlib.closing(second):
             second.build()

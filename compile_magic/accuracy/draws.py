@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from compile_magic.accuracy.call import Call
+from compile_magic.accuracy.call import CheckedCall
 from compile_magic.accuracy.distance import distance, flat
 from compile_magic.accuracy.effects import GRADIENT, Effects, dense
 from compile_magic.accuracy.nearby_weights import is_movable
@@ -152,11 +152,11 @@ def faults_of_distribution(
             return
     for sample in samples:
         if result := sample.fault(_SURE_T):
-            places = [sample.pair.actual.numel()] * (result is Judgement.NAN_DIFFERS)
+            places = [sample.pair.actual.numel()] if result is Judgement.NAN_DIFFERS else []
             yield sample.pair.judged(result, *places)
 
 
-def _objective(call: Call, effects: Effects) -> torch.Tensor:
+def _objective(call: CheckedCall, effects: Effects) -> torch.Tensor:
     """The terms of the sum whose gradient the backward pass works out."""
     terms = [
         as_float64(flat(value)) * as_float64(flat(dense(call.incoming[name])), value.device)
@@ -166,7 +166,7 @@ def _objective(call: Call, effects: Effects) -> torch.Tensor:
     return torch.stack([torch.stack([t.sum(), t @ t]).cpu() for t in terms]).sum(0)
 
 
-def _slope_error(call: Call, redo: Redo, eager: Redo, seed: int, eps: float) -> float:
+def _slope_error(call: CheckedCall, redo: Redo, eager: Redo, seed: int, eps: float) -> float:
     """How far the gradient is from the slope that two more forward passes show, with one seed."""
     here = redo(within=seeded(seed))
     moves = [
@@ -208,7 +208,7 @@ def _follows_later_seed(redo: Redo, first: Effects, name: str) -> bool:
 
 
 def faults_of_masks(
-    call: Call,
+    call: CheckedCall,
     pairs: Sequence[Pair],
     sides: Sequence[tuple[Redo, Effects]],
     eps: float,

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import torch
 
-from compile_magic.accuracy.call import Call
+from compile_magic.accuracy.call import CheckedCall
 from compile_magic.compiler import tensors
 from compile_magic.measure.checked import Judgement, Kind, Value
 
@@ -36,7 +36,7 @@ def is_movable(tensor: torch.Tensor) -> bool:
     return is_dense and tensor.is_floating_point()
 
 
-def nudge(call: Call, seed: int, least_share: float = _NUDGE) -> None:
+def nudge(call: CheckedCall, seed: int, least_share: float = _NUDGE) -> None:
     """Move a call's weights a little, in place. Frozen matrices stay, since they have no copy."""
     for tensor in filter(is_movable, call.copied):
         if tensor.requires_grad or (isinstance(tensor, torch.nn.Parameter) and tensor.dim() == 1):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from compile_magic.accuracy.call import Call
+from compile_magic.accuracy.call import CheckedCall
 from compile_magic.compiler import backward, hooks
 from compile_magic.runtime.user_code import is_users
 
@@ -18,35 +18,35 @@ class Passes:
     """Have each backward pass of a step go through ``around``."""
 
     def __init__(self) -> None:
-        self._hooks: dict[Call, list[Any]] = {}
+        self._hooks: dict[CheckedCall, list[Any]] = {}
         self._wanted: tuple[torch.Tensor, ...] = ()
-        self._reached: dict[Call, int] = {}
+        self._reached: dict[CheckedCall, int] = {}
         """The calls that the running pass has reached, and the order of its gradient there."""
-        self._open: set[Call] = set()
+        self._open: set[CheckedCall] = set()
         """Those whose gradients have a graph, and so may yet be differentiated."""
 
-    def follow(self, call: Call, name: str, output: torch.Tensor) -> None:
+    def follow(self, call: CheckedCall, name: str, output: torch.Tensor) -> None:
         """Note the gradient that a call's output gets, and whether the step itself looks at it."""
         self._hook(
             call, output, functools.partial(self._at_output, call, name, weakref.ref(output))
         )
 
-    def follows(self, call: Call) -> bool:
+    def follows(self, call: CheckedCall) -> bool:
         return call in self._hooks
 
-    def is_done(self, call: Call) -> bool:
+    def is_done(self, call: CheckedCall) -> bool:
         return bool(call.incoming) and call not in self._open
 
-    def forget(self, call: Call) -> None:
+    def forget(self, call: CheckedCall) -> None:
         self._open.discard(call)
         for hook in self._hooks.pop(call, ()):
             hook.remove()
 
-    def _hook(self, call: Call, tensor: torch.Tensor, hook: Callable[[Any], None]) -> None:
+    def _hook(self, call: CheckedCall, tensor: torch.Tensor, hook: Callable[[Any], None]) -> None:
         self._hooks.setdefault(call, []).append(tensor.register_hook(hook))
 
     def _at_output(
-        self, call: Call, name: str, reference: Any, gradient: torch.Tensor | None
+        self, call: CheckedCall, name: str, reference: Any, gradient: torch.Tensor | None
     ) -> None:
         if gradient is None:
             return
@@ -63,7 +63,7 @@ class Passes:
         has_hook = any(code is not None and is_users(code.co_filename) for code in codes)
         return has_hook or output.retains_grad or any(output is t for t in self._wanted)
 
-    def _reach(self, call: Call, order: int, *_: Any) -> None:
+    def _reach(self, call: CheckedCall, order: int, *_: Any) -> None:
         self._reached[call] = max(self._reached.get(call, 0), order)
         call.order = max(call.order, order)
 

@@ -70,7 +70,7 @@ def _binding(name: str, value: Any, seen: set[str]) -> Iterator[str]:
     seen.add(name)
     is_own = isinstance(value, types.FunctionType) and is_users(value.__code__.co_filename)
     if isinstance(value, types.ModuleType):
-        yield f"import {value.__name__}" + f" as {name}" * (name != value.__name__)
+        yield f"import {value.__name__}" + (f" as {name}" if name != value.__name__ else "")
     elif is_own:
         if value.__closure__:
             raise OSError("a closure cannot be written out")
@@ -86,7 +86,9 @@ def _binding(name: str, value: Any, seen: set[str]) -> Iterator[str]:
         "math",
         "_operator",
     ):
-        yield f"from {home} import {value.__name__}" + f" as {name}" * (name != value.__name__)
+        yield f"from {home} import {value.__name__}" + (
+            f" as {name}" if name != value.__name__ else ""
+        )
 
 
 def _input(value: Any, *, literal: bool) -> str:
@@ -105,7 +107,7 @@ def _input(value: Any, *, literal: bool) -> str:
         made = f"torch.empty_strided({layout}).copy_({made})"
     if value.dtype != torch.float32 or value.device.type != "cpu":
         made += f'.to("{value.device.type}", {value.dtype})'
-    return made + ".requires_grad_()" * value.requires_grad
+    return made + (".requires_grad_()" if value.requires_grad else "")
 
 
 def _script(piece: Piece, arguments: dict[str, Any], calls: int, *, literal: bool) -> str:

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from compile_magic.accuracy import draws, nearby_weights
-from compile_magic.accuracy.call import Call
+from compile_magic.accuracy.call import CheckedCall
 from compile_magic.accuracy.distance import distance, flat, is_inexact
 from compile_magic.accuracy.draws import Redo
 from compile_magic.accuracy.effects import IN_PLACE, Effects
@@ -30,7 +30,7 @@ from compile_magic.compiler.unwritten import Filling
 from compile_magic.errors import CompileMagicError
 from compile_magic.measure.checked import Draws, Judgement, Kind, Value
 from compile_magic.runtime.devices import CPU, as_float64
-from compile_magic.runtime.progress import Doing, Progress, Update
+from compile_magic.runtime.progress import Progress, RunStage, Update
 from compile_magic.runtime.ranks import Ranks
 
 _JITTERS = ((0, 1), (2, 3, 4, 5))
@@ -60,7 +60,7 @@ class Judge:
     """Whether the calls may give tensors that they have filled only in part."""
 
     def of_call(
-        self, call: Call, compiled: Redo, eager: Redo, actual: Effects, expected: Effects
+        self, call: CheckedCall, compiled: Redo, eager: Redo, actual: Effects, expected: Effects
     ) -> list[Value]:
         """``actual`` and ``expected`` are a first run of each. Use this inside ``call.rewound``."""
         values, open_pairs = self._against_eager(call, actual, expected)
@@ -96,7 +96,11 @@ class Judge:
         return list(values.values())
 
     def _against_eager(
-        self, call: Call, actual: Effects, expected: Effects, names: Collection[str] | None = None
+        self,
+        call: CheckedCall,
+        actual: Effects,
+        expected: Effects,
+        names: Collection[str] | None = None,
     ) -> tuple[dict[str, Value], list[Pair]]:
         """Each value so far, and the tensors whose numbers differ."""
         values, open_pairs = {}, []
@@ -114,11 +118,11 @@ class Judge:
                 )
                 value = replace(value, result=result, details=())
             values[item.name] = value
-            open_pairs += [item] * (value.result in _BY_NUMBERS)
+            open_pairs += [item] if value.result in _BY_NUMBERS else []
         return values, open_pairs
 
     def _unless_eager_varies(
-        self, call: Call, values: dict[str, Value], expected: Effects, eager: Redo
+        self, call: CheckedCall, values: dict[str, Value], expected: Effects, eager: Redo
     ) -> dict[str, Value]:
         """A time of day or an object's id differs between two eager calls as well."""
         plain = [
@@ -139,7 +143,7 @@ class Judge:
 
     def _random(
         self,
-        call: Call,
+        call: CheckedCall,
         pairs: list[Pair],
         values: dict[str, Value],
         compiled: tuple[Redo, Effects],
@@ -166,7 +170,7 @@ class Judge:
         }
         if self.tests_draws:
             self.tests_draws = False  # once is enough, and it takes many calls
-            self.progress(Update(Doing.CHECKING_DRAWS))
+            self.progress(Update(RunStage.CHECKING_DRAWS))
             faults = list(
                 draws.faults_of_distribution(varying, other, compiled[0], eager[0], self.ranks)
             )
@@ -179,7 +183,7 @@ class Judge:
 
     def _in_float64(self, eager: Redo) -> tuple[Effects, Widening] | None:
         """None if it cannot be had. Without room, what is saved for backward goes to the host."""
-        self.progress(Update(Doing.CHECKING_FLOAT64))
+        self.progress(Update(RunStage.CHECKING_FLOAT64))
         for place in (contextlib.nullcontext, torch.autograd.graph.save_on_cpu):
             widening = Widening()
             try:
@@ -195,7 +199,7 @@ class Judge:
 
     def _against_rounding(
         self,
-        call: Call,
+        call: CheckedCall,
         pairs: list[Pair],
         values: dict[str, Value],
         eager: Redo,
@@ -244,10 +248,10 @@ class Judge:
         return {stick.pair.name: judged(stick) for stick in sticks}
 
     def _nearby(
-        self, call: Call, failed: list[Value], compiled: Redo, eager: Redo, actual: Effects
+        self, call: CheckedCall, failed: list[Value], compiled: Redo, eager: Redo, actual: Effects
     ) -> dict[str, Value]:
         """Pass a gradient that is a little off at these very weights alone."""
-        self.progress(Update(Doing.CHECKING_NEARBY))
+        self.progress(Update(RunStage.CHECKING_NEARBY))
         waiting, passed = {value.name: value for value in failed}, {}
         again = compiled().values  # an error that comes and goes must not pass by luck
         repeats = (distance(again[name], actual.values[name]) for name in waiting)
@@ -271,7 +275,7 @@ class Judge:
                 break
         return passed
 
-    def of_moved_weights(self, call: Call, compiled: Redo, eager: Redo) -> list[Value]:
+    def of_moved_weights(self, call: CheckedCall, compiled: Redo, eager: Redo) -> list[Value]:
         """In 16 bits a few updates are lost in rounding, so stale weights need a larger move."""
         compiled, eager = (functools.partial(redo, backward=False) for redo in (compiled, eager))
         move = functools.partial(nearby_weights.nudge, call, 0, _LARGE_MOVE)
@@ -300,7 +304,7 @@ def overflows(effects: Effects, eps: float) -> bool:
     return eps > 1e-4 and not all(gradient.isfinite().all() for gradient in gradients)
 
 
-def _find_unwritten(call: Call, eager: Redo) -> bool:
+def _find_unwritten(call: CheckedCall, eager: Redo) -> bool:
     """Note the places that hold whatever ``torch.empty`` gave. Says whether there are any."""
     zeros, ones = (eager(within=Filling(value), backward=False).values for value in (0, 1))
     for name, zero in zeros.items():

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from compile_magic.accuracy.call import Call, Function
+from compile_magic.accuracy.call import CheckedCall, Function
 from compile_magic.accuracy.draws import Redo
 from compile_magic.accuracy.effects import GRADIENT, IN_PLACE, Effects, Memory
 from compile_magic.accuracy.nearby_weights import is_movable
@@ -61,7 +61,7 @@ def _described(tensor: torch.Tensor) -> str:
 class _Waiting:
     """A call that has been made, and the two ways to make it again."""
 
-    call: Call
+    call: CheckedCall
     target: Target
     tested: Function
     eager: Function
@@ -149,7 +149,7 @@ class Track:
             with self._apart():
                 self._flush([w for w in self._waiting if self._passes.is_done(w.call)])
                 label = f"{target.name} output" if len(self._prepared.targets) > 1 else "output"
-                call = Call(self._prepared, target, label, args, kwargs)
+                call = CheckedCall(self._prepared, target, label, args, kwargs)
             waiting = _Waiting(
                 call,
                 target,
@@ -237,7 +237,7 @@ class Track:
         is_attribute = value.kind is Kind.STATE and name.rpartition(".")[0] in self._ignored
         return not (name in self._ignored or (is_attribute and name == value.name))
 
-    def _without_overflow(self, call: Call, eager: Redo) -> Effects:
+    def _without_overflow(self, call: CheckedCall, eager: Redo) -> Effects:
         """A scaler's first gradients overflow on purpose. Scaled down, they can be compared."""
         expected = eager()
         for _ in range(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 
-class Subject(Enum):
+class AppliesTo(Enum):
     """What a function of ``fast`` is applied to."""
 
     OPTIMIZER = auto()
@@ -23,7 +23,7 @@ class Technique:
     function: str
     arguments: tuple[str, ...] = ()
     """Those after the subject, as code. ``{device}`` and ``{torch}`` are filled in."""
-    subject: Subject = Subject.TARGET
+    subject: AppliesTo = AppliesTo.TARGET
     kind: str
     """A variant has at most one technique of a kind."""
     is_lossy: bool = False
@@ -49,7 +49,7 @@ class Rewrites:
     def __bool__(self) -> bool:
         return self != Rewrites()
 
-    def on(self, *subjects: Subject) -> list[Technique]:
+    def on(self, *subjects: AppliesTo) -> list[Technique]:
         return [technique for technique in self.techniques if technique.subject in subjects]
 
     @property
@@ -62,12 +62,12 @@ class Rewrites:
 
     @property
     def compiles_optimizer(self) -> bool:
-        return any(technique.compiles for technique in self.on(Subject.OPTIMIZER))
+        return any(technique.compiles for technique in self.on(AppliesTo.OPTIMIZER))
 
     @property
     def reach_outside(self) -> bool:
         """Whether they change the ops that run outside the compiled code."""
-        return bool(self.loss or self.on(Subject.OPTIMIZER) or self.static_cache or self.mask)
+        return bool(self.loss or self.on(AppliesTo.OPTIMIZER) or self.static_cache or self.mask)
 
     @property
     def dtype(self) -> str | None:

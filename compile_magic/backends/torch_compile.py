@@ -12,7 +12,7 @@ from compile_magic.backends.config import Config
 from compile_magic.compiler import capture
 from compile_magic.compiler.captured import Capture, Graph
 from compile_magic.compiler.dynamo import isolation
-from compile_magic.compiler.inductor.edits import Swap
+from compile_magic.compiler.inductor.edits import KernelSwap
 from compile_magic.compiler.inductor.options import option_patch
 from compile_magic.compiler.inductor.probe import Probe, cuda_graph_skips
 from compile_magic.compiler.inductor.recovery import surviving_interrupts
@@ -29,7 +29,7 @@ class TorchCompile(Coded):
         patched_options: Mapping[str, Any] | None = None,
     ) -> None:
         captured = Capture(scopes={} if isolated else None)
-        self._swap = Swap(config.edits, captured, is_kept=not isolated)
+        self._swap = KernelSwap(config.edits, captured, is_kept=not isolated)
         if config.edits and not isolated:
             backend = self._swap.backend(config.all_options, config.dynamic)
             config = replace(config, backend=backend, mode=None, options={})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import keyword
 import re
 import types
 from typing import Any
@@ -14,10 +15,10 @@ from compile_magic.compiler.dynamo.frames import original
 from compile_magic.step.prepare import PreparedStep
 from compile_magic.step.source import free_name
 
-_PATH = re.compile(r"[^\W\d]\w*(\.\w+|\[[^\[\]()]+\])*")
+_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*|\[[^\[\]()]+\])*")
 
 
-class Variables:
+class CodeNames:
     """Gives the text for an object, and sees to it that the text leads there in ``scope``."""
 
     def __init__(self, prepared: PreparedStep) -> None:
@@ -34,7 +35,9 @@ class Variables:
         names = re.findall(r"(?<![.\w'\"])[^\W\d]\w*", text)
         for tables in ((self._users,), (self._unlisted, self._users)):
             found = {n: t[n] for t in (*reversed(tables), self.scope) for n in names if n in t}
-            with contextlib.suppress(NameError, AttributeError, LookupError, TypeError):
+            with contextlib.suppress(
+                NameError, AttributeError, LookupError, TypeError, SyntaxError
+            ):
                 held = original(eval(text, dict(found)))
                 if held is value or (isinstance(held, types.MethodType) and held == value):
                     self.scope.update(found)
@@ -45,20 +48,23 @@ class Variables:
         """A variable, or attributes and items of one. ``typed`` is how the step reaches it."""
         known = self._prepared.names.get(id(value), "")
         variables = (n for n, held in self._users.items() if held is value and n[0] != "_")
-        for text in (typed, as_python(known), *variables):
+        for text in (as_python(typed), as_python(known), *variables):
             if self._leads_to(text, value):
                 return text
         return None
 
     def new(self, like: str, value: Any) -> str:
         """A variable that the user does not have."""
-        name = free_name(re.sub(r"\W+|^(?=\d)", "_", like), {*self._users, *self.scope})
+        name = free_name(
+            re.sub(r"\W+|^(?=\d)", "_", like.strip("<>")),
+            {*self._users, *self.scope, *keyword.kwlist},
+        )
         self.scope[name] = value
         return name
 
     def name(self, value: Any, typed: str = "") -> str:
         """As ``path_to``. What no variable holds gets a name for the user to fill in."""
-        like = typed if typed.isidentifier() else getattr(value, "__name__", "model").strip("<>")
+        like = typed if typed.isidentifier() else getattr(value, "__name__", "model")
         return self.path_to(value, typed) or self.new(like, value)
 
     def literal(self, value: Any) -> str:

@@ -14,8 +14,8 @@ from compile_magic.backends.code import Code
 from compile_magic.backends.config import Config
 from compile_magic.backends.keeping_eager import Place
 from compile_magic.backends.others import in_place_of
-from compile_magic.backends.rewrites import Subject
-from compile_magic.backends.variables import Variables
+from compile_magic.backends.rewrites import AppliesTo
+from compile_magic.backends.variables import CodeNames
 from compile_magic.compiler.dynamo.frames import AROUND_HOOKS, original, skips_as_outermost
 from compile_magic.fast.installing import attribute_of
 from compile_magic.integrations import accelerate
@@ -44,7 +44,7 @@ class Writer:
 
     def __init__(self, prepared: PreparedStep, config: Config) -> None:
         self._prepared, self._config = prepared, config
-        self.variables = Variables(prepared)
+        self.variables = CodeNames(prepared)
         self.handles: list[Handle | None] = []
         """For each target, unless the code leaves it alone."""
         self._definitions: list[str] = []
@@ -107,7 +107,8 @@ class Writer:
         has_own_call = any("__call__" in vars(kind) for kind in filter(is_users_class, kinds))
         # Dynamo says why it cannot trace a recurrent layer only if it is handed the layer itself.
         is_apart = has_own_call or isinstance(callee, torch.nn.RNNBase)
-        if isinstance(callee, torch.nn.Module) and (target.call is None or not is_apart):
+        is_apart &= target.call is not None and typed in self._prepared.step.code
+        if isinstance(callee, torch.nn.Module) and not is_apart:
             if typed != target.name and not self.variables.path_to(callee, target.name):
                 return self.under_new_name(target, typed)
             handle = self._of_module(target)
@@ -157,7 +158,7 @@ class Writer:
         """Each function of ``fast`` to apply but for compiling, and its other arguments."""
         rewrites, device = self._config.rewrites, self._prepared.device.type
         is_model = isinstance(handle.owner, torch.nn.Module)
-        for technique in rewrites.on(Subject.TARGET, *[Subject.MODEL] if is_model else ()):
+        for technique in rewrites.on(AppliesTo.TARGET, *[AppliesTo.MODEL] if is_model else ()):
             name = self.variables.module(torch) if technique.dtype else ""
             yield (
                 technique.function,
@@ -222,7 +223,7 @@ class Writer:
             stacks = [f"[{', '.join(map(name, prepared.sharded))}]"]
         if stacks:
             self.add(f"{self._fast}.compile_blocks({', '.join([*stacks, *self._arguments()])})")
-        for technique in config.rewrites.on(Subject.OPTIMIZER):
+        for technique in config.rewrites.on(AppliesTo.OPTIMIZER):
             for optimizer in prepared.optimizers:
                 self.add(f"{self._fast}.{technique.function}({name(optimizer, 'optimizer')})")
         return self.code()

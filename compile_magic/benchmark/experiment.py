@@ -45,7 +45,7 @@ from compile_magic.measure.compiles import (
     tracing_only,
 )
 from compile_magic.measure.environment import environment
-from compile_magic.measure.long_loop import Start, long_loop_in
+from compile_magic.measure.long_loop import LoopStart, long_loop_in
 from compile_magic.measure.measurements import (
     AsTypedMeasurements,
     Costs,
@@ -58,7 +58,7 @@ from compile_magic.measure.statistics import SLOW_STEP_S
 from compile_magic.measure.step_facts import facts_of
 from compile_magic.runtime import devices, interrupts
 from compile_magic.runtime.deadline import deadline
-from compile_magic.runtime.progress import Doing, Progress, Update
+from compile_magic.runtime.progress import Progress, RunStage, Update
 from compile_magic.runtime.quiet import silence
 from compile_magic.settings import Settings
 from compile_magic.state import writers
@@ -102,7 +102,7 @@ def experiment_on(
         with contextlib.ExitStack() as stack:
             stack.enter_context(interrupts.deferred())
             stack.enter_context(Modes.current().applied())
-            progress(Update(Doing.PREPARING))
+            progress(Update(RunStage.PREPARING))
             import_compiler()
             stack.enter_context(silence())
             ranks = stack.enter_context(distributed.joined(settings.timeout))
@@ -181,7 +181,7 @@ class Experiment:
         if text := forecast(
             self.eager.measured.guess_s, self.settings, self.prepared.changes_state
         ):
-            self.progress(Update(Doing.FORECASTING, text))
+            self.progress(Update(RunStage.FORECASTING, text))
 
     def variant(self, config: Config) -> LiveVariant:
         """One that is not compiled yet."""
@@ -211,7 +211,7 @@ class Experiment:
             return variant
         self._warm_eager()
         thread = threading.get_ident()
-        update = update or Update(Doing.COMPILING, config.label)
+        update = update or Update(RunStage.COMPILING, config.label)
         self.progress(replace(update, phase=lambda: phase_at(sys._current_frames().get(thread))))
         self._compiled.callback(variant.runner.close)
         with self._failures_end(variant):
@@ -230,7 +230,7 @@ class Experiment:
 
     def _warm_and_confirm(self, runner: CompiledRunner) -> tuple[timing.WarmUp, Confirmed]:
         """A long loop is warm after its first turns, unless a later one compiles."""
-        start: Any = Start(runner)
+        start: Any = LoopStart(runner)
         first = self.warm_up(start, cuda_graphs=runner.config.wants_cuda_graphs)
         warm_up = replace(first, steady_s=first.steady_s / start.share)
         compiles, start_s = runner.compiles, time.perf_counter()
@@ -288,7 +288,7 @@ class Experiment:
 
     def check(self, variants: Sequence[LiveVariant], extent: Extent = WHOLE_CHECK) -> None:
         """Later steps may recompile, so this comes after all that measures the timed code."""
-        self.progress(Update(Doing.CHECKING))
+        self.progress(Update(RunStage.CHECKING))
         if self._is_slow and not self.prepared.changes_state:  # a second step would be the same
             extent = replace(extent, most_steps=1)
         if self.prepared.shares_state:  # what later steps would write is not known
@@ -343,7 +343,7 @@ class Experiment:
         budget_s: float | None = None,
     ) -> None:
         """Interleave eager with each variant that runs, replacing earlier samples."""
-        self.progress(Update(Doing.TIMING))
+        self.progress(Update(RunStage.TIMING))
         self._warm_eager()
         if (typed := self.as_typed) and not (typed.measured.warm_up or typed.measured.error):
             self._warm_as_typed(typed)
@@ -377,7 +377,7 @@ class Experiment:
         """Measure all but the headline. It comes after the timing, which it must not disturb."""
         prepared, eager = self.prepared, self.eager
         running = [variant for variant in variants if variant.measured.runs]
-        self.progress(Update(Doing.PROFILING))
+        self.progress(Update(RunStage.PROFILING))
         self.measure_costs(eager, prepared.unavailable)
         for variant in running:
             self.measure_costs(
@@ -390,7 +390,7 @@ class Experiment:
                 self._bandwidth_bytes_per_s = devices.bandwidth_ceiling(prepared.device, threads)
         for variant in running:
             step_s = variant.measured.guess_s if self.settings.profile else None
-            start: Any = Start(variant.runner)
+            start: Any = LoopStart(variant.runner)
             with arguments.recording(start):
                 profile, built = profiles.of_variant(
                     variant.runner, step_s, variant.measured.graphs_run

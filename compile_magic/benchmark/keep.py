@@ -13,7 +13,7 @@ from compile_magic.backends.config import Config
 from compile_magic.benchmark.experiment import Experiment
 from compile_magic.compiler.dynamo.frames import AROUND_HOOKS
 from compile_magic.measure.measurements import Kept, VariantMeasurements
-from compile_magic.runtime.progress import Doing, Update
+from compile_magic.runtime.progress import RunStage, Update
 from compile_magic.step.targets import Target
 
 
@@ -24,7 +24,7 @@ def keep(experiment: Experiment, config: Config, variant: VariantMeasurements) -
     if experiment.prepared.sharded:
         return None, Kept.IN_PLACE_ONLY
     experiment.close()
-    experiment.progress(Update(Doing.KEEPING))
+    experiment.progress(Update(RunStage.KEEPING))
     runner = runner_for(experiment.prepared, config).for_keeping()
     runner.build()
     experiment.warm_up(runner, cuda_graphs=config.wants_cuda_graphs)

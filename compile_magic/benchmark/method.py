@@ -14,7 +14,7 @@ from compile_magic.explain.benchmark import explain
 from compile_magic.explain.run import Run
 from compile_magic.measure.measurements import Measurements
 from compile_magic.report.model import Report
-from compile_magic.runtime.progress import Doing, Progress, Update, silent
+from compile_magic.runtime.progress import Progress, RunStage, Update, silent
 from compile_magic.settings import Settings
 from compile_magic.step.definition import Step
 
@@ -75,7 +75,7 @@ def ranked(variants: Sequence[LiveVariant]) -> list[LiveVariant]:
 
 def concluded(experiment: Experiment, run: Measurements) -> Result:
     """Put the user's state back, and word the report."""
-    experiment.progress(Update(Doing.REPORTING))
+    experiment.progress(Update(RunStage.REPORTING))
     differences = tuple(experiment.finish())
     run = replace(run, differences=differences, why_unprotected=experiment.why_unprotected)
     return Result(explain(run), run, experiment.prepared.ranks.rank)

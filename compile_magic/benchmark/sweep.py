@@ -18,7 +18,7 @@ from compile_magic.explain.state import notes_on
 from compile_magic.explain.sweep import Twins, point_of, point_result, with_sweep
 from compile_magic.measure.measurements import VariantMeasurements
 from compile_magic.report.model import Scalar, SweepPoint, SweepResult
-from compile_magic.runtime.progress import Doing, Progress, Update
+from compile_magic.runtime.progress import Progress, RunStage, Update
 from compile_magic.settings import Settings
 from compile_magic.settings.values import Swept
 from compile_magic.state.differences import Difference
@@ -111,7 +111,7 @@ def sweep(
                 progress(replace(update, point=f"{swept.name}={shown}"))
 
             try:
-                at_point(Update(Doing.PREPARING))
+                at_point(Update(RunStage.PREPARING))
                 with source.at(value) as step:
                     result = benchmark(step, replace(settings, cold=False), every, at_point)
                 results = _results(result, order, compiles)

@@ -38,6 +38,7 @@ from compile_magic.cell.recorder import (
     is_users_code,
 )
 from compile_magic.compiler.dynamo.frames import original
+from compile_magic.compiler.dynamo.switches import eagerly
 from compile_magic.errors import StepError
 from compile_magic.state.iterators import is_consumable, stand_in_for
 from compile_magic.state.nested import holds_tensor
@@ -267,7 +268,7 @@ class Replay(ast.NodeTransformer):
 
     def _eager_where_it_raised(self, site: CallSite, stand_in: ast.Name) -> ast.expr:
         """Dynamo would trace such a call anew each time."""
-        eager = self._constant(original(site.callee), stand_in).id
+        eager = self._constant(_never_compiled(original(site.callee)), stand_in).id
         turns = (eager if turn in site.raised else stand_in.id for turn in range(1, site.times + 1))
         return self._by_turns(turns, stand_in)
 
@@ -457,6 +458,14 @@ class Replay(ast.NodeTransformer):
             inside=frozenset(inside),
             is_one_call=cut.is_one_call,
         )
+
+
+def _never_compiled(callee: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with eagerly():
+            return callee(*args, **kwargs)
+
+    return call
 
 
 def _lines_of(body: list[ast.stmt]) -> list[int]:

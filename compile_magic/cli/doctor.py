@@ -28,7 +28,7 @@ _LINUX_COMPILER = ("g++", "apt install g++, or dnf install gcc-c++")
 
 
 @dataclass(frozen=True)
-class Check:
+class Diagnosis:
     state: Literal["ok", "note", "FAIL"]
     subject: str
     text: str
@@ -41,47 +41,47 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _compiler() -> Check:
+def _compiler() -> Diagnosis:
     usual, source = _COMPILERS.get(sys.platform, _LINUX_COMPILER)
     chosen = os.environ.get("CXX")
     if found := shutil.which(chosen or usual):
-        return Check("ok", "C++ compiler", found)
+        return Diagnosis("ok", "C++ compiler", found)
     if chosen:
         text = f"CXX is {chosen!r}, which is no command. Unset it, or install one: {source}."
     else:
         text = f"No {usual} is on the path. Install it: {source}."
-    return Check("FAIL", "C++ compiler", text)
+    return Diagnosis("FAIL", "C++ compiler", text)
 
 
-def _headers() -> Check:
+def _headers() -> Diagnosis:
     # Debian's default scheme names /usr/local, and its headers are under /usr.
     folders = [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY") or ""]
     for folder in folders:
         if Path(folder, "Python.h").is_file():
-            return Check("ok", "Python headers", folder)
+            return Diagnosis("ok", "Python headers", folder)
     package = f"python{sys.version_info.major}.{sys.version_info.minor}"
     advice = f"Install them: apt install {package}-dev, or dnf install {package}-devel."
-    return Check("FAIL", "Python headers", f"No Python.h is in {folders[0]}. {advice}")
+    return Diagnosis("FAIL", "Python headers", f"No Python.h is in {folders[0]}. {advice}")
 
 
-def _triton() -> Check:
+def _triton() -> Diagnosis:
     try:
         import triton
     except ImportError as error:
         package = "triton-windows" if sys.platform == "win32" else "--force-reinstall torch"
         text = f"GPU kernels need it ({error}). Get the one that fits: pip install {package}."
-        return Check("FAIL", "Triton", text)
-    return Check("ok", "Triton", triton.__version__)
+        return Diagnosis("FAIL", "Triton", text)
+    return Diagnosis("ok", "Triton", triton.__version__)
 
 
-def _front_ends() -> Iterator[Check]:
+def _front_ends() -> Iterator[Diagnosis]:
     from compile_magic.render.page import BUNDLE_PATH
 
     if BUNDLE_PATH.is_file():
-        yield Check("ok", "Viewer", "built")
+        yield Diagnosis("ok", "Viewer", "built")
     else:
         text = "Not built, so there is no panel or .html page. Run: npm ci && npm run build."
-        yield Check("note", "Viewer", text)
+        yield Diagnosis("note", "Viewer", text)
     for package, use in (
         ("jupyterlab", "the side panel"),
         ("timm", "timm: models"),
@@ -90,10 +90,10 @@ def _front_ends() -> Iterator[Check]:
     ):
         version = _version(package)
         absent = f"Not installed. For {use}: pip install {package}."
-        yield Check("ok" if version else "note", package, version or absent)
+        yield Diagnosis("ok" if version else "note", package, version or absent)
 
 
-def _compiles_on(device: str) -> Check:
+def _compiles_on(device: str) -> Diagnosis:
     import torch
 
     from compile_magic.backends.config import Config
@@ -112,18 +112,20 @@ def _compiles_on(device: str) -> Check:
         step = call_step("sines", sines, [torch.randn(1000, device=device)], {}, code="sines(x)")
         report = benchmark(step, settings, [Config()]).report
     except Exception as error:
-        return Check("FAIL", subject, first_line(error))
+        return Diagnosis("FAIL", subject, first_line(error))
     variant = report.variants[0]
     if variant.status != "ok":
-        return Check("FAIL", subject, variant.error or variant.summary)
+        return Diagnosis("FAIL", subject, variant.error or variant.summary)
     made = f"{count(len(variant.kernels), 'kernel')} in {seconds(variant.compile_s or 0)}"
-    return Check("ok", subject, f"{report.environment.device_name}: {made}, and the answer matches")
+    return Diagnosis(
+        "ok", subject, f"{report.environment.device_name}: {made}, and the answer matches"
+    )
 
 
-def checks() -> Iterator[Check]:
+def checks() -> Iterator[Diagnosis]:
     """The quick ones come first."""
     system = f"{platform.system()} {platform.machine()}"
-    yield Check(
+    yield Diagnosis(
         "ok", "compile-magic", f"{__version__}, Python {platform.python_version()}, {system}"
     )
     yield from _front_ends()
@@ -132,9 +134,9 @@ def checks() -> Iterator[Check]:
     try:
         import torch
     except (ImportError, OSError) as error:
-        yield Check("FAIL", "torch", f"It does not import ({error}). Run: pip install torch.")
+        yield Diagnosis("FAIL", "torch", f"It does not import ({error}). Run: pip install torch.")
         return
-    yield Check("ok", "torch", str(torch.__version__))
+    yield Diagnosis("ok", "torch", str(torch.__version__))
     devices = ["cpu"]
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         devices += [f"{accelerator.type}:{i}" for i in range(torch.accelerator.device_count())]
@@ -145,9 +147,9 @@ def checks() -> Iterator[Check]:
             "An NVIDIA driver is installed, but torch sees no GPU. Check CUDA_VISIBLE_DEVICES, "
             "and install the build of torch that fits the driver, from pytorch.org."
         )
-        yield Check("note", "GPU", text)
+        yield Diagnosis("note", "GPU", text)
     else:
-        yield Check("note", "GPU", "Torch finds none, so models run on the CPU.")
+        yield Diagnosis("note", "GPU", "Torch finds none, so models run on the CPU.")
     yield from map(_compiles_on, devices)
 
 
@@ -160,6 +162,6 @@ def run(arguments: argparse.Namespace) -> int:
     for check in checks():
         lead = f"{check.state:<5} {check.subject:<18} "
         print(lead + textwrap.indent(check.text, " " * len(lead)).lstrip(), flush=True)
-        failed += [check.subject] * (check.state == "FAIL")
+        failed += [check.subject] if check.state == "FAIL" else []
     print(f"\nTo mend: {', '.join(failed)}." if failed else "\ntorch.compile works here.")
     return 1 if failed else 0

@@ -13,7 +13,7 @@ from compile_magic.errors import SettingsError, unknown
 from compile_magic.models.build import build
 from compile_magic.models.spec import SIZES, ModelSpec, Setup, size
 from compile_magic.running.dispatch import run_as_asked
-from compile_magic.runtime.progress import Doing, Update
+from compile_magic.runtime.progress import RunStage, Update
 from compile_magic.runtime.progress_line import progress_line
 from compile_magic.settings import Settings
 from compile_magic.settings.values import Swept
@@ -36,7 +36,7 @@ def bench_named(spec: ModelSpec, setup: Setup, settings: Settings) -> Result:
     settings = replace(settings, name=settings.name or str(spec))
     shapes = []
     with progress_line(quiet=settings.quiet) as progress:
-        progress(Update(Doing.BUILDING, str(spec)))
+        progress(Update(RunStage.BUILDING, str(spec)))
         built = build(spec, setup)
 
         @contextlib.contextmanager

@@ -74,8 +74,8 @@ def _reason(value: Value) -> str | None:
     if value.result is Judgement.CLOSE:
         return None
     text = _REASONS[value.result].format(*value.details)
-    where = [f"step {value.step} in a row"] * (value.step > 1)
-    where += [f"call {value.call}"] * (value.call > 1)
+    where = [f"step {value.step} in a row"] if value.step > 1 else []
+    where += [f"call {value.call}"] if value.call > 1 else []
     shows_late = where and value.result.passed is False
     return f"{text} That shows in {', '.join(where)}." if shows_late else text
 
@@ -106,7 +106,7 @@ def _matched(check: Check) -> str:
     text = (
         f"{count(right, 'value matches', 'values match')} eager's in {count(check.calls, 'call')}"
     )
-    text += f" of {check.steps} steps in a row" * (check.steps > 1)
+    text += f" of {check.steps} steps in a row" if check.steps > 1 else ""
     if check.sampled is not None:
         text += " ({:,} of the {:,} calls of a step, with each graph)".format(*check.sampled)
     if rounded := results[Judgement.WITHIN_ROUNDING]:
@@ -199,7 +199,7 @@ def agreement_text(agreement: Agreement) -> str:
     same, total = agreement.same, agreement.total
     if agreement.terms is Terms.TOKENS:
         return "the same tokens" if same == total else f"{same:,} of {total:,} tokens the same"
-    return "the same top class" + f" in {same:,} of {total:,} rows" * (same < total)
+    return "the same top class" + (f" in {same:,} of {total:,} rows" if same < total else "")
 
 
 def advice_on(check: Check, backend: str, *, is_located: bool) -> str:

@@ -36,7 +36,7 @@ def _spans(numbers: list[int]) -> str:
 def _step_info(run: Measurements, places: Places) -> StepInfo:
     step = run.step
     lines = list(map(places.origin, step.lines))
-    shown = [f"`{name}{'.forward' * in_place}`" for name, in_place in step.targets.items()]
+    shown = [f"`{name}{'.forward' if in_place else ''}`" for name, in_place in step.targets.items()]
     what = ", ".join(shown[:4]) + (f" and {len(shown) - 4} more" if len(shown) > 4 else "")
     timed = f"`{step.code}`"
     if len(lines) > 1:

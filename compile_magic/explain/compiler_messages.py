@@ -169,7 +169,7 @@ def explain_guard(text: str, *, dynamic: bool = False) -> Explained:
     guard = found[1] if found else text.strip().partition("\n")[0]
     guard, _, comment = guard.partition("  # ")
     where = re.search(r"# (\S+):(\d+) in ", "# " + comment)
-    hints = [(_SIZES, _DYNAMIC_ALREADY)] * dynamic + list(_GUARDS)
+    hints = ([(_SIZES, _DYNAMIC_ALREADY)] if dynamic else []) + list(_GUARDS)
     hint = next((hint for pattern, hint in hints if re.search(pattern, guard)), "")
     guard = without_compared_strings(guard.strip('", \t'))
     return Explained(guard[:300], hint, where and (where[1], int(where[2])))

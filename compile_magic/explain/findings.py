@@ -71,7 +71,7 @@ def _wrong_other(facts: Facts) -> Finding | None:
         text=f"`{wrong.label}` gives a wrong answer. {wrong.accuracy.reason}",
         suggestion=wrong.fault.summary
         if wrong.fault
-        else facts.unless_tuned("Add `--locate` to find the line." * (not facts.has_others)),
+        else facts.unless_tuned("Add `--locate` to find the line." if not facts.has_others else ""),
     )
 
 
@@ -283,9 +283,11 @@ def _products(facts: Facts) -> Finding | None:
         return None
     share = min(share, 0.99)
     is_autotuned = "max-autotune" in (facts.variant.mode or "")
-    options = ["`--mode max-autotune`"] * (facts.abilities.autotunes_products and not is_autotuned)
+    options = (
+        ["`--mode max-autotune`"] if facts.abilities.autotunes_products and not is_autotuned else []
+    )
     options = options if facts.on_gpu or facts.training else ["`--tune`"]
-    options += ["`--tune --max-error 1%`"] * _has_fast_16_bits(facts)
+    options += ["`--tune --max-error 1%`"] if _has_fast_16_bits(facts) else []
     advice = f"To change those too, try {' or '.join(options)}."
     fate = "Autotuning gained little on them" if is_autotuned else "They stay library calls"
     return Finding(

@@ -17,8 +17,8 @@ def forecast(step_s: float, settings: Settings, changes_state: bool) -> str | No
     variants = len(settings.backend) + max(len(settings.mode) - 1, 0)
     each = (settings.repeat or _ROUNDS) + _PROFILE * settings.profile
     calls = each + variants * (each + _WARM_UP + _CHECK[changes_state])
-    ways = ["time fewer batches or tokens"] + ["add --no-profile"] * settings.profile
-    ways += ["add --repeat 1, which gives times but no verdict"] * (settings.repeat != 1)
+    ways = ["time fewer batches or tokens"] + (["add --no-profile"] if settings.profile else [])
+    ways += ["add --repeat 1, which gives times but no verdict"] if settings.repeat != 1 else []
     return (
         f"One step takes {seconds(step_s)}, and it will be called about {calls} more times: "
         f"{seconds(calls * step_s)}, and the compile. To shorten that, {', or '.join(ways)}. "

@@ -84,7 +84,7 @@ def _shapes(work: Work) -> str | None:
     values = work.own.arguments if work.own else values
     tensors = [value for value in values if isinstance(value, Argument)]
     texts = [f"{_dtype(tensor.dtype)}{list(tensor.shape)}" for tensor in tensors[:_MOST_SHAPES]]
-    return ", ".join(texts + ["…"] * (len(tensors) > _MOST_SHAPES)) or None
+    return ", ".join(texts + (["…"] if len(tensors) > _MOST_SHAPES else [])) or None
 
 
 def _dtype(name: str) -> str:

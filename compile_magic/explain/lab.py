@@ -80,7 +80,9 @@ def _reason(item: Compared, tried: Tried) -> str | None:
     if value.result.passed:
         is_close = value.result is Judgement.CLOSE
         return None if is_close else "It differs by no more than rounding explains."
-    when = f"On {_inputs(item.inputs, tried)}{', once it had been timed' * item.after_timing}"
+    when = (
+        f"On {_inputs(item.inputs, tried)}{', once it had been timed' if item.after_timing else ''}"
+    )
     if item.skipped * 2 > item.written or (item.skipped and value.result is Judgement.NAN_DIFFERS):
         whole = count(item.written - item.extra, "value")
         return (
@@ -90,7 +92,9 @@ def _reason(item: Compared, tried: Tried) -> str | None:
         return f"{when}, it changes {count(item.extra, 'value')} that the original leaves alone."
     if value.result is Judgement.NAN_DIFFERS:
         return f"{when}, it has NaN or infinity in other places than the original."
-    relative = f", or {value.relative_error:.2g} of their size overall" * bool(value.relative_error)
+    relative = (
+        f", or {value.relative_error:.2g} of their size overall" if value.relative_error else ""
+    )
     return f"{when}, its values differ by up to {value.max_abs_error or 0:.3g}{relative}."
 
 
@@ -212,7 +216,7 @@ def _findings(
         yield Finding(
             text=f"It moves about {size(rate)}/s, and the original "
             f"{size(old.bandwidth_bytes_per_s)}/s. This device's ceiling for a large buffer is "
-            f"{size(ceiling)}/s{'; a cache is faster' * is_cached}.",
+            f"{size(ceiling)}/s{'; a cache is faster' if is_cached else ''}.",
             suggestion="To gain much more, it must move less." if is_at_ceiling else "",
         )
     if old.launch and new.launch and new.launch.registers is not None:
@@ -237,7 +241,7 @@ def _notes(subject: Subject, tried: Tried) -> Iterator[Note]:
     if not tried.rounds:
         return
     if not tried.given.is_recorded:
-        zeros = ", and the integers zero" * tried.given.has_integers
+        zeros = ", and the integers zero" if tried.given.has_integers else ""
         yield warning(
             f"The model's own arguments are not at hand, so the floats are random{zeros}. "
             "`%%compile_bench` keeps them for its latest runs."
@@ -277,7 +281,9 @@ def gains_of_edits(run: Measurements) -> Iterator[Finding]:
             yield Finding(
                 text=f"Adding {names} to `{plain.label}`: {times}. "
                 f"{_verdict(result, 'the speed without')}.",
-                suggestion="Time for longer with `--time 10`." * (result.verdict == "inconclusive"),
+                suggestion=(
+                    "Time for longer with `--time 10`." if result.verdict == "inconclusive" else ""
+                ),
             )
 
 
@@ -327,7 +333,7 @@ def explain_try(name: str, subject: Subject, text: str, tried: Tried, first_line
     if status == "mismatch":
         findings = [Finding(text=what_is_wrong(tried), suggestion="")]
     ceiling = tried.ceiling_bytes_per_s or subject.environment.bandwidth_bytes_per_s
-    replaced = subject.kernel.name + f" of run {subject.run}" * (subject.run is not None)
+    replaced = subject.kernel.name + (f" of run {subject.run}" if subject.run is not None else "")
     return Report(
         **stamp(),
         kind="bench",

@@ -77,7 +77,7 @@ def _of_noise(run: Measurements, variants: Sequence[Variant]) -> Iterator[Note]:
     if samples and unsure:
         rounds = count(len(samples.times_s), "round")
         is_few = len(samples.times_s) < least_rounds(samples.times_s, unsure[0].samples_s)
-        whose = f" on `{unsure[0].label}`" * (unsure[0] is not variants[0])
+        whose = f" on `{unsure[0].label}`" if unsure[0] is not variants[0] else ""
         said.append(
             f"No verdict{whose} comes from only {rounds}."
             if is_few
@@ -231,7 +231,7 @@ def of_variant(
             "which made the same code first."
         )
     if variant.cache_hit:
-        part = "a part of " * bool((measured.own_compile or measured.capture).cache_misses)
+        part = "a part of " if (measured.own_compile or measured.capture).cache_misses else ""
         yield Note(text=f"A cache served {part}this compile. `--cold` shows the first-ever cost.")
     if measured.runs:
         yield from of_graphs(graphs, variant.backend)

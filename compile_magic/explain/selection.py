@@ -31,7 +31,7 @@ def _picked(variant: Variant, pattern: str | None) -> list[int]:
     picked = picked or [index for index, kernel in kernels.items() if _matches(kernel, pattern)]
     if not picked:
         names = list(dict.fromkeys(kernel.name for kernel in variant.kernels))
-        known = ", ".join(names[:12]) + ", …" * (len(names) > 12) or "none"
+        known = ", ".join(names[:12]) + (", …" if len(names) > 12 else "") or "none"
         raise ReportError(f"No kernel's name or ops match {pattern!r}. The kernels: {known}.")
     return picked
 

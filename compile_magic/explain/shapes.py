@@ -23,7 +23,7 @@ def holds_for(variant: VariantMeasurements, step: StepFacts) -> str:
     cost = f"compiles again, which took {seconds(variant.compile_s)} here"
     if (variant.own_compile or variant.capture).cache_hits:
         cost = "compiles again, and takes longer than this compile did from the cache"
-    graphs = " Each new shape also records a CUDA graph." * variant.wants_cuda_graphs
+    graphs = " Each new shape also records a CUDA graph." if variant.wants_cuda_graphs else ""
     given = _listed(shapes[0])
     if step.kind == "generation" and not variant.has_static_cache:
         return f"It holds for this batch size, and a cache that grows. Another size {cost}.{graphs}"
@@ -39,5 +39,5 @@ def holds_for(variant: VariantMeasurements, step: StepFacts) -> str:
             f"It holds for the step's {len(shapes)} shapes, such as {given}. A change in a size "
             f"that did not vary {cost}.{graphs}"
         )
-    advice = " `--dynamic` compiles once for most sizes." * (variant.dynamic is None)
+    advice = " `--dynamic` compiles once for most sizes." if variant.dynamic is None else ""
     return f"It holds for inputs of {given}. Another shape {cost}.{graphs}{advice}"

@@ -21,5 +21,5 @@ def notes_on(differences: Sequence[Difference]) -> Iterator[Note]:
     for cause, sentence in _CAUSES.items():
         paths = list(dict.fromkeys(f"`{d.path}`" for d in differences if d.cause is cause))
         if paths:
-            more = f" and {len(paths) - _MOST_NAMED:,} more" * (len(paths) > _MOST_NAMED)
+            more = f" and {len(paths) - _MOST_NAMED:,} more" if len(paths) > _MOST_NAMED else ""
             yield Note(level="warning", text=sentence.format(", ".join(paths[:_MOST_NAMED]) + more))

@@ -20,12 +20,12 @@ def verdict_text(
     """``1.42× faster (1.39–1.45)``. The figure is the baseline's time over the compiled one's."""
     span = f"{interval[0]:.2f}–{interval[1]:.2f}" if interval else "no interval"
     if verdict == "faster":
-        return f"{speedup:.2f}× faster{' than as typed' * as_typed} ({span})"
+        return f"{speedup:.2f}× faster{' than as typed' if as_typed else ''} ({span})"
     if verdict == "slower":
         whose = "the speed as typed" if as_typed else "eager's speed"
         return f"Slower: {speedup:.2f}× {whose} ({span})"
     lead = "No difference" if verdict == "no_difference" else "Inconclusive"
-    return f"{lead}: {speedup:.2f}×{' the speed as typed' * as_typed} ({span})"
+    return f"{lead}: {speedup:.2f}×{' the speed as typed' if as_typed else ''} ({span})"
 
 
 def summary_parts(
@@ -41,7 +41,7 @@ def summary_parts(
     if variant.median_s is None:
         lead = "Not compiled" if variant.status == "not_compiled" else "Compile failed"
         lead = "Failed" if variant.backend == labels.NO_BACKEND else lead
-        return [lead, f"{'the cell ' * as_typed}{baseline} takes {seconds(baseline_s)}"]
+        return [lead, f"{'the cell ' if as_typed else ''}{baseline} takes {seconds(baseline_s)}"]
     if variant.hits_recompile_limit:
         fate = "it recompiles until torch's limit, and then runs eagerly"
         return [labels.NOT_LASTING.capitalize(), fate, f"{baseline} takes {seconds(baseline_s)}"]
@@ -96,5 +96,5 @@ def kernels_summary(variant: Variant) -> str:
         )
         if (number := languages.count(language))
     ]
-    flags = ["wrong answer"] * (variant.status == "mismatch")
+    flags = ["wrong answer"] if variant.status == "mismatch" else []
     return joined(", ".join(parts), variant.label, *flags)

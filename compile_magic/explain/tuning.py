@@ -24,7 +24,7 @@ def summed_up(tuning: Tuning, variants: Sequence[Variant], run: Measurements) ->
     if tuning.winner is None:
         wanted = f"both right and faster than {labels.BASELINE[run.baseline_name]}"
         if limit is not None:
-            wanted = f"right{', faster' * _eager_fits(run)} and within {size(limit)}"
+            wanted = f"right{', faster' if _eager_fits(run) else ''} and within {size(limit)}"
         is_unclear = run.variants[0].out_of_time or any(
             v.verdict == "inconclusive" for v in variants
         )

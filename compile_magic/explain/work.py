@@ -64,7 +64,7 @@ def of_own_launches(launches: Sequence[OwnLaunch], eager: Sequence[TracedOp] = (
     """A captured graph hides a launch's line, which the same launch in the eager step has."""
     twins: dict[str, collections.deque[TracedOp]] = collections.defaultdict(collections.deque)
     for op in eager:
-        twins[op.name].extend([op] * op.is_users)
+        twins[op.name].extend([op] if op.is_users else [])
     times = collections.Counter(launch.name for launch in launches)
     matching = {name for name, number in times.items() if len(twins[name]) == number}
     work = []
@@ -132,7 +132,7 @@ def of_device_kernels(
                 name="copy of inputs for CUDA graphs" if copies else name,
                 is_backward=bool(eager and eager.is_backward),
                 time_s=kernel.time_s,
-                ops=[eager.name] if eager else ["copy_"] * copies,
+                ops=[eager.name] if eager else (["copy_"] if copies else []),
                 sources=[_source(eager)] if eager else (),
                 device_kernels=[kernel.name],
                 is_input_copy=copies,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from compile_magic.runtime.devices import synchronizer
-from compile_magic.workers.line import Line
+from compile_magic.workers.channel import Channel
 from compile_magic.workers.worker import Job, run_alone
 
 _TIMING_S, _LEAST_CALLS = 1.0, 3
@@ -27,7 +27,7 @@ def run_afresh(job: Job, folder: Path) -> Any:
 
 
 def try_package(
-    snippet: str, folder: Path, threads: int, accelerators: list[torch.device], line: Line
+    snippet: str, folder: Path, threads: int, accelerators: list[torch.device], channel: Channel
 ) -> tuple[float, float]:
     """A job: run the lines that load a package, and call it. Its outputs are left in ``folder``.
 

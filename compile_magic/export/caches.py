@@ -20,8 +20,8 @@ from compile_magic.compiler.inductor.export import own_caches
 from compile_magic.export.afresh import run_afresh
 from compile_magic.measure.exported import Exported, Problem
 from compile_magic.measure.measurements import VariantMeasurements
-from compile_magic.runtime.progress import Doing, Update
-from compile_magic.workers.line import Line
+from compile_magic.runtime.progress import RunStage, Update
+from compile_magic.workers.channel import Channel
 
 
 def _gathered(experiment: Experiment, config: Config) -> bytes | None:
@@ -33,7 +33,9 @@ def _gathered(experiment: Experiment, config: Config) -> bytes | None:
     return found[0] if found else None
 
 
-def _job(parcel: sending.Parcel, file: Path, line: Line) -> tuple[VariantMeasurements, float] | str:
+def _job(
+    parcel: sending.Parcel, file: Path, channel: Channel
+) -> tuple[VariantMeasurements, float] | str:
     """What was measured and the time that loading took; or why the step does not work here."""
     start_s = time.perf_counter()
     torch.compiler.load_cache_artifacts(file.read_bytes())
@@ -57,7 +59,7 @@ def caches(experiment: Experiment, config: Config, folder: Path, so_far: Exporte
         parcel = sending.pack(experiment, folder, config)
     except sending.CannotBeSent as error:
         return replace(so_far, problem=Problem.CANNOT_BE_SENT, message=str(error))
-    experiment.progress(Update(Doing.LOADING_EXPORT, so_far.path))
+    experiment.progress(Update(RunStage.LOADING_EXPORT, so_far.path))
     if isinstance(
         result := run_afresh(functools.partial(_job, parcel, folder / "export"), folder), str
     ):

@@ -19,7 +19,7 @@ from compile_magic.backends.config import Config
 from compile_magic.benchmark.experiment import Experiment, frozen
 from compile_magic.measure.exported import Exported, Problem
 from compile_magic.runtime.patching import replaced_item
-from compile_magic.runtime.progress import Doing, Update
+from compile_magic.runtime.progress import RunStage, Update
 from compile_magic.runtime.user_code import OUR_FOLDER
 
 _HEAD = '''\
@@ -66,7 +66,7 @@ def module(experiment: Experiment, config: Config, folder: Path, so_far: Exporte
     called = set(re.findall(r"\.(\w+)\(", "\n".join([*code.lines, code.step or ""])))
     text = module_text(sorted(called & set(fast.__all__) | {"undo"}))
     (folder / "export").write_text(text, encoding="utf-8")
-    experiment.progress(Update(Doing.LOADING_EXPORT, so_far.path))
+    experiment.progress(Update(RunStage.LOADING_EXPORT, so_far.path))
     library = types.ModuleType(Path(so_far.path).stem)
     with contextlib.ExitStack() as stack:
         stack.enter_context(replaced_item(sys.modules, library.__name__, library))

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from compile_magic.accuracy.call import Call
+from compile_magic.accuracy.call import CheckedCall
 from compile_magic.accuracy.stages import Judge
 from compile_magic.accuracy.values import Tolerance
 from compile_magic.backends.coded import Coded
@@ -30,7 +30,7 @@ from compile_magic.fast.installing import Stage, is_from_fast
 from compile_magic.measure.checked import Check, Draws, Judgement
 from compile_magic.measure.exported import Exported, Problem
 from compile_magic.runtime import interrupts
-from compile_magic.runtime.progress import Doing, Update
+from compile_magic.runtime.progress import RunStage, Update
 from compile_magic.state.modes import Modes
 from compile_magic.step.targets import Target
 
@@ -138,7 +138,7 @@ def _checked(experiment: Experiment, config: Config, outputs: Any) -> Check:
     )
 
     def check(target: Target, own: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Check:
-        call = Call(prepared, target, "output", args, kwargs)
+        call = CheckedCall(prepared, target, "output", args, kwargs)
         eager = functools.partial(call.again, lambda *args, **kwargs: plain(own(*args, **kwargs)))
         loaded = functools.partial(call.again, lambda *args, **kwargs: outputs)
         with interrupts.held(), call.rewound():
@@ -160,7 +160,7 @@ def package(experiment: Experiment, config: Config, folder: Path, so_far: Export
     lines_for = functools.partial(
         loading_lines, sizes=sizes, precision=precision, device_index=prepared.device.index
     )
-    experiment.progress(Update(Doing.LOADING_EXPORT, so_far.path))
+    experiment.progress(Update(RunStage.LOADING_EXPORT, so_far.path))
     lines, threads = lines_for(str(folder / "package.pt2")), prepared.step.modes.values["threads"]
     job = functools.partial(try_package, lines, folder, threads, prepared.accelerators)
     first_answer_s, median_s = run_afresh(job, folder)

@@ -24,7 +24,7 @@ from compile_magic.measure.measurements import VariantMeasurements
 from compile_magic.report.files import writable
 from compile_magic.runtime.deadline import deadline
 from compile_magic.runtime.files import write_whole
-from compile_magic.runtime.progress import Doing, Update
+from compile_magic.runtime.progress import RunStage, Update
 from compile_magic.runtime.user_code import OUR_FOLDER, is_users, library_root
 from compile_magic.workers.worker import Lost
 
@@ -51,7 +51,7 @@ def export(
     result = Exported(path=path, is_dynamic=varies if config.dynamic is None else config.dynamic)
     if not variant.is_correct:
         return replace(result, problem=Problem.NO_RIGHT_VARIANT)
-    experiment.progress(Update(Doing.EXPORTING, path))
+    experiment.progress(Update(RunStage.EXPORTING, path))
     try:
         with (
             tempfile.TemporaryDirectory(prefix="compile-magic-export-") as name,

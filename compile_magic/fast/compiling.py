@@ -13,27 +13,29 @@ import torch
 from compile_magic.fast.cuda_graphs import unless_backward_is_owed, with_own_outputs
 from compile_magic.fast.installing import Function, Layer, Stage, faster_for, method_of, result_for
 
+AroundGraph = Callable[[torch.fx.GraphModule], Layer]
+"""Given a graph, makes a layer to go around what it is compiled to."""
+
 
 @dataclasses.dataclass(frozen=True)
 class _Backend:
     """One of torch's backends, with what we add to each graph. Equal ones share compiled code."""
 
     compiler: Any
-    has_cuda_graphs: bool
     activation_budget: float | None
-    on_graph: Callable[[torch.fx.GraphModule], None] | None
+    around: tuple[AroundGraph, ...]
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Function:
         from torch._functorch import config
 
-        wrap = with_own_outputs(graph) if self.has_cuda_graphs else None
+        layers = [layer_for(graph) for layer_for in self.around]  # compiling may change the graph
         with contextlib.ExitStack() as stack:
             if self.activation_budget is not None:
                 stack.enter_context(config.patch(activation_memory_budget=self.activation_budget))
             compiled: Function = self.compiler(graph, inputs)
-        if self.on_graph is not None:
-            self.on_graph(graph)
-        return wrap(compiled) if wrap else compiled
+        for layer in layers:
+            compiled = layer(compiled)
+        return compiled
 
     def reset(self) -> None:
         self.compiler.reset()
@@ -54,7 +56,7 @@ def compiling(
     dynamic: bool | None = None,
     fullgraph: bool = False,
     activation_budget: float | None = None,
-    on_graph: Callable[[torch.fx.GraphModule], None] | None = None,
+    around: tuple[AroundGraph, ...] = (),
 ) -> Layer:
     """The layer that compiles. Functions that go through the same one can share their graphs."""
     arguments = {"backend": backend, "mode": mode, "options": options}
@@ -64,8 +66,9 @@ def compiling(
     else:
         compiler = torch._TorchCompileWrapper(backend, mode, options, dynamic)
         has_graphs = backend == "cudagraphs"
-    if has_graphs or on_graph or activation_budget is not None:
-        arguments = {"backend": _Backend(compiler, has_graphs, activation_budget, on_graph)}
+    around = (with_own_outputs, *around) if has_graphs else around
+    if around or activation_budget is not None:
+        arguments = {"backend": _Backend(compiler, activation_budget, around)}
     # Dynamo files what it compiles under the outermost function's code, and skips torch's own
     # functions there. With code of our own, it compiles those too, and finds nothing stale.
     code = _frame_for(print).__code__.replace()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from compile_magic.fast.installing import Function, Stage, holding, method_of
+from compile_magic.fast.installing import MISSING, Function, Stage, holding, method_of
 
 _FUSING_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
@@ -81,9 +81,8 @@ def _compiled_step(optimizer: Any, step: Function) -> Function:
         first[:] = first or settings
         if settings != first:
             return step(*args, **kwargs)
-        # Dynamo would turn this on for good.
-        on_gpu = (g for g in groups if "capturable" in g and all(w.is_cuda for w in g["params"]))
-        with holding((group, "capturable", True) for group in on_gpu):
+        # On a GPU, some versions of Dynamo turn this on for good.
+        with holding((g, "capturable", g.get("capturable", MISSING)) for g in groups):
             return compiled(*args, **kwargs)
 
     return call

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
 import threading
@@ -68,15 +69,33 @@ class Weights:
     def _present_values(self) -> list[torch.Tensor]:
         return [torch.cat(views).view(torch.uint8) for views in self._views.values()]
 
-    def have_changed(self) -> bool:
-        """Values are compared too, since a write through ``.data`` moves no version counter."""
+    def were_replaced_or_updated(self) -> bool:
+        """All that can be told without a look at their values."""
         objects = self._present_objects()
         if len(objects) != len(self._objects) or not all(map(operator.is_, objects, self._objects)):
             return True
         with _unobserved():
-            if self._present_marks() != self._marks:
-                return True
+            return self._present_marks() != self._marks
+
+    def have_other_values(self) -> bool:
+        """Neither a write through ``.data`` nor a fused optimizer moves a version counter."""
+        with _unobserved():
             return not all(map(torch.equal, self._present_values(), self._values))
+
+    def had_other_values_before(self, work: Callable[[], Any]) -> tuple[bool, Any]:
+        """The same, and the result of some work. A GPU is given that first, so it never idles."""
+        for device, stream in self._streams.items():
+            stream.wait_stream(torch.cuda.current_stream(device))
+        result = work()
+        with contextlib.ExitStack() as stack:
+            for stream in self._streams.values():
+                stack.enter_context(torch.cuda.stream(stream))
+            return self.have_other_values(), result
+
+    @functools.cached_property
+    def _streams(self) -> dict[torch.device, Any]:
+        gpus = (device for device, _ in self._views if device.type == "cuda")
+        return {device: torch.cuda.Stream(device, priority=-1) for device in gpus}
 
 
 def once_per_generate(
@@ -107,7 +126,8 @@ class Copies:
         self._lock, self._are_in_place = threading.RLock(), False
 
     def _refresh(self) -> None:
-        if self._weights is None or self._weights.have_changed():
+        known = self._weights
+        if known is None or known.were_replaced_or_updated() or known.have_other_values():
             self._weights, self._copies = None, []
             with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
                 self._copies = list(self._convert(self._model))

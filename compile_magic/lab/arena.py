@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from compile_magic.measure.call import Buffer, Call, View
+from compile_magic.measure.call import Buffer, KernelCall, View
 
 LEAST_GUARD, _MOST_GUARD = 2**16, 2**20
 _NOISE_BYTES = 4099
@@ -75,7 +75,7 @@ class Slab:
 
 
 class Arena:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: KernelCall) -> None:
         self.slabs = [Slab(buffer) for buffer in call.buffers]
         self.arguments: list[Any] = [
             self.slabs[value.buffer].tensor(value) if isinstance(value, View) else value

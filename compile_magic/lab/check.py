@@ -73,7 +73,7 @@ def _last_place_forgiven(pair: Pair) -> Pair:
     return replace(pair, actual=torch.where(is_near, expected, actual).to(pair.actual.dtype))
 
 
-class Check:
+class EditCheck:
     def __init__(
         self,
         arena: Arena,

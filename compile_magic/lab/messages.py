@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from compile_magic.compiler.inductor.editable import Original
-from compile_magic.measure.call import Call
+from compile_magic.measure.call import KernelCall
 from compile_magic.measure.tried import Inputs
 from compile_magic.settings.lab import TrySettings
 
@@ -16,7 +16,7 @@ class Load:
     """Build the original, and run it alone on each kind of input. The answer is ``Loaded``."""
 
     original: Original
-    call: Call
+    call: KernelCall
     threads: int
     refused: frozenset[Inputs]
     """The kinds on which the original is known to end the process."""

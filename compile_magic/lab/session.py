@@ -21,15 +21,15 @@ from compile_magic.lab.subject import call_of
 from compile_magic.lab.worker import serve
 from compile_magic.measure import arguments
 from compile_magic.measure.tried import Fault, Given, Harm, Inputs, Subject, Tried
-from compile_magic.runtime.progress import Doing, Progress, Update, silent
+from compile_magic.runtime.progress import Progress, RunStage, Update, silent
 from compile_magic.settings.lab import TrySettings
 from compile_magic.workers.worker import Lost, Worker
 
-_DOING = {
-    Task.BUILDING: Update(Doing.BUILDING, "the edit"),
-    Task.LAUNCHING: Update(Doing.CHECKING),
-    Task.COMPARING: Update(Doing.CHECKING),
-    Task.TIMING: Update(Doing.TIMING),
+_STAGES = {
+    Task.BUILDING: Update(RunStage.BUILDING, "the edit"),
+    Task.LAUNCHING: Update(RunStage.CHECKING),
+    Task.COMPARING: Update(RunStage.CHECKING),
+    Task.TIMING: Update(RunStage.TIMING),
 }
 
 
@@ -118,7 +118,7 @@ class Lab:
             if not isinstance(message, Started):
                 return message
             self._started = message
-            progress(_DOING.get(message.task, Update(Doing.BUILDING, "the original")))
+            progress(_STAGES.get(message.task, Update(RunStage.BUILDING, "the original")))
         raise ValueError("there is no worker")
 
     def _ready(self, subject: Subject, progress: Progress) -> _Loading:

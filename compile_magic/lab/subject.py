@@ -19,7 +19,7 @@ from compile_magic.errors import ReportError, unknown
 from compile_magic.explain.kernels import Artifact
 from compile_magic.explain.run import Run
 from compile_magic.measure import arguments
-from compile_magic.measure.call import Buffer, Call, View, span_bytes
+from compile_magic.measure.call import Buffer, KernelCall, View, span_bytes
 from compile_magic.measure.tried import Subject
 from compile_magic.report.model import Kernel
 
@@ -35,7 +35,7 @@ def names_in(run: Run) -> dict[str, tuple[Kernel, Artifact | None]]:
         for kernel, artifact in itertools.zip_longest(variant.kernels, held):
             if kernel.code_hash not in (seen := codes[kernel.name]):
                 seen.append(kernel.code_hash)
-                names[kernel.name + f":{len(seen)}" * (len(seen) > 1)] = kernel, artifact
+                names[kernel.name + (f":{len(seen)}" if len(seen) > 1 else "")] = kernel, artifact
     return names
 
 
@@ -56,7 +56,7 @@ def find(wanted: str, runs: Iterable[Run]) -> tuple[Run, str]:
     if len({kernels[name][0].code_hash for name in holding}) == 1:  # as in repeated layers
         return first, holding[0]
     if holding:
-        listed = ", ".join(holding[:_MOST_LISTED]) + ", …" * (len(holding) > _MOST_LISTED)
+        listed = ", ".join(holding[:_MOST_LISTED]) + (", …" if len(holding) > _MOST_LISTED else "")
         raise ReportError(f"{wanted!r} is a part of several kernels' names. Give one of: {listed}.")
     raise ReportError(unknown("kernel", wanted, generated) + " `%show_kernels --list` lists them.")
 
@@ -98,7 +98,7 @@ def subject_in(run: Run, name: str) -> Subject:
     )
 
 
-def call_of(subject: Subject) -> Call:
+def call_of(subject: Subject) -> KernelCall:
     """What the model gave it. Where that was not kept, the shapes alone."""
     if (recorded := arguments.recorded(subject.launched)) is not None:
         return recorded
@@ -123,7 +123,7 @@ def call_of(subject: Subject) -> Call:
         Buffer.under(shared, size_bytes=_size_bytes(shared[0][1]), device=devices[variable])
         for variable, shared in members.items()
     ]
-    return Call(buffers, values, is_recorded=False)
+    return KernelCall(buffers, values, is_recorded=False)
 
 
 def _size_bytes(view: View) -> int:

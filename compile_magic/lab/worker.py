@@ -23,12 +23,12 @@ from compile_magic.errors import first_line
 from compile_magic.lab import inputs as filling
 from compile_magic.lab import timing
 from compile_magic.lab.arena import Arena
-from compile_magic.lab.check import Check, Harmed, blaming_the_edit, worst_of_each
+from compile_magic.lab.check import EditCheck, Harmed, blaming_the_edit, worst_of_each
 from compile_magic.lab.messages import Load, Loaded, Started, Task, Try, Unable
 from compile_magic.measure.tried import Compared, Fault, Harm, Inputs, Side, Tried
 from compile_magic.report.model import LaunchInfo
 from compile_magic.runtime import devices
-from compile_magic.workers.line import Line
+from compile_magic.workers.channel import Channel
 
 IDLE_S = 1200.0
 """After this long it ends itself, to give back its memory and its share of the GPU."""
@@ -139,7 +139,7 @@ class Bench:
         limit_s = max(settings.timeout, _TIMES_THE_ORIGINAL * min(self._original_s, 5.0))
         launches = [self._launch(self._original, arena), self._launch(edit, arena)]
         tolerance = Tolerance(settings.rtol, settings.atol)
-        check = Check(arena, launches[0], launches[1], self._synchronize, tolerance)
+        check = EditCheck(arena, launches[0], launches[1], self._synchronize, tolerance)
         compared: list[Compared] = []
         rounds: list[Inputs] = []
         printed: list[str] = []
@@ -192,15 +192,15 @@ class Bench:
         return beat
 
 
-def serve(folder: str, line: Line) -> None:
+def serve(folder: str, channel: Channel) -> None:
     bench = None
-    line.when_orphaned = lambda: shutil.rmtree(folder, ignore_errors=True)
+    channel.when_orphaned = lambda: shutil.rmtree(folder, ignore_errors=True)
 
     def tell(started: Started) -> None:
-        line.send(started, next_within_s=started.limit_s)
+        channel.send(started, next_within_s=started.limit_s)
 
     while True:
-        request = line.receive()
+        request = channel.receive()
         answer: Loaded | Tried | Unable = Loaded()
         tell(Started(Task.PREPARING))
         try:
@@ -214,4 +214,4 @@ def serve(folder: str, line: Line) -> None:
         with contextlib.suppress(RuntimeError):  # an edit may have broken the context
             if torch.cuda.is_initialized():
                 torch.cuda.empty_cache()
-        line.send(answer, next_within_s=IDLE_S)
+        channel.send(answer, next_within_s=IDLE_S)

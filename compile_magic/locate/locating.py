@@ -12,31 +12,31 @@ from pathlib import Path
 
 from compile_magic.benchmark import sending
 from compile_magic.benchmark.experiment import Experiment, LiveVariant, frozen
-from compile_magic.locate.search import Fault, Searches, has_fault
+from compile_magic.locate.search import FaultyVariant, Searches, has_fault
 from compile_magic.measure.located import Ending, Located
 from compile_magic.runtime.deadline import OutOfTime, deadline
-from compile_magic.runtime.progress import Doing, Update
-from compile_magic.workers.line import Line
+from compile_magic.runtime.progress import RunStage, Update
+from compile_magic.workers.channel import Channel
 from compile_magic.workers.worker import Lost
 
 _MOST_CRASHES = 12
 
 
-def _job(parcel: sending.Parcel, crashed: frozenset[int], line: Line) -> Exception | None:
+def _job(parcel: sending.Parcel, crashed: frozenset[int], channel: Channel) -> Exception | None:
     def progress(update: Update) -> None:
-        line.send(replace(update, phase=None))
+        channel.send(replace(update, phase=None))
 
     try:
         with sending.unpacked(parcel, progress) as (experiment, faults):
             names = experiment.prepared.names
-            Searches(experiment, crashed, lambda *news: line.send((*news, names))).run(faults)
+            Searches(experiment, crashed, lambda *news: channel.send((*news, names))).run(faults)
     except sending.CannotBeSent as error:
         return error
     return None
 
 
 def _in_a_worker(
-    experiment: Experiment, faults: list[Fault], found: list[Located], end_s: float
+    experiment: Experiment, faults: list[FaultyVariant], found: list[Located], end_s: float
 ) -> None:
     """A compile that ends the worker counts as a crash, and the next worker goes on past it."""
     if sending.room_for_workers(experiment) < 1:
@@ -47,7 +47,7 @@ def _in_a_worker(
         sending.pool_of(1) as pool,
     ):
         parcel, crashed, latest = sending.pack(experiment, Path(folder), faults), set[int](), 0
-        experiment.progress(Update(Doing.STARTING_WORKERS))
+        experiment.progress(Update(RunStage.STARTING_WORKERS))
         while (left_s := end_s - time.monotonic()) > 0 and len(crashed) < _MOST_CRASHES:
             if not pool.workers:
                 pool.start(functools.partial(_job, parcel, frozenset(crashed)))
@@ -72,7 +72,7 @@ def _in_a_worker(
 def locate(experiment: Experiment, variants: Sequence[LiveVariant]) -> None:
     """Add what can be found within the budget to each variant that has a fault."""
     faulty = [variant for variant in variants if has_fault(variant.measured)]
-    faults = [Fault(variant.runner.config, frozen(variant)) for variant in faulty]
+    faults = [FaultyVariant(variant.runner.config, frozen(variant)) for variant in faulty]
     found = [Located(ending=Ending.OUT_OF_TIME) for _ in faults]
     end_s = time.monotonic() + experiment.settings.budget
     try:

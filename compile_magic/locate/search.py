@@ -22,7 +22,7 @@ from compile_magic.compiler.positions import user_position_in
 from compile_magic.measure.checked import Draws, Gap
 from compile_magic.measure.located import Ending, Located, Way, WayRound
 from compile_magic.measure.measurements import Failure, Stop, VariantMeasurements
-from compile_magic.runtime.progress import Doing, Update
+from compile_magic.runtime.progress import RunStage, Update
 from compile_magic.state.modes import Modes
 
 _OPTIONS = {
@@ -50,7 +50,7 @@ def has_fault(measured: VariantMeasurements) -> bool:
 
 
 @dataclass(frozen=True)
-class Fault:
+class FaultyVariant:
     """A configuration that is wrong or fails, and what was measured of it."""
 
     config: Config
@@ -71,13 +71,13 @@ class Searches:
         self.experiment, self.crashed, self.tell = experiment, crashed, tell
         self.compiles = 0
 
-    def run(self, faults: Sequence[Fault]) -> None:
+    def run(self, faults: Sequence[FaultyVariant]) -> None:
         for index, fault in enumerate(faults):
             _Search(self, index, fault).run()
 
 
 class _Search:
-    def __init__(self, searches: Searches, index: int, fault: Fault) -> None:
+    def __init__(self, searches: Searches, index: int, fault: FaultyVariant) -> None:
         self._searches, self._index = searches, index
         self._experiment, self._config = searches.experiment, fault.config
         self._first, check = fault.measured, fault.measured.check
@@ -104,7 +104,7 @@ class _Search:
             variant = self._experiment.variant(config)
             variant.note(status="failed", failure=Failure(Stop.ERROR, "It crashed.", ""))
             return variant
-        update = Update(Doing.LOCATING, f"{doing}, compile {self.found.compiles}")
+        update = Update(RunStage.LOCATING, f"{doing}, compile {self.found.compiles}")
         return self._experiment.compile(config, update)
 
     def _fails(self, config: Config, doing: str) -> bool:
@@ -234,7 +234,7 @@ class _Search:
         self._mends(Way.EAGER_LINES, replace(config, fullgraph=False, eager_places=self._places()))
 
     def _write_reproducer(self) -> None:
-        self._experiment.progress(Update(Doing.LOCATING, "trying the reproducer"))
+        self._experiment.progress(Update(RunStage.LOCATING, "trying the reproducer"))
         if self.found.is_everywhere or not self._pieces or self._experiment.prepared.is_random:
             return
         failure = self._first.failure

@@ -42,7 +42,7 @@ def offer(kernel: Any, wanted: Any, variables: Mapping[str, Any]) -> tuple[str, 
     subject, label, text = _opened(run, name)
     LAB.warm(subject)
     latest, _ = find(name, _runs(None, variables))
-    pinned = f" --run {run.report.number}" * (latest.report.number != run.report.number)
+    pinned = f" --run {run.report.number}" if latest.report.number != run.report.number else ""
     others = [other for other in names_in(run) if other.startswith(f"{name}:")]
     remark = f"This is the first kernel of that name. For another, give {' or '.join(others)}."
     return f"%%try_kernel {label} --replaces {name}{pinned}\n{text}", remark if others else None

@@ -26,7 +26,7 @@ from compile_magic.compiler.inductor.probe import Probe, described
 from compile_magic.compiler.inductor.wrapper import Definition, parse
 from compile_magic.compiler.observed import Launched
 from compile_magic.compiler.profiler import Marks
-from compile_magic.measure.call import Buffer, Call, View, span_bytes
+from compile_magic.measure.call import Buffer, KernelCall, View, span_bytes
 from compile_magic.measure.clock import clock_for
 from compile_magic.runtime.notebook import Notebook
 
@@ -96,7 +96,7 @@ class Recording:
         self._wrappers = [weakref.ref(wrapper) for wrapper in wrappers]
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with this object)
         weakref.finalize(self, self._file.close)
-        self._calls: dict[tuple[str, str], tuple[Call, dict[int, tuple[int, int]]]] = {}
+        self._calls: dict[tuple[str, str], tuple[KernelCall, dict[int, tuple[int, int]]]] = {}
         self._kernels_left, self._bytes_left = kernels, MOST_BYTES
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -132,7 +132,7 @@ class Recording:
             self._calls[key, definition.name] = call, places
         self._kernels_left -= 1
 
-    def read(self, key: str, name: str) -> Call | None:
+    def read(self, key: str, name: str) -> KernelCall | None:
         if (key, name) not in self._calls:
             return None
         call, places = self._calls[key, name]
@@ -143,7 +143,7 @@ class Recording:
         return replace(call, buffers=buffers)
 
 
-def _call(definition: Definition, arguments: Sequence[Any]) -> tuple[Call, list[_Memory]]:
+def _call(definition: Definition, arguments: Sequence[Any]) -> tuple[KernelCall, list[_Memory]]:
     parameters, memories = editable.parameters(definition), _memories(arguments)
     values, buffers = list(described(arguments)), []
     for number, memory in enumerate(memories):
@@ -166,7 +166,7 @@ def _call(definition: Definition, arguments: Sequence[Any]) -> tuple[Call, list[
             device=str(window.device),
         )
         buffers.append(replace(buffer, misalignment=window.data_ptr() % _ALIGNMENT))
-    return Call(buffers, values, is_recorded=True), memories
+    return KernelCall(buffers, values, is_recorded=True), memories
 
 
 _RECORDINGS: list[Recording] = []
@@ -212,7 +212,7 @@ def kept_for(captures: Sequence[Capture]) -> list[Recording]:
     return [own for own in _RECORDINGS if wrappers.intersection(map(id, own.wrappers))]
 
 
-def recorded(launched: Launched) -> Call | None:
+def recorded(launched: Launched) -> KernelCall | None:
     """What a kernel was given at its first launch in a benchmark, if that is still kept."""
     for kept in reversed(_RECORDINGS):
         if any(wrapper is launched.wrapper for wrapper in kept.wrappers):

@@ -62,7 +62,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     buffers: Sequence[Buffer]
     arguments: Sequence[Any]
     """A ``View`` for each tensor."""

@@ -12,7 +12,7 @@ from compile_magic.compiler import tensors
 from compile_magic.compiler.memory import most_allocated
 from compile_magic.integrations.transformers import tokens_generated
 from compile_magic.measure.clock import clock_for
-from compile_magic.measure.long_loop import Start
+from compile_magic.measure.long_loop import LoopStart
 from compile_magic.measure.profiles import passes
 from compile_magic.measure.training import split_once
 from compile_magic.report.model import TrainingSplit
@@ -54,7 +54,7 @@ def _bytes_of(values: Iterable[torch.Tensor]) -> int:
 def training_split(runner: Runner) -> TrainingSplit:
     """Of a few passes, the one with the median backward time."""
     clock, objects = clock_for(runner.prepared), runner.prepared.guard.objects
-    start = Start(runner)
+    start = LoopStart(runner)
     with start.active() as run:
 
         def split() -> TrainingSplit:

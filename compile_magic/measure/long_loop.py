@@ -71,7 +71,7 @@ class _Enough(BaseException):
     """Ends the step. Not an Exception, so that the user's code cannot swallow it."""
 
 
-class Start:
+class LoopStart:
     """A runner whose step ends after the first turns of its long loop, if it has one."""
 
     def __init__(self, runner: Any, *, whole: bool = False) -> None:

@@ -17,7 +17,7 @@ import torch
 from compile_magic.backends.coded import Coded
 from compile_magic.backends.config import Config
 from compile_magic.backends.protocol import CompiledRunner, Runner
-from compile_magic.backends.rewrites import Subject
+from compile_magic.backends.rewrites import AppliesTo
 from compile_magic.compiler import own_triton, profiler
 from compile_magic.compiler.captured import Binary, Graph, OwnLaunch, Span
 from compile_magic.compiler.eager_trace import OpTrace
@@ -28,7 +28,7 @@ from compile_magic.compiler.inductor.wrapper import parse
 from compile_magic.compiler.observed import CompiledProfile, Launched, Trace, TracedOp
 from compile_magic.compiler.profiler import Marks
 from compile_magic.measure.clock import clock_for
-from compile_magic.measure.long_loop import Start
+from compile_magic.measure.long_loop import LoopStart
 from compile_magic.measure.statistics import SLOW_STEP_S
 from compile_magic.runtime import interrupts
 from compile_magic.step.hooks import around_optimizers, closure_in
@@ -131,14 +131,14 @@ def trace_of(eager: Runner, step_s: float) -> Trace | None:
     """When each op or GPU kernel of an eager step ran, where the profiler can see that."""
     if not profiler.can_trace(eager.prepared.device):
         return None
-    start = Start(eager)
+    start = LoopStart(eager)
     with profiler.detaching(eager.prepared.device), start.active() as run:
         return start.repeated_trace(_trace(eager, run, step_s * start.share))
 
 
 def of_eager(eager: Runner, step_s: float) -> list[TracedOp]:
     """The ops of one eager step, each with its time, line and module."""
-    start: Any = Start(eager)
+    start: Any = LoopStart(eager)
     ops: list[TracedOp] = start.repeated(_ops(start, step_s * start.share))
     return ops
 
@@ -193,7 +193,7 @@ def of_uncompiled(typed: PreparedStep, config: Config) -> list[TracedOp]:
 
     if is_compiled := config.rewrites.compiles_optimizer:
         config = config.rewritten(
-            techniques=tuple(config.rewrites.on(Subject.TARGET, Subject.MODEL))
+            techniques=tuple(config.rewrites.on(AppliesTo.TARGET, AppliesTo.MODEL))
         )
     with (
         around_optimizers(typed.optimizers if is_compiled else (), left_out),
@@ -271,11 +271,11 @@ def _of_whole_step(
     runner: CompiledRunner, probe: Probe, step_s: float | None, graphs: Sequence[Graph]
 ) -> CompiledProfile:
     """A long loop's start stands for it only if it runs each of the step's graphs."""
-    start: Any = Start(runner)
+    start: Any = LoopStart(runner)
     if start.share < 1:
         with start.active() as run:
             seen = runner.graphs_run(lambda: clock_for(runner.prepared).sample(run))
-        start = Start(runner, whole=len(seen) < len(graphs))
+        start = LoopStart(runner, whole=len(seen) < len(graphs))
     profile = _launches(start, probe, step_s and step_s * start.share)
     return replace(
         profile,

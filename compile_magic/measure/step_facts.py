@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,17 +16,33 @@ from compile_magic.step.strings import strings_given
 
 
 def abilities_of(device: torch.device) -> Abilities:
+    if device.type == "cpu":
+        return Abilities(tf32=False, bfloat16=cpu_has_bfloat16(), float16=False)
     if device.type != "cuda":
-        is_cpu = device.type == "cpu"
-        return Abilities(tf32=False, bfloat16=is_cpu and cpu_has_bfloat16(), float16=not is_cpu)
-    gpu = torch.cuda.get_device_properties(device)
-    is_recent = gpu.major >= 8
-    # Inductor does not autotune matrix products on a smaller GPU.
+        has_bfloat16 = getattr(torch.get_device_module(device), "is_bf16_supported", None)
+        if device.type == "mps":
+            has_bfloat16 = functools.partial(torch.backends.mps.is_macos_or_newer, 14, 0)
+        return Abilities(tf32=False, bfloat16=has_bfloat16 is None or has_bfloat16())
+    return abilities_of_gpu(
+        torch.cuda.get_device_properties(device), is_amd=bool(torch.version.hip)
+    )
+
+
+def abilities_of_gpu(gpu: Any, *, is_amd: bool) -> Abilities:
+    """ROCm also reports a compute capability, but only the architecture's name means anything."""
+    if is_amd:
+        name = gpu.gcnArchName
+        tf32, float8 = name.startswith("gfx94"), name.startswith(("gfx94", "gfx95", "gfx12"))
+        bfloat16 = float8 or name.startswith(("gfx908", "gfx90a", "gfx11"))
+    else:
+        tf32 = bfloat16 = gpu.major >= 8
+        float8 = (gpu.major, gpu.minor) >= (8, 9)
     return Abilities(
-        tf32=is_recent,
-        bfloat16=is_recent,
-        autotunes_products=gpu.multi_processor_count >= 68,
-        float8=(gpu.major, gpu.minor) >= (8, 9),
+        tf32=tf32,
+        bfloat16=bfloat16,
+        float8=float8,
+        # Inductor does not autotune matrix products on a smaller GPU of NVIDIA's.
+        autotunes_products=is_amd or gpu.multi_processor_count >= 68,
         memory_bytes=gpu.total_memory,
     )
 

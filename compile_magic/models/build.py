@@ -76,7 +76,7 @@ class Built:
         own = getattr(self.model, "pretrained_cfg", {}).get("input_size", (3, usual, usual))
         channels, *sides = own
         sides = [spec.image_size] * 2 if spec.image_size else sides
-        frames = [_VIDEO_FRAMES] * (".video." in home)
+        frames = [_VIDEO_FRAMES] if ".video." in home else []
         count = 2 if ".optical_flow." in home else 1
         return [torch.randn(batch, channels, *frames, *sides) for _ in range(count)]
 

@@ -24,8 +24,8 @@ def result_text(result: Variant | SweepResult) -> str:
     if not is_valid(result):
         return labels.STATUS[result.status]
     lead = parts_of(result.summary)[0] or ratio(result.speedup)
-    flags = [labels.STATUS["partial"]] * (result.status == "partial")
-    flags += [labels.CHECK[None]] * (isinstance(result, Variant) and is_unchecked(result))
+    flags = [labels.STATUS["partial"]] if result.status == "partial" else []
+    flags += [labels.CHECK[None]] if isinstance(result, Variant) and is_unchecked(result) else []
     return joined(lead, *flags)
 
 
@@ -56,7 +56,7 @@ def duration(value_s: float | None) -> str:
         return ""
     if abs(value_s) < 5e-10:
         return "0"
-    return f"{'−' * (value_s < 0)}{units.seconds(abs(value_s))}"
+    return f"{'−' if value_s < 0 else ''}{units.seconds(abs(value_s))}"
 
 
 def listed(*parts: str | None, separator: str = " · ") -> str:

@@ -69,7 +69,12 @@ def ladder(report: Report, budget: Budget) -> list[Block]:
         return []
     rungs, more = budget.first([t for t in report.tuning.trials if t.is_rung], "rung")
     rows = [
-        [f"{'+ ' * bool(index)}{rung.move}", ratio(rung.gain), ratio(rung.speedup), *_costs(rung)]
+        [
+            f"{'+ ' if index else ''}{rung.move}",
+            ratio(rung.gain),
+            ratio(rung.speedup),
+            *_costs(rung),
+        ]
         for index, rung in enumerate(rungs)
     ]
     columns = [Column("Rung"), Column("Gain", "number"), Column("In all", "number"), *_COSTS]

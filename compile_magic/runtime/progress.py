@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 
-class Doing(Enum):
+class RunStage(Enum):
     """The value is what a progress line shows, with the update's subject in the braces."""
 
     LOADING = "Loading PyTorch's compiler"
@@ -48,7 +48,7 @@ class Phase(Enum):
 class Update:
     """What a run starts to do."""
 
-    doing: Doing
+    stage: RunStage
     subject: str = ""
     point: str | None = None
     """In a sweep, the variable and its value."""
@@ -56,7 +56,7 @@ class Update:
     """Tells, from any thread, how far a compile has come."""
 
     def __str__(self) -> str:
-        text = self.doing.value.format(self.subject) + (
+        text = self.stage.value.format(self.subject) + (
             f": {self.phase().value}" if self.phase else ""
         )
         return text if self.point is None else f"{self.point}: {text}"

@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from compile_magic.runtime.progress import Doing, Progress, Update, silent
+from compile_magic.runtime.progress import Progress, RunStage, Update, silent
 
 _TICK_S = 1.0
 
@@ -45,7 +45,7 @@ def with_forecasts(progress: Progress) -> Progress:
     stream = sys.stderr
 
     def report(update: Update) -> None:
-        if update.doing is Doing.FORECASTING:
+        if update.stage is RunStage.FORECASTING:
             print(("\r\x1b[K" if stream.isatty() else "") + str(update), file=stream, flush=True)
         else:
             progress(update)
@@ -55,7 +55,7 @@ def with_forecasts(progress: Progress) -> Progress:
 
 @contextlib.contextmanager
 def progress_line(
-    shell: Any = None, *, quiet: bool = False, first: Doing = Doing.PREPARING
+    shell: Any = None, *, quiet: bool = False, first: RunStage = RunStage.PREPARING
 ) -> Iterator[Progress]:
     """The line is emptied when the block ends. Without a shell it is for a terminal."""
     show = _in_notebook(shell) if hasattr(shell, "kernel") else _in_terminal()
@@ -86,7 +86,7 @@ def load_compiler(shell: Any = None, *, quiet: bool = False, may_clear: bool = F
     ``may_clear`` says that the cell has no other output yet, so that the line can go altogether.
     """
     if "torch._dynamo" not in sys.modules:
-        with progress_line(shell, quiet=quiet, first=Doing.LOADING):
+        with progress_line(shell, quiet=quiet, first=RunStage.LOADING):
             importlib.import_module("torch._dynamo")
         if may_clear and not quiet and hasattr(shell, "kernel"):
             shell.display_pub.clear_output()

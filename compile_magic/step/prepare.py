@@ -120,7 +120,7 @@ class PreparedStep:
         drops = self.is_random and any(
             "Dropout" in type(m).__name__ and getattr(m, "p", 1) for m in modules
         )
-        return ["batch-norm"] * counted + ["dropout"] * drops
+        return (["batch-norm"] if counted else []) + (["dropout"] if drops else [])
 
     def copies_bytes(self) -> int:
         """The device memory that the guards' copies take."""

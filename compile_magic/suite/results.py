@@ -89,7 +89,7 @@ class Group:
 def groups(rows: Sequence[Row]) -> Iterator[Group]:
     families = list(dict.fromkeys(row.family for row in rows))
     for step in STEPS:
-        for family in families + [ALL] * (len(families) > 1):
+        for family in families + ([ALL] if len(families) > 1 else []):
             own = [row for row in rows if row.step == step and family in (row.family, ALL)]
             for configuration in dict.fromkeys(row.configuration for row in own):
                 alike = [row for row in own if row.configuration == configuration]

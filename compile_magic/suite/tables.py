@@ -37,8 +37,10 @@ def result_cell(row: Row | None) -> Cell:
     parts = [f"{row.speedup:.2f}×"]
     if row.speedup_interval:
         parts[0] += f" ({row.speedup_interval[0]:.2f}–{row.speedup_interval[-1]:.2f})"
-    parts += ["inconclusive"] * (row.verdict == "inconclusive")
-    parts += [STATUS["partial"]] * (row.status == "partial") + [CHECK[None]] * (not row.checked)
+    parts += ["inconclusive"] if row.verdict == "inconclusive" else []
+    parts += ([STATUS["partial"]] if row.status == "partial" else []) + (
+        [CHECK[None]] if not row.checked else []
+    )
     return Cell(", ".join(parts), row.speedup, (row.verdict or "") if row.checked else "")
 
 

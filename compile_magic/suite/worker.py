@@ -10,13 +10,13 @@ from compile_magic.benchmark.method import benchmark
 from compile_magic.errors import CompileMagicError, first_line
 from compile_magic.models.build import build
 from compile_magic.models.spec import ModelSpec, Setup
-from compile_magic.runtime.progress import Doing
+from compile_magic.runtime.progress import RunStage
 from compile_magic.settings import Settings
 from compile_magic.suite.results import measured_fields
-from compile_magic.workers.line import Line
+from compile_magic.workers.channel import Channel
 
 
-def measure(request: dict[str, Any], line: Line) -> dict[str, Any]:
+def measure(request: dict[str, Any], channel: Channel) -> dict[str, Any]:
     """The fields of each configuration's row, and the environment; or else an error."""
     spec, train = ModelSpec(**request["model"]), request["step"] == "training"
     try:
@@ -24,7 +24,11 @@ def measure(request: dict[str, Any], line: Line) -> dict[str, Any]:
         built = build(spec, Setup(**request["setup"]))
         step, shape = built.step(spec, train=train)
         report = benchmark(
-            step, settings, configs_of(settings), line.alone_in(Doing.TIMING), shares_machine=True
+            step,
+            settings,
+            configs_of(settings),
+            channel.alone_in(RunStage.TIMING),
+            shares_machine=True,
         ).report
     except CompileMagicError as error:
         return {"error": str(error)}

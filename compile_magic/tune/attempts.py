@@ -45,7 +45,7 @@ class Candidate:
         return self.config.rewrites.lossy != (self.base or Config()).rewrites.lossy
 
 
-class Ending(Enum):
+class TrialState(Enum):
     RUNNING = auto()
     TIMED = auto()
     REJECTED = auto()
@@ -56,10 +56,10 @@ class Ending(Enum):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     """What a trial found."""
 
-    ending: Ending
+    ending: TrialState
     reason: str = ""
     against_baseline: Comparison | None = None
     median_s: float | None = None
@@ -73,9 +73,9 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class TrialRecord:
     candidate: Candidate
-    outcome: Outcome = Outcome(Ending.RUNNING)
+    outcome: TrialResult = TrialResult(TrialState.RUNNING)
     spent_s: float | None = None
     over_best: tuple[str, float] | None = None
     """The label of the best before it, and its speed over that one's."""
@@ -95,19 +95,19 @@ class Attempt:
         return self.outcome.against_baseline.speedup if self.outcome.against_baseline else 0.0
 
 
-def best_of(attempts: Sequence[Attempt]) -> Attempt | None:
+def best_of(attempts: Sequence[TrialRecord]) -> TrialRecord | None:
     """``attempts`` are in the order in which they ended."""
     return next((attempt for attempt in reversed(attempts) if attempt.took_over), None)
 
 
-def speed_over(new: Outcome, best: Attempt, *, on_accelerator: bool) -> float:
+def speed_over(new: TrialResult, best: TrialRecord, *, on_accelerator: bool) -> float:
     """Each was timed against the baseline in its own process, and Python's speed drifts."""
     if on_accelerator and best.shares and best.shares.overhead < _DEVICE_BOUND:
         return (best.outcome.median_s or 0.0) / (new.median_s or math.inf)
     return new.against_baseline.speedup / best.speedup if new.against_baseline else 0.0
 
 
-def takes_over(new: Outcome, best: Outcome, speed: float, *, is_preferred: bool) -> bool:
+def takes_over(new: TrialResult, best: TrialResult, speed: float, *, is_preferred: bool) -> bool:
     """Until one fits, less memory comes before speed. Of two that are level the plainer is kept."""
     if new.fits != best.fits:
         return new.fits

@@ -10,11 +10,11 @@ from dataclasses import replace
 from compile_magic.benchmark.experiment import Experiment
 from compile_magic.compiler.settings import changed_settings
 from compile_magic.runtime.user_code import is_users
-from compile_magic.tune.attempts import Attempt, Ending
+from compile_magic.tune.attempts import TrialRecord, TrialState
 from compile_magic.tune.policy import Situation
 
 _MOST_STEPS = 8
-SEARCHES: dict[str, list[Attempt]] = {}
+SEARCHES: dict[str, list[TrialRecord]] = {}
 """By the key of their step, the latest last."""
 
 
@@ -37,18 +37,18 @@ def key_of(experiment: Experiment, situation: Situation) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def recalled(key: str) -> list[Attempt]:
+def recalled(key: str) -> list[TrialRecord]:
     return [
         replace(attempt, is_earlier=True, took_over=False, over_best=None, shares=None)
         for attempt in SEARCHES.get(key, ())
     ]
 
 
-def remember(key: str, attempts: Sequence[Attempt]) -> None:
+def remember(key: str, attempts: Sequence[TrialRecord]) -> None:
     """Only a search in which something was right: else the user has likely mended the cause."""
     SEARCHES.pop(key, None)
-    if any(attempt.outcome.ending is Ending.TIMED for attempt in attempts):
-        ended = Ending.TIMED, Ending.REJECTED, Ending.SLOW_UNCOMPILED
+    if any(attempt.outcome.ending is TrialState.TIMED for attempt in attempts):
+        ended = TrialState.TIMED, TrialState.REJECTED, TrialState.SLOW_UNCOMPILED
         SEARCHES[key] = [attempt for attempt in attempts if attempt.outcome.ending in ended]
     for old in list(SEARCHES)[:-_MOST_STEPS]:
         del SEARCHES[old]

@@ -8,19 +8,19 @@ from dataclasses import replace
 from typing import Any
 
 from compile_magic.report.model import Trial
-from compile_magic.tune.attempts import Attempt, Ending
+from compile_magic.tune.attempts import TrialRecord, TrialState
 
 _NOT_SHOWN = "Its gain is not beyond the noise."
 _LEVEL = "It is level with the best, to within the noise."
 _EARLIER = "It was tried in an earlier search of this step."
-_OUTCOMES: dict[Ending, Any] = {
-    Ending.TIMED: "slower",
-    Ending.SLOW_UNCOMPILED: "slower",
-    Ending.REJECTED: "rejected",
+_OUTCOMES: dict[TrialState, Any] = {
+    TrialState.TIMED: "slower",
+    TrialState.SLOW_UNCOMPILED: "slower",
+    TrialState.REJECTED: "rejected",
 }
 
 
-def _speedups(attempts: Sequence[Attempt], fresh: Mapping[str, float]) -> dict[str, float]:
+def _speedups(attempts: Sequence[TrialRecord], fresh: Mapping[str, float]) -> dict[str, float]:
     """Each trial was compared with the best before it. Those ratios tie it to the last timing."""
     ratios = [(a.over_best[0], a.config.label, a.over_best[1]) for a in attempts if a.over_best]
     ratios += [(other, one, 1 / ratio) for one, other, ratio in ratios if ratio > 0]
@@ -30,11 +30,11 @@ def _speedups(attempts: Sequence[Attempt], fresh: Mapping[str, float]) -> dict[s
             if one == known and other not in speedups:
                 speedups[other] = speedups[one] * ratio
                 waiting.append(other)
-    timed = (attempt for attempt in attempts if attempt.outcome.ending is Ending.TIMED)
+    timed = (attempt for attempt in attempts if attempt.outcome.ending is TrialState.TIMED)
     return {a.config.label: speedups.get(a.config.label, a.speedup) for a in timed}
 
 
-def _row(attempt: Attempt) -> Trial:
+def _row(attempt: TrialRecord) -> Trial:
     outcome, reason = attempt.outcome, attempt.outcome.reason or attempt.candidate.reason
     return Trial(
         label=attempt.config.label,
@@ -44,12 +44,12 @@ def _row(attempt: Attempt) -> Trial:
         error=outcome.error,
         peak_memory_bytes=outcome.peak_memory_bytes,
         compile_s=outcome.compile_s,
-        move=None if outcome.ending is Ending.SKIPPED else attempt.candidate.name,
+        move=None if outcome.ending is TrialState.SKIPPED else attempt.candidate.name,
     )
 
 
 def trials_of(
-    attempts: Sequence[Attempt], fresh: Mapping[str, float], top: str | None, *, won: bool
+    attempts: Sequence[TrialRecord], fresh: Mapping[str, float], top: str | None, *, won: bool
 ) -> list[Trial]:
     """``fresh`` has the last timing's speed-ups, and ``top`` is the best that was found."""
     parents = {a.config.label: getattr(a.candidate.base, "label", None) for a in attempts}

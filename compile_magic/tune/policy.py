@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from compile_magic.backends.config import Config
-from compile_magic.tune.attempts import Attempt, Candidate, Ending, best_of
+from compile_magic.tune.attempts import Candidate, TrialRecord, TrialState, best_of
 from compile_magic.tune.moves.extent import BLOCKS
 from compile_magic.tune.moves.generation import ON_OUR_CACHE, STATIC_CACHE
 from compile_magic.tune.moves.launches import CUDA_GRAPHS
@@ -21,7 +21,7 @@ _SURE_GAIN = 0.15
 """A cheap move that promises this much goes ahead of the other plain modes."""
 _FIRST_GAIN = _SURE_GAIN / 2
 """The same, by eager's profile. Compiling shortens the rest of the step, so a share grows."""
-_ALIVE = Ending.RUNNING, Ending.TIMED
+_ALIVE = TrialState.RUNNING, TrialState.TIMED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ class Situation:
 class _State:
     """What follows from the trials so far."""
 
-    def __init__(self, situation: Situation, attempts: Sequence[Attempt]) -> None:
+    def __init__(self, situation: Situation, attempts: Sequence[TrialRecord]) -> None:
         self.situation, self.attempts = situation, attempts
         self.by_label = {attempt.config.label: attempt for attempt in attempts}
         self.best = best_of(attempts)
@@ -62,7 +62,7 @@ class _State:
         for attempt in attempts:
             own = attempt.candidate
             is_next = self.base is None or (own.is_sure and own.base == self.base)
-            if attempt.outcome.ending is Ending.RUNNING and is_next:
+            if attempt.outcome.ending is TrialState.RUNNING and is_next:
                 self.base = attempt.config
 
     def is_new(self, config: Config) -> bool:
@@ -71,7 +71,7 @@ class _State:
     def unspent(self) -> list[Move]:
         """A move gets another go if the trial that it was made from came to nothing."""
 
-        def was_fair(attempt: Attempt) -> bool:
+        def was_fair(attempt: TrialRecord) -> bool:
             own = attempt.candidate
             base = self.by_label.get(own.base.label) if own.base else None
             return base is None or base.outcome.ending in _ALIVE or attempt.outcome.ending in _ALIVE
@@ -109,7 +109,7 @@ class _State:
 
     def why_blocks(self) -> str | None:
         plain = [a.outcome for a in self.attempts if a.config in self.situation.plain]
-        if any(outcome.ending is Ending.STOPPED for outcome in plain):
+        if any(outcome.ending is TrialState.STOPPED for outcome in plain):
             return "The whole model takes too long to compile."
         if not all(outcome.is_whole for outcome in plain):
             return "The whole model does not compile in one piece."
@@ -142,10 +142,12 @@ def _in_order(state: _State) -> Iterator[Candidate]:
         state.plain(),
     )
     if base is None:  # the best of an earlier search is made again, to be checked and timed
-        earlier = (a for a in state.attempts if a.is_earlier and a.outcome.ending is Ending.TIMED)
+        earlier = (
+            a for a in state.attempts if a.is_earlier and a.outcome.ending is TrialState.TIMED
+        )
         for attempt in sorted(earlier, key=lambda a: (not a.outcome.fits, -a.speedup)):
             yield attempt.candidate
-    rejected = (a.config for a in state.attempts if a.outcome.ending is Ending.REJECTED)
+    rejected = (a.config for a in state.attempts if a.outcome.ending is TrialState.REJECTED)
     is_refused = state.best is None and any(not config.rewrites for config in rejected)
     for cached in (c for c, move, _ in made if move is STATIC_CACHE and not is_refused):
         yield from state.with_graphs_at_once(cached)
@@ -175,14 +177,14 @@ def _in_order(state: _State) -> Iterator[Candidate]:
     yield from (c for c, _, gain in made if gain >= _LEAST_GAIN)
 
 
-def next_candidate(situation: Situation, attempts: Sequence[Attempt]) -> Candidate | None:
+def next_candidate(situation: Situation, attempts: Sequence[TrialRecord]) -> Candidate | None:
     """None if nothing more is promising, at least until a trial under way has ended."""
     return next(_in_order(_State(situation, attempts)), None)
 
 
-def needed_s(candidate: Candidate, attempts: Sequence[Attempt]) -> float:
+def needed_s(candidate: Candidate, attempts: Sequence[TrialRecord]) -> float:
     """A guess at a trial's length, from those that were timed. Zero while there is none."""
-    timed = [a for a in attempts if a.outcome.ending is Ending.TIMED and not a.is_earlier]
+    timed = [a for a in attempts if a.outcome.ending is TrialState.TIMED and not a.is_earlier]
     plain_s = [
         max((a.spent_s or 0) - a.candidate.more_s, 0) / a.candidate.cost
         for a in timed
@@ -198,7 +200,7 @@ def needed_s(candidate: Candidate, attempts: Sequence[Attempt]) -> float:
 
 
 def left_untried(
-    situation: Situation, attempts: Sequence[Attempt], otherwise: str
+    situation: Situation, attempts: Sequence[TrialRecord], otherwise: str
 ) -> Iterator[tuple[str, str]]:
     """The label of each plain mode and move that was not tried, and why."""
     state = _State(situation, attempts)

@@ -12,13 +12,13 @@ from compile_magic.benchmark.experiment import Experiment
 from compile_magic.measure import arguments
 from compile_magic.measure.compiles import same_code
 from compile_magic.measure.measurements import Failure, Measurements, Stop
-from compile_magic.runtime.progress import Doing, Update
+from compile_magic.runtime.progress import RunStage, Update
 from compile_magic.tune import policy
 from compile_magic.tune.attempts import (
-    Attempt,
     Candidate,
-    Ending,
-    Outcome,
+    TrialRecord,
+    TrialResult,
+    TrialState,
     best_of,
     speed_over,
     takes_over,
@@ -42,7 +42,7 @@ class Search:
         situation: Situation,
         budget: Budget,
         seats: InThisProcess | InWorkers,
-        earlier: list[Attempt],
+        earlier: list[TrialRecord],
     ) -> None:
         self._experiment, self._situation = experiment, situation
         self._budget, self._seats = budget, seats
@@ -56,7 +56,7 @@ class Search:
         self._profiling: tuple[Seat, str] | None = None
         self.interrupted = False
 
-    def _note(self, attempt: Attempt) -> None:
+    def _note(self, attempt: TrialRecord) -> None:
         label = attempt.config.label
         self.attempts = [*(a for a in self.attempts if a.config.label != label), attempt]
 
@@ -64,10 +64,10 @@ class Search:
         """Dynamic shapes spare later compiles, so their code is offered even where it loses."""
         return candidate.config in self._situation.plain or DYNAMIC in candidate.moves
 
-    def _finalists(self) -> list[Attempt]:
+    def _finalists(self) -> list[TrialRecord]:
         """The best, and those that it is to be compared with."""
         best = best_of(self.attempts)
-        timed = (a for a in self.attempts if a.outcome.ending is Ending.TIMED and a is not best)
+        timed = (a for a in self.attempts if a.outcome.ending is TrialState.TIMED and a is not best)
         return [best, *(a for a in timed if self._is_preferred(a.candidate))] if best else []
 
     def _left_s(self, seat: Seat) -> float:
@@ -83,7 +83,7 @@ class Search:
         if needed_s >= left_s:
             needs = f"It would take about {needed_s:.0f} s, and" if needed_s else "Only"
             reason = f"{candidate.reason} {needs} {max(left_s, 0):.0f} s of the budget remained."
-            self._note(Attempt(candidate, Outcome(Ending.SKIPPED, reason)))
+            self._note(TrialRecord(candidate, TrialResult(TrialState.SKIPPED, reason)))
             return
         limit_s = left_s
         if len(self._seats.seats) == 1:  # one that hangs must leave time for the others
@@ -92,7 +92,7 @@ class Search:
             limit_s = min(max(share * left_s, 2.5 * needed_s), left_s)
         best, keep = best_of(self.attempts), {a.config.label for a in self._finalists()}
         seat.held &= keep | self._runs.keys()
-        self._note(Attempt(candidate))
+        self._note(TrialRecord(candidate))
         self._running[seat] = candidate, self._budget.spent_s() + limit_s
         own_limit_s = math.inf if self._seats.is_protected else limit_s
         given = candidate.changes_answer, own_limit_s, best and best.speedup, set(seat.held)
@@ -125,10 +125,10 @@ class Search:
             variants.append(variant.against(run.baseline))
         return replace(run, variants=variants)
 
-    def _ended(self, seat: Seat, outcome: Outcome, run: Measurements | None = None) -> None:
+    def _ended(self, seat: Seat, outcome: TrialResult, run: Measurements | None = None) -> None:
         candidate, _ = self._running.pop(seat)
         best, label = best_of(self.attempts), candidate.config.label
-        if outcome.ending is Ending.STOPPED and not outcome.reason:
+        if outcome.ending is TrialState.STOPPED and not outcome.reason:
             outcome = replace(
                 outcome, reason=f"It was stopped, unfinished, at {seat.busy_s:.0f} s."
             )
@@ -136,8 +136,8 @@ class Search:
             seat.held.add(label)
             run = self._charged(run)
             outcome = replace(outcome, compile_s=run.variants[0].compile_s)
-        attempt = Attempt(candidate, outcome, seat.busy_s)
-        if outcome.ending is Ending.TIMED and best is not None:
+        attempt = TrialRecord(candidate, outcome, seat.busy_s)
+        if outcome.ending is TrialState.TIMED and best is not None:
             speed = speed_over(
                 outcome, best, on_accelerator=bool(self._experiment.prepared.accelerators)
             )
@@ -145,10 +145,10 @@ class Search:
                 outcome, best.outcome, speed, is_preferred=self._is_preferred(candidate)
             )
             attempt = replace(attempt, over_best=(best.config.label, speed), took_over=wins)
-        elif outcome.ending is Ending.TIMED:
+        elif outcome.ending is TrialState.TIMED:
             attempt = replace(attempt, took_over=True)
         self._note(attempt)
-        is_compilers_fault = outcome.ending is Ending.REJECTED and not candidate.config.rewrites
+        is_compilers_fault = outcome.ending is TrialState.REJECTED and not candidate.config.rewrites
         if run is not None and (attempt.took_over or (is_compilers_fault and not self._runs)):
             self._runs = {label: run}
 
@@ -174,7 +174,7 @@ class Search:
             ]
         else:
             if seat in self._running:
-                self._ended(seat, Outcome(Ending.REJECTED, str(found)))
+                self._ended(seat, TrialResult(TrialState.REJECTED, str(found)))
             if self._profiling and self._profiling[0] is seat:
                 self._profiling = None
             seat.since_s = None
@@ -183,14 +183,14 @@ class Search:
 
     def _stop(self, seat: Seat, reason: str = "") -> None:
         if seat in self._running:
-            self._ended(seat, Outcome(Ending.STOPPED, reason))
+            self._ended(seat, TrialResult(TrialState.STOPPED, reason))
         self._seats.end(seat)
 
     def climb(self) -> None:
         """Go on until no move is promising, the budget is spent, or the user interrupts."""
         seats = self._seats
         try:
-            self._experiment.progress(Update(Doing.STARTING_WORKERS))
+            self._experiment.progress(Update(RunStage.STARTING_WORKERS))
             while self._budget.for_trials_s() > 0 or self._profiling:
                 while event := seats.event(0):
                     self._take(*event)
@@ -216,7 +216,7 @@ class Search:
 
     def why_none(self) -> dict[str, Any]:
         """The fields of a variant that says why no trial left any measurements."""
-        crashes = (a.outcome for a in self.attempts if a.outcome.ending is Ending.REJECTED)
+        crashes = (a.outcome for a in self.attempts if a.outcome.ending is TrialState.REJECTED)
         if (first := next(crashes, None)) is None:
             return {"out_of_time": True}
         return {"status": "failed", "failure": Failure(Stop.ERROR, first.reason, first.reason)}

@@ -15,7 +15,7 @@ from compile_magic.benchmark.sending import CannotBeSent, Parcel, unpacked
 from compile_magic.errors import CompileMagicError
 from compile_magic.runtime.progress import Update
 from compile_magic.tune.trials import Found, Trials
-from compile_magic.workers.line import Line
+from compile_magic.workers.channel import Channel
 from compile_magic.workers.pool import POLL_S, Pool
 from compile_magic.workers.worker import Lost, Worker
 
@@ -76,19 +76,19 @@ class InThisProcess:
         """Start seats in place of those that were lost."""
 
 
-def _serve(parcel: Parcel, eager_peak_bytes: int | None, line: Line) -> Exception:
+def _serve(parcel: Parcel, eager_peak_bytes: int | None, channel: Channel) -> Exception:
     """A worker's job. It sends None whenever it is ready for a request."""
 
     def progress(update: Update) -> None:
-        line.send(replace(update, phase=None))
+        channel.send(replace(update, phase=None))
 
     try:
         with unpacked(parcel, progress) as (experiment, _):
-            trials = Trials(experiment, eager_peak_bytes, line.alone, lambda: line.paused_s)
+            trials = Trials(experiment, eager_peak_bytes, channel.alone, lambda: channel.paused_s)
             while True:
-                line.send(None)
-                for found in line.receive()(trials):
-                    line.send(found)
+                channel.send(None)
+                for found in channel.receive()(trials):
+                    channel.send(found)
     except (CannotBeSent, CompileMagicError) as error:
         return CannotBeSent(str(error))
 

@@ -22,9 +22,9 @@ from compile_magic.measure.measurements import Measurements, Stop
 from compile_magic.measure.statistics import LEAST_GAP, Comparison, compare
 from compile_magic.measure.step_facts import abilities_of
 from compile_magic.runtime.deadline import OutOfTime, deadline
-from compile_magic.runtime.progress import Doing, Update
+from compile_magic.runtime.progress import RunStage, Update
 from compile_magic.tune import shares
-from compile_magic.tune.attempts import Ending, Outcome
+from compile_magic.tune.attempts import TrialResult, TrialState
 from compile_magic.tune.bounds import Bounds
 from compile_magic.tune.shares import Shares
 
@@ -40,7 +40,7 @@ class Found:
     """One answer of ``Trials``."""
 
     run: Measurements | None = None
-    outcome: Outcome | None = None
+    outcome: TrialResult | None = None
     shares: Shares | None = None
     recordings: Sequence[arguments.Recording] = ()
     """The arguments of the kernels in ``run``, for the lab."""
@@ -91,14 +91,14 @@ class Trials:
                     break
         return result
 
-    def _without_compiling(self, config: Config) -> Outcome | None:
+    def _without_compiling(self, config: Config) -> TrialResult | None:
         """Eager shows a rewrite's error at once, and whether a CPU only emulates its dtype."""
-        experiment, update = self._experiment, Update(Doing.TRYING_EAGERLY, config.label)
+        experiment, update = self._experiment, Update(RunStage.TRYING_EAGERLY, config.label)
         experiment.progress(update)
         found, prepared = self._bounds.uncompiled(config), experiment.prepared
         error = found.error if found and math.isfinite(found.error) else None
         if reason := self._bounds.beyond_max_error(found, share=1.0):
-            return Outcome(Ending.REJECTED, reason, error=error)
+            return TrialResult(TrialState.REJECTED, reason, error=error)
         is_native = prepared.accelerators or abilities_of(prepared.device).bfloat16
         if is_native or not (dtype := config.rewrites.dtype) or len(config.rewrites.lossy) > 1:
             return None
@@ -107,7 +107,7 @@ class Trials:
         if speedup >= _LEAST_EMULATED_GAIN:
             return None
         reason = f"This CPU emulates {dtype}: eager has {speedup:.2f}× its speed in it."
-        return Outcome(Ending.SLOW_UNCOMPILED, reason, error=error)
+        return TrialResult(TrialState.SLOW_UNCOMPILED, reason, error=error)
 
     def _made(self, config: Config, limit_s: float) -> tuple[LiveVariant, str | None]:
         """Compiled, checked and weighed. With it comes the bound on its error that it breaks."""
@@ -128,8 +128,8 @@ class Trials:
         measured, is_timed = frozen(variant), variant.measured.can_win and not reason
         error = measured.deviation.error if measured.deviation else math.nan
         too_large = self._bounds.memory(measured) if is_timed else None
-        outcome = Outcome(
-            Ending.TIMED if is_timed else Ending.REJECTED,
+        outcome = TrialResult(
+            TrialState.TIMED if is_timed else TrialState.REJECTED,
             (too_large or "") if is_timed else reason or rejection(measured),
             against_baseline=result if is_timed else None,
             median_s=measured.guess_s,
@@ -160,11 +160,11 @@ class Trials:
             left_s = limit_s - (time.monotonic() - start_s)
             found = Found(outcome=outcome) if outcome else self._judged(config, left_s, to_beat)
         except OutOfTime:
-            found = Found(outcome=Outcome(Ending.STOPPED))
+            found = Found(outcome=TrialResult(TrialState.STOPPED))
         except CompileMagicError:
             raise
         except Exception as error:  # such as running out of memory
-            found = Found(outcome=Outcome(Ending.REJECTED, first_line(error)))
+            found = Found(outcome=TrialResult(TrialState.REJECTED, first_line(error)))
         if found.run is None and config.label in self._held:
             self._experiment.drop(self._held.pop(config.label))
         self._experiment.prepared.guard.restore()

@@ -21,10 +21,10 @@ from compile_magic.measure.measurements import Measurements
 from compile_magic.measure.statistics import Comparison, compare
 from compile_magic.measure.timing import Samples
 from compile_magic.report.model import Trial, Tuning
-from compile_magic.runtime.progress import Doing, Update
+from compile_magic.runtime.progress import RunStage, Update
 from compile_magic.state.modes import Modes
 from compile_magic.tune import earlier, moves, policy, shares
-from compile_magic.tune.attempts import Ending, Outcome
+from compile_magic.tune.attempts import TrialResult, TrialState
 from compile_magic.tune.bounds import Bounds
 from compile_magic.tune.budget import Budget
 from compile_magic.tune.ladder import trials_of
@@ -48,7 +48,7 @@ def _precision_alone(experiment: Experiment, own: Modes) -> tuple[Samples, Sampl
     switches = {k: v for k, v in own.values.items() if k.startswith(("autocast", "matmul"))}
     step = replace(prepared.step, modes=prepared.step.modes.changed(**switches))
     pair = [Eager(replace(prepared, step=step)), experiment.eager.runner]
-    experiment.progress(Update(Doing.TIMING))
+    experiment.progress(Update(RunStage.TIMING))
     guesses_s = [timing.warm_up(eager, clock, least=1).steady_s for eager in pair]
     before, after = timing.interleave(pair, guesses_s, clock, budget_s=0.6)
     return before, after, compare(before.times_s, after.times_s)
@@ -59,7 +59,7 @@ def _with_first_look(
 ) -> Situation:
     """With eager's profile. ``room_s`` is what the budget holds for trials."""
     prepared, eager = experiment.prepared, experiment.eager
-    experiment.progress(Update(Doing.PROFILING))
+    experiment.progress(Update(RunStage.PROFILING))
     with optional("The profile that guides the search", prepared.unavailable, WHILE_RUNNING):
         step_s, decodes = eager.measured.guess_s, prepared.kind == "generation"
         ops = profiles.of_eager(eager.runner, step_s)
@@ -104,7 +104,7 @@ def _searched(
 
 def _summed_up(search: Search, run: Measurements, bounds: Bounds, budget: Budget) -> Tuning:
     for variant in (v for v in run.variants if v.runs and not v.can_win):  # by its longer check
-        outcome = Outcome(Ending.REJECTED, rejection(variant))
+        outcome = TrialResult(TrialState.REJECTED, rejection(variant))
         search.attempts = [
             replace(a, outcome=outcome) if a.config.label == variant.label and a.speedup else a
             for a in search.attempts

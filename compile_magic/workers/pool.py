@@ -17,7 +17,7 @@ from typing import Any
 
 from compile_magic.errors import SettingsError
 from compile_magic.runtime import interrupts
-from compile_magic.workers.line import Turn
+from compile_magic.workers.channel import Turn
 from compile_magic.workers.worker import CAN_PAUSE, Inbox, Job, Lost, Worker
 
 _SETTLE_S = 0.1  # for a stopped worker's queued GPU work to end

@@ -16,9 +16,9 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 from compile_magic.runtime import interrupts
-from compile_magic.workers.line import READY, Line, Paused, frames
+from compile_magic.workers.channel import READY, Channel, Paused, frames
 
-Job = Callable[[Line], Any]
+Job = Callable[[Channel], Any]
 Inbox = queue.Queue[tuple["Worker", bytes | None]]
 """Holds each message with its sender. None says that the process has ended."""
 CAN_PAUSE = hasattr(signal, "SIGSTOP")
@@ -50,7 +50,7 @@ def _own_group() -> dict[str, Any]:
 
 
 class Worker:
-    """Runs ``job(line)``, whose result is its last message. Only ``receive`` waits."""
+    """Runs ``job(channel)``, whose result is its last message. Only ``receive`` waits."""
 
     def __init__(
         self, job: Job, env: Mapping[str, str] | None = None, inbox: Inbox | None = None
@@ -65,7 +65,7 @@ class Worker:
         # A notebook may have found this package through its own sys.path.
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         self._process = subprocess.Popen(
-            [sys.executable, "-c", "from compile_magic.workers.line import main; main()"],
+            [sys.executable, "-c", "from compile_magic.workers.channel import main; main()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

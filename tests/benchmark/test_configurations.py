@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch._inductor import config as inductor_config
 
 from compile_magic.backends.config import Config
 from compile_magic.benchmark.method import benchmark
@@ -162,12 +161,12 @@ def test_freezing_really_freezes_and_says_what_that_costs(device):
     variant = variant_of(model, x, options={"freezing": True})
     assert variant.accuracy.passed
     assert not any("rsqrt" in kernel.ops for kernel in variant.kernels)
-    assert any("ignores later updates" in note.text for note in variant.notes)
-    with inductor_config.patch(freezing=False), torch.no_grad():
+    assert any("compiles again" in note.text for note in variant.notes)
+    with torch.no_grad():
         frozen = pasted(variant, model)
         first = frozen(x)
         frozen.get_submodule("0").weight.zero_()
-        assert torch.equal(frozen(x), first)
+        assert not torch.equal(frozen(x), first)
     torch.compiler.reset()
 
 

@@ -9,7 +9,7 @@ from compile_magic.accuracy.values import Tolerance
 from compile_magic.compiler.inductor.wrapper import Definition
 from compile_magic.lab import inputs
 from compile_magic.lab.arena import Arena
-from compile_magic.lab.check import Check, Harmed
+from compile_magic.lab.check import EditCheck, Harmed
 from compile_magic.measure import arguments
 from compile_magic.measure.tried import Harm, Inputs
 
@@ -25,7 +25,7 @@ def passed(call, original, edit, tolerance=None, synchronize=lambda: None):
     """For each round, whether every buffer passed."""
     arena, results = Arena(call), {}
     launches = (lambda kernel=kernel: kernel(*arena.arguments) for kernel in (original, edit))
-    check = Check(arena, *launches, synchronize, tolerance or Tolerance())
+    check = EditCheck(arena, *launches, synchronize, tolerance or Tolerance())
     for kind in Inputs:
         inputs.fill(arena, kind)
         compared = check.compare(kind, check.run_edit(kind))

@@ -10,7 +10,7 @@ from compile_magic.compiler.captured import Span
 from compile_magic.compiler.observed import TracedOp
 from compile_magic.measure.statistics import Comparison
 from compile_magic.tune import moves
-from compile_magic.tune.attempts import Attempt, Candidate, Ending, Outcome, takes_over
+from compile_magic.tune.attempts import Candidate, TrialRecord, TrialResult, TrialState, takes_over
 from compile_magic.tune.ladder import trials_of
 from compile_magic.tune.moves.generation import ON_OUR_CACHE, STATIC_CACHE
 from compile_magic.tune.policy import Situation, left_untried, needed_s, next_candidate
@@ -22,11 +22,13 @@ SWITCHES = moves.MOVES[:7]
 
 def timed(candidate, speedup, *, wins=False, spent_s=10.0, **more):
     found = Comparison(speedup, (0.99 * speedup, 1.01 * speedup), "faster")
-    return Attempt(candidate, Outcome(Ending.TIMED, "", found), spent_s, took_over=wins, **more)
+    return TrialRecord(
+        candidate, TrialResult(TrialState.TIMED, "", found), spent_s, took_over=wins, **more
+    )
 
 
 def ended(candidate, ending):
-    return Attempt(candidate, Outcome(ending))
+    return TrialRecord(candidate, TrialResult(ending))
 
 
 def in_turn(situation, attempts, ending, count=99):
@@ -95,7 +97,7 @@ def test_where_time_is_short_the_first_compile_makes_the_move_that_is_needed(
 
 def test_side_by_side_trials_build_on_those_that_are_sure_to_win():
     situation = Situation(moves=(moves.CUDA_GRAPHS, FUSED, moves.LOSS), shares=Shares(overhead=0.8))
-    assert labels(in_turn(situation, [], Ending.RUNNING)) == [
+    assert labels(in_turn(situation, [], TrialState.RUNNING)) == [
         "inductor",
         "reduce-overhead",
         "reduce-overhead, fused optimizer",
@@ -105,32 +107,32 @@ def test_side_by_side_trials_build_on_those_that_are_sure_to_win():
 
 def test_moves_that_gained_apart_are_put_together_and_one_that_lost_is_not():
     situation = Situation(moves=(FUSED, moves.LOSS, moves.CPP_WRAPPER))
-    default, fused, loss, wrapper = in_turn(situation, [], Ending.RUNNING)
+    default, fused, loss, wrapper = in_turn(situation, [], TrialState.RUNNING)
     attempts = [
         timed(default, 2, wins=True),
         timed(loss, 3, wins=True),
         timed(fused, 2.5),
         timed(wrapper, 1.9),
     ]
-    assert labels(in_turn(situation, attempts, Ending.STOPPED)) == [
+    assert labels(in_turn(situation, attempts, TrialState.STOPPED)) == [
         "loss compiled, fused optimizer"
     ]
 
 
 def test_a_move_gets_another_go_if_its_base_was_rejected():
     situation = Situation(moves=(moves.CUDA_GRAPHS, FUSED), shares=Shares(overhead=0.8))
-    default, *others = in_turn(situation, [], Ending.RUNNING)
-    attempts = [timed(default, 2, wins=True), *(ended(c, Ending.REJECTED) for c in others)]
-    assert labels(in_turn(situation, attempts, Ending.REJECTED)) == ["fused optimizer"]
+    default, *others = in_turn(situation, [], TrialState.RUNNING)
+    attempts = [timed(default, 2, wins=True), *(ended(c, TrialState.REJECTED) for c in others)]
+    assert labels(in_turn(situation, attempts, TrialState.REJECTED)) == ["fused optimizer"]
 
 
 def test_a_search_goes_on_from_the_best_of_an_earlier_one():
     situation = Situation(moves=(FUSED, moves.LOSS))
-    default, fused, _ = in_turn(situation, [], Ending.RUNNING)
+    default, fused, _ = in_turn(situation, [], TrialState.RUNNING)
     earlier = [timed(default, 2, is_earlier=True), timed(fused, 3, is_earlier=True)]
     assert next_candidate(situation, earlier) is fused
     attempts = [earlier[0], timed(fused, 3, wins=True)]
-    assert labels(in_turn(situation, attempts, Ending.STOPPED)) == [
+    assert labels(in_turn(situation, attempts, TrialState.STOPPED)) == [
         "loss compiled, fused optimizer"
     ]
 
@@ -139,7 +141,7 @@ def test_a_generation_under_cuda_graphs_tunes_its_products_before_any_plain_mode
     shares = Shares(overhead=0.46, matmul=0.39, convolution=0, fusible=0.13, decodes=True)
     best = Candidate(Config(mode="reduce-overhead").rewritten(static_cache=True), "")
     situation = Situation(moves=SWITCHES, shares=shares)
-    names = [c.name for c in in_turn(situation, [timed(best, 3, wins=True)], Ending.SKIPPED)]
+    names = [c.name for c in in_turn(situation, [timed(best, 3, wins=True)], TrialState.SKIPPED)]
     assert names[0] == "coordinate descent"
     assert "inductor" in names
     assert "blocks only" not in names
@@ -147,7 +149,7 @@ def test_a_generation_under_cuda_graphs_tunes_its_products_before_any_plain_mode
 
 def test_a_generation_on_a_gpu_starts_with_all_that_a_static_cache_allows():
     situation = Situation(moves=(moves.CUDA_GRAPHS, STATIC_CACHE, *ON_OUR_CACHE))
-    assert labels(in_turn(situation, [], Ending.REJECTED, 3)) == [
+    assert labels(in_turn(situation, [], TrialState.REJECTED, 3)) == [
         "reduce-overhead, static cache, mask compiled, deferred stop",
         "reduce-overhead, static cache",
         "static cache",

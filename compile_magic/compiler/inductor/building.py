@@ -41,8 +41,8 @@ def _apart(original: Original, folder: str) -> Iterator[None]:
     if original.definition.language == "cpp":
         pick_vec_isa()  # its trial programs take seconds, but for those in the usual cache
     else:
-        index = torch.accelerator.current_device_index() if torch.accelerator.is_available() else 0
-        places["TRITON_CACHE_DIR"] = triton_cache_dir(index)
+        index = re.search(r"DeviceProperties\(type='\w+', index=(\d+)", original.definition.source)
+        places["TRITON_CACHE_DIR"] = triton_cache_dir(int(index[1]) if index else 0)
     with patch.dict(os.environ, places):
         yield
 

@@ -92,7 +92,7 @@ def _difference(before: Definition, now: Definition) -> str:
     return f"It now has the line `{added[0][:200]}`" if added else "It has fewer lines now."
 
 
-class Swap:
+class KernelSwap:
     """One variant's edits. With none, it does nothing."""
 
     def __init__(self, edits: Sequence[Edit], capture: Capture, *, is_kept: bool) -> None:

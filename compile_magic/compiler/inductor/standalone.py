@@ -84,6 +84,11 @@ def file_text(launched: Launched) -> str:
         build, callee = "", "torch.ops." + callee.removeprefix("torch.ops.")
     else:
         raise LookupError("it is not one of torch's own ops")
+    used = (getattr(argument, "device", "cpu") for argument in launched.arguments)
+    if other := next(
+        (device for device in used if not device.endswith(("cpu", ":0", "mps"))), None
+    ):
+        build = f"torch.accelerator.set_device_index({other!r})\n{build}"
     return _FILE.format(
         title=f"{launch.name}, as torch.compile {'generated' if definition else 'calls'} it.",
         build=build,

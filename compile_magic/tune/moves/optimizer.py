@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from compile_magic.backends.rewrites import Subject, Technique
+from compile_magic.backends.rewrites import AppliesTo, Technique
 from compile_magic.measure.step_facts import can_fuse
 from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
@@ -29,7 +29,7 @@ def _optimizer(label: str, function: str, *, compiles: bool) -> Move:
         Technique(
             label=label,
             function=function,
-            subject=Subject.OPTIMIZER,
+            subject=AppliesTo.OPTIMIZER,
             kind="optimizer",
             compiles=compiles,
         ),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 
-from compile_magic.backends.rewrites import Subject, Technique
+from compile_magic.backends.rewrites import AppliesTo, Technique
 from compile_magic.fast.layout import convolution_weights
 from compile_magic.fast.quantizing import quantizable
 from compile_magic.measure.step_facts import abilities_of
@@ -20,7 +20,7 @@ from compile_magic.tune.moves.move import (
 )
 
 _LAYOUT = Technique(
-    label="channels-last", function="channels_last", subject=Subject.MODEL, kind="layout"
+    label="channels-last", function="channels_last", subject=AppliesTo.MODEL, kind="layout"
 )
 
 
@@ -48,7 +48,7 @@ def _quantizing(kind: str, saving: float) -> Move:
             label=kind,
             function="quantize",
             arguments=(f'"{kind}"',),
-            subject=Subject.MODEL,
+            subject=AppliesTo.MODEL,
             kind="quantization",
             is_lossy=True,
         ),

@@ -1,4 +1,4 @@
-"""A worker's own side: its job is a function of the ``Line`` to the process that started it."""
+"""A worker's own side: its job is a function of the ``Channel`` to the process that started it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import IO, Any
 
-from compile_magic.runtime.progress import Doing, Progress, Update
+from compile_magic.runtime.progress import Progress, RunStage, Update
 
 READY = b"compile-magic worker\n"
 _GRACE_S = 30.0
@@ -38,7 +38,7 @@ class Paused:
     time_s: float
 
 
-class Line:
+class Channel:
     """It takes over standard input and output. What the job prints goes to the log."""
 
     def __init__(self) -> None:
@@ -97,11 +97,11 @@ class Line:
         finally:
             self._set_turn(before)
 
-    def alone_in(self, *doings: Doing) -> Progress:
+    def alone_in(self, *stages: RunStage) -> Progress:
         """A run's progress, which pauses the other workers while the run does these things."""
 
         def on_update(update: Update) -> None:
-            self._set_turn(update.doing in doings)
+            self._set_turn(update.stage in stages)
 
         return on_update
 
@@ -115,7 +115,7 @@ def frames(pipe: IO[bytes]) -> Iterator[Any]:
 
 def main() -> None:
     """Run the job that arrives first, and send what it returns."""
-    line = Line()
+    channel = Channel()
     if sys.platform != "win32":
         import resource
 
@@ -123,7 +123,7 @@ def main() -> None:
     with contextlib.suppress(OSError):  # if memory runs out, Linux should end this and no notebook
         Path("/proc/self/oom_score_adj").write_text("1000")
     try:
-        line.send(line.receive()(line))
+        channel.send(channel.receive()(channel))
     except BaseException:
         traceback.print_exc()
         os._exit(1)
