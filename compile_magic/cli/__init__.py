@@ -39,7 +39,7 @@ def _not_understood(word: str, flags: list[str]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status is 0 for success, 1 for a bad result and 2 for bad input."""
+    """Run a command. The exit status is 0 for success, 1 for a bad result and 2 for bad input."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows pipe has no code for an arrow
         sys.stdout.reconfigure(errors="replace")
     arguments, extra = _parser().parse_known_args(argv)

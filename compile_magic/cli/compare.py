@@ -58,7 +58,7 @@ def _results(report: Report) -> dict[str, Measured]:
 
 
 def _pairs(old: Report, new: Report) -> dict[str, tuple[Measured, Measured | None]]:
-    """Like with like. Two searches, or two runs with nothing in common, pair their best."""
+    """Pair results by label. Two searches, or two runs with no label in common, pair their best."""
     before, after = _results(old), _results(new)
     if (old.tuning and new.tuning) or not (before.keys() & after.keys() or old.sweep or new.sweep):
         first, second = old.variants[0], new.variants[0]
@@ -69,7 +69,7 @@ def _pairs(old: Report, new: Report) -> dict[str, tuple[Measured, Measured | Non
 
 
 def regressions(old: Measured, new: Measured | None, metric: str, percent: float) -> Iterator[str]:
-    """Each way in which a result got worse. One that did not work before cannot."""
+    """Yield each way in which a result got worse. One that did not work before cannot regress."""
     if not is_valid(old):
         return
     if new is None or not is_valid(new):

@@ -123,7 +123,7 @@ def _compiles_on(device: str) -> Diagnosis:
 
 
 def checks() -> Iterator[Diagnosis]:
-    """The quick ones come first."""
+    """Check each part of the installation, the quick checks first."""
     system = f"{platform.system()} {platform.machine()}"
     yield Diagnosis(
         "ok", "compile-magic", f"{__version__}, Python {platform.python_version()}, {system}"

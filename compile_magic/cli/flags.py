@@ -34,7 +34,7 @@ def add_settings(parser: argparse.ArgumentParser, *, without: Collection[str]) -
 
 
 def typed_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given, for ``Settings.parse``."""
+    """The settings that were given on the command line, ready for ``Settings.parse``."""
     given = {}
     for name, flag in flags_of(Settings).items():
         if (value := getattr(arguments, name, None)) is None:

@@ -43,7 +43,7 @@ def _source(path: str) -> str:
 
 @contextlib.contextmanager
 def _as_main(filename: str) -> Iterator[dict[str, Any]]:
-    """What ``python script.py`` sets up: its module, its arguments, and imports from beside it."""
+    """Set up what ``python script.py`` does: ``__main__``, ``argv`` and imports from beside it."""
     module = types.ModuleType("__main__")
     module.__file__ = filename
     with contextlib.ExitStack() as stack:
@@ -55,7 +55,7 @@ def _as_main(filename: str) -> Iterator[dict[str, Any]]:
 
 
 def _show(error: BaseException, filename: str) -> None:
-    """The traceback that Python itself would show."""
+    """Print the traceback from the script's first frame on, as Python itself would."""
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_code.co_filename != filename:
         frames = frames.tb_next
@@ -63,7 +63,7 @@ def _show(error: BaseException, filename: str) -> None:
 
 
 def bench_script(path: str, settings: Settings) -> Result | None:
-    """None if the script itself failed; its traceback has then been shown."""
+    """Run and benchmark a script. If the script fails, show its traceback and return None."""
     source, filename = _source(path), os.path.abspath(path)
     load_compiler(quiet=settings.quiet)
     from compile_magic.cell.plain_run import PlainRun

@@ -65,7 +65,7 @@ def _specs(arguments: argparse.Namespace) -> list[ModelSpec]:
 
 
 def _interrupt_once(number: int, frame: object) -> None:
-    """``timeout`` sends its signal twice, and the second must not stop the cleaning up."""
+    """Raise KeyboardInterrupt only once: ``timeout`` signals twice, which would stop clean-up."""
     signal.signal(number, lambda *_: None)
     raise KeyboardInterrupt
 

@@ -1,4 +1,4 @@
-"""Word what the check found."""
+"""Put the result of the accuracy check into words."""
 
 from __future__ import annotations
 
@@ -168,7 +168,7 @@ def accuracy_of(check: Check | None, *, random_check: bool = True) -> Accuracy |
 
 
 def with_deviation(accuracy: Accuracy | None, found: Deviation | None) -> Accuracy | None:
-    """For a variant that changes the answer on purpose."""
+    """Add the error against the cell as typed, for a variant that changes the answer on purpose."""
     if accuracy is None or found is None or not accuracy.passed:
         return accuracy
     text = f"Against the cell as typed, its relative RMS error is {percent(found.error)}"
@@ -180,7 +180,7 @@ def with_deviation(accuracy: Accuracy | None, found: Deviation | None) -> Accura
 
 
 def with_tokens(accuracy: Accuracy | None, found: Deviation | None) -> Accuracy | None:
-    """For one that does not. Rounding may still flip a token."""
+    """Say so if rounding flipped a generated token, in a variant meant to keep the answer."""
     if accuracy is None or not accuracy.passed or not (same := flipped_tokens(found)):
         return accuracy
     text = (

@@ -26,7 +26,7 @@ _PRODUCTS = ("matmul", "convolution", "attention")
 
 
 def _spans(numbers: list[int]) -> str:
-    """``2 to 4, 6 and 7``: a line in between that is not named was not timed."""
+    """Write line numbers as ``2 to 4, 6 and 7``, so that no range covers an untimed line."""
     runs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     spans = ([str(number) for _, number in run] for _, run in runs)
     parts = [part for own in spans for part in ([f"{own[0]} to {own[-1]}"] if own[2:] else own)]
@@ -114,7 +114,7 @@ def _headline(run: Measurements, first: Described, search: Tuning | None) -> str
 
 
 def explain(run: Measurements) -> Run:
-    """Word what was measured."""
+    """Turn a benchmark's measurements into its report."""
     texts, eager = Texts(), _eager(run.eager)
     step = _step_info(run, texts.places)
     first, *others = (

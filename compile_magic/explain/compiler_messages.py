@@ -131,7 +131,7 @@ class Explained:
 
 
 def explain_break(event: Break) -> Explained:
-    """Read one of Dynamo's graph break messages. Only the user's line can be rewritten."""
+    """Explain a graph break of Dynamo's. Only for the user's own line is a rewrite suggested."""
     found = _read_break(event)
     for pattern, hint in _IN_LIBRARIES:
         if re.search(pattern, event.text):
@@ -164,7 +164,7 @@ def _read_break(event: Break) -> Explained:
 
 
 def explain_guard(text: str, *, dynamic: bool = False) -> Explained:
-    """Read the guards that failed. The first is that of the latest compile."""
+    """Explain the first failed guard in a recompile message, which is the latest compile's."""
     found = re.search(r"^[\s\"\[-]*\d+/\d+: (.+)", text, re.M)
     guard = found[1] if found else text.strip().partition("\n")[0]
     guard, _, comment = guard.partition("  # ")
@@ -176,7 +176,7 @@ def explain_guard(text: str, *, dynamic: bool = False) -> Explained:
 
 
 def _traced_error(text: str) -> list[str]:
-    """Dynamo gives an op's own error last, after all of the op's arguments."""
+    """Extract a traced op's own error, which Dynamo gives last, after all of its arguments."""
     call = text.partition("Dynamo failed to run FX node with fake tensors: ")[2].partition("\n")[0]
     found = re.fullmatch(r"(\w+)\(['\"](.*)['\"]\)", call.rpartition("): got ")[2].strip())
     return [f"{found[1]} as Dynamo traced an op: {found[2][:300]}"] if found else []

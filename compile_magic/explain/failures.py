@@ -33,7 +33,7 @@ def _of_failure(failure: Failure) -> str:
 
 
 def can_be_located(variant: VariantMeasurements) -> bool:
-    """Not for a failure whose cause is known, such as a missing compiler."""
+    """Whether ``--locate`` can help: not if the cause is known, such as a missing compiler."""
     failure = variant.failure
     if failure is None or failure.stop is not Stop.ERROR:
         return False
@@ -41,7 +41,7 @@ def can_be_located(variant: VariantMeasurements) -> bool:
 
 
 def error_of(variant: VariantMeasurements, *, interrupted: bool = False) -> str | None:
-    """In a few lines; None for a variant that runs."""
+    """Why a variant did not compile or run, in a few lines; None for a variant that runs."""
     if variant.disabled is not None:
         return _SWITCHES[variant.disabled.switch].format(variant.disabled.name)
     if variant.failure is not None:

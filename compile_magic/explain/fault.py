@@ -32,7 +32,7 @@ _ENDINGS = {
 
 
 def _origins(region: Sequence[Statement], run: Measurements, places: Places) -> list[Origin]:
-    """Of a longer region, the ends: the fault needs both."""
+    """The source lines of a faulty region. A long one gives only its ends: the fault needs both."""
     known = list(dict.fromkeys((s.position, s.module_id) for s in region if s.position))
     shown = known if len(known) <= _MOST_PLACES else [known[0], *known[1 - _MOST_PLACES :]]
     return [places.origin(position, run.step.names.get(module or 0)) for position, module in shown]

@@ -17,7 +17,7 @@ _MOST = 3
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """The figures of one variant, and what the report does not hold."""
+    """What findings are drawn from: one variant's figures, and facts that the report lacks."""
 
     eager: Timing
     variant: Variant
@@ -27,7 +27,7 @@ class Facts:
     may_trade_error: bool = False
     has_memory_limit: bool = False
     against_eager: bool = True
-    """False if the speed-up is against the cell as typed, of which there is no profile."""
+    """Whether the speed-up is against eager, not the cell as typed, which has no profile."""
     on_a_wrong_answer: str = ""
     products_s: float = 0.0
     """Eager's time in matrix products, convolutions and attention."""
@@ -52,7 +52,7 @@ class Facts:
         return self.variant.median_s or 0.0
 
     def unless_tuned(self, suggestion: str) -> str:
-        """For advice that the tuner has already seen to."""
+        """Return the suggestion, or nothing after ``--tune``, which has already tried it."""
         return "" if self.tuned else suggestion
 
 
@@ -142,7 +142,7 @@ def _kernels_at(line: LineTime, kernels: list[Kernel]) -> list[Kernel]:
 
 
 def _unfused_attention(facts: Facts, line: LineTime) -> Finding | None:
-    """Fused attention refuses some masks, and torch then falls back to plain matrix products."""
+    """Report attention that fell back to matrix products, as when its kernel refuses a mask."""
     kernels = _kernels_at(line, facts.variant.kernels)
     products = [kernel for kernel in kernels if kernel.category == "matmul"]
     fused = facts.fused_attention.get((line.origin.file, line.origin.line))
@@ -252,7 +252,7 @@ def _has_fast_16_bits(facts: Facts) -> bool:
 
 
 def _precision(facts: Facts) -> Finding | None:
-    """After a search, which had to keep the answer as it is."""
+    """Suggest ``--max-error`` if float32 products dominate after a search that kept the answer."""
     products = ("matmul", "convolution", "attention")
     products_s = sum(k.time_s or 0 for k in facts.variant.kernels if k.category in products)
     if not (facts.tuned and _has_fast_16_bits(facts)) or products_s < 0.4 * facts.compiled_s:
@@ -323,7 +323,7 @@ def _gain(facts: Facts) -> Finding | None:
 
 
 def _loss(facts: Facts) -> Finding | None:
-    """For a slower step that no other rule explains."""
+    """Say where a slower step lost its time, when no other rule explains it."""
     variant, eager = facts.variant, facts.eager
     parts: dict[str, tuple[float | None, float | None]] = {}
     if eager.split and variant.split and variant.split.kernel_s is not None:
@@ -355,7 +355,7 @@ _OF_A_SPEED_UP = (
 
 
 def findings(facts: Facts) -> list[Finding]:
-    """The rules are in order of weight."""
+    """Apply the rules, most important first, and return up to three findings."""
     rules: list[Callable[[Facts], Finding | None]] = [*_OF_ANY]
     disturbed = is_disturbed(facts.eager) or is_disturbed(facts.variant)
     is_explained = facts.against_eager and not disturbed

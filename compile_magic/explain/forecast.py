@@ -8,7 +8,7 @@ from compile_magic.settings import Settings
 
 _ROUNDS, _WARM_UP, _PROFILE = 4, 3, 2
 _CHECK = {False: 2, True: 12}
-"""In calls of the step, by whether it changes its state."""
+"""How many calls the accuracy check makes, keyed by whether the step changes its state."""
 
 
 def forecast(step_s: float, settings: Settings, changes_state: bool) -> str | None:

@@ -10,7 +10,7 @@ from compile_magic.compiler.inductor.wrapper import Launch
 
 
 def _graph_of(launch: Launch, names: Sequence[str]) -> str | None:
-    """Inductor renames them, as ``cond_true_0`` to ``true_graph_0``."""
+    """Find a launch's subgraph, which Inductor renames: ``cond_true_0`` to ``true_graph_0``."""
     if launch.subgraph is None:
         return None
     kind, number = re.findall("true|false", launch.subgraph), re.findall(r"\d+", launch.subgraph)
@@ -21,7 +21,7 @@ def _graph_of(launch: Launch, names: Sequence[str]) -> str | None:
 
 
 def inferred(launches: Sequence[Launch], ops: Sequence[SourceOp]) -> dict[int, Provenance]:
-    """A best guess from the wrapper's comments and the kernels' names, where none was stored."""
+    """Guess the ops behind launches with no stored provenance, from comments and kernel names."""
     names, found = (
         list(dict.fromkeys(op.subgraph for op in ops if op.subgraph)),
         dict[int, Provenance](),
@@ -57,5 +57,5 @@ def _in_one_graph(launches: Sequence[Launch], ops: Mapping[int, SourceOp]) -> di
 
 
 def _stem(op: str) -> str:
-    """``iadd``, ``relu_`` and ``conv2d`` appear in kernel names as add, relu and conv."""
+    """An op as kernel names spell it: ``iadd``, ``relu_`` and ``conv2d`` are add, relu and conv."""
     return re.sub(r"^i(?=add|mul|sub)|^true(?=div)|_$|\dd$", "", op)

@@ -40,9 +40,9 @@ class Listing:
     kernels: list[Kernel]
     launch_order: list[int]
     artifacts: list[Artifact]
-    """One for each kernel."""
+    """One artifact for each of ``kernels``, in the same order."""
     indexes: list[int]
-    """For each piece of work, its kernel's."""
+    """For each piece of work, the index of its kernel in ``kernels``."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -96,7 +96,7 @@ def module_name(op: SourceOp, names: Mapping[int, str]) -> str | None:
 
 
 def merged_name(modules: Iterable[str | None]) -> str | None:
-    """``layer.0.fc`` and ``layer.1.fc`` read ``layer.*.fc``."""
+    """Merge module names into one: ``layer.0.fc`` and ``layer.1.fc`` become ``layer.*.fc``."""
     paths = [name.split(".") for name in dict.fromkeys(modules) if name]
     if not paths:
         return None
@@ -191,7 +191,7 @@ def listing(
     names: Mapping[int, str],
     texts: Texts,
 ) -> Listing:
-    """One kernel for each generated text, and for each library call at one set of shapes."""
+    """Group work into kernels: one per generated source, and per library call and set of shapes."""
     groups: dict[Hashable, list[Work]] = {}
     order = []
     for item in work:

@@ -99,7 +99,7 @@ def _reason(item: Compared, tried: Tried) -> str | None:
 
 
 def what_is_wrong(tried: Tried) -> str:
-    """For an edit that did not pass."""
+    """Say why an edited kernel did not pass: its fault, or else its first wrong buffer."""
     if tried.fault is not None:
         return _fault_text(tried.fault, tried)
     wrong = next(item for item in tried.compared if item.value.result.passed is False)
@@ -160,7 +160,7 @@ def _timing(side: Side) -> Timing:
 
 
 def _kernel(subject: Subject, side: Side, text: str, texts: Texts) -> Kernel:
-    """One call of it, shown as the cell has it."""
+    """The report's entry for one call of the original or edited kernel, with the cell's text."""
     launched, launch = subject.launched, side.launch
     origin = (launched.wrapper.provenance or {}).get(launched.launch.line)
     moved = origin.bytes_read + origin.bytes_written if origin else 0
@@ -270,7 +270,7 @@ def _verdict(result: Comparison, whose: str) -> str:
 
 
 def gains_of_edits(run: Measurements) -> Iterator[Finding]:
-    """For ``--use``: each variant that has edits, against the same configuration without them."""
+    """Compare each variant that has ``--use`` edits with the same configuration without them."""
     timed = [variant for variant in run.variants if variant.is_correct]
     for edited, plain in itertools.product(timed, timed):
         is_twin = plain.code == edited.code and not plain.edits
@@ -299,7 +299,7 @@ def _outcome(tried: Tried, result: Comparison | None) -> tuple[Status, str]:
 
 
 def explain_try(name: str, subject: Subject, text: str, tried: Tried, first_line: int) -> Report:
-    """``first_line`` is the editor's number for the first line of ``text``."""
+    """Build the report of ``%%try_kernel``. ``text`` starts at the editor's ``first_line``."""
     texts, original = Texts(), editable.cell_text(subject.original)
     before = _kernel(subject, tried.original, original, texts)
     after = _kernel(subject, tried.edit, text, texts)

@@ -1,4 +1,4 @@
-"""Say what the repeats did without."""
+"""Say which side effects, such as writes to files, were left out of the timed repeats."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _OUTCOMES = {
 
 
 def notes_on(step: StepFacts, places: Places) -> Iterator[Note]:
-    """The lines are named and not quoted: one that sends a request may hold its key."""
+    """Yield notes on side effects. Lines are named, not quoted, as a request may hold a key."""
 
     def where(positions: list[Position]) -> str:
         named = [place(*places.name_of(position)) for position in sorted(positions)]

@@ -1,4 +1,4 @@
-"""What makes a figure unfair or unsure, and why one is absent."""
+"""The report's notes: what makes a figure unfair or unsure, and why one is absent."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def of_as_typed(run: Measurements) -> Iterator[Note]:
 
 
 def _of_noise(run: Measurements, variants: Sequence[Variant]) -> Iterator[Note]:
-    """One warning, however many figures the noise has spoilt."""
+    """Yield one warning on noisy timings or a disturbed profile, however many figures suffer."""
     samples = run.baseline.samples
     noise = spread(samples.times_s) if samples else 0.0
     unsure = [variant for variant in variants if variant.verdict == "inconclusive"]

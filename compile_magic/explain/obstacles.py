@@ -17,7 +17,7 @@ _MOST = 50
 
 
 def graph_breaks(capture: Capture, places: Places) -> list[GraphBreak]:
-    """Each break once: Dynamo reports one again for each function around it."""
+    """List each graph break once, though Dynamo reports it again for each function around it."""
     explained = dict.fromkeys(map(explain_break, capture.breaks))
     return [
         GraphBreak(
@@ -46,7 +46,7 @@ def recompiles(
 def cuda_graphs(
     device: str, trace: Trace | None, skips: Sequence[str], work: Sequence[Work], copied_bytes: int
 ) -> CudaGraphs:
-    """The evidence is a profile in which kernels were launched by a graph."""
+    """Say whether CUDA graphs were used, judged by whether a graph launched a profiled kernel."""
     if not device.startswith("cuda"):
         return CudaGraphs(used=False, reason=f"The step runs on {device}, and they need a GPU.")
     why = "; ".join(dict.fromkeys(re.sub(r".*?due to |\. ?Found from.*", "", s) for s in skips))

@@ -49,7 +49,7 @@ class _File:
     wanted: set[int]
 
     def excerpts(self) -> Iterator[Excerpt]:
-        """A line of the user's that nothing points to may hold a key. A library's is public."""
+        """Yield the wanted lines, with context only in a library: the user's may hold a key."""
         reach = _CONTEXT_LINES if self.is_librarys else 0
         spans: list[list[int]] = []
         for line in sorted(n for n in self.wanted if 1 <= n <= len(self.lines)):
@@ -95,7 +95,7 @@ class Places:
         )
 
     def fields(self, position: Position | None) -> dict[str, Any]:
-        """The place of a graph break or a recompile."""
+        """The fields that give a graph break's or a recompile's place; none if it is not known."""
         if position is None:
             return {}
         at = self.origin(position)
@@ -116,7 +116,7 @@ class Places:
         return f"In [{cell.execution_count}], line {int(found[2]) + cell.offset}"
 
     def files(self) -> dict[str, SourceFile]:
-        """For ``Report.files``."""
+        """Build ``Report.files``: excerpts of each file that the report points to, by its label."""
         return {
             file.label: SourceFile(
                 excerpts=list(file.excerpts()),

@@ -16,7 +16,7 @@ _MOST_MODULES = 80
 
 
 def _shared_out(work: Sequence[Work]) -> Iterator[tuple[SourceOp, float]]:
-    """A fused kernel's time is shared among its ops by the memory that their loops move."""
+    """Yield each op with its share of its kernel's time, by the memory that its loops move."""
     for item in work:
         shares = (item.provenance.shares if item.provenance else []) or [1.0] * len(item.sources)
         for op, share in zip(item.sources, shares, strict=False):

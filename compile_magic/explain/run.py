@@ -12,14 +12,14 @@ from compile_magic.report.model import Report
 
 @dataclass(frozen=True)
 class Run:
-    """It holds text and numbers, never a tensor or a module."""
+    """A report with its graphs and artifacts: only text and numbers, never a tensor or a module."""
 
     report: Report
     graphs: Sequence[Graph] = ()
-    """Those of the report's first variant; none for a report that was loaded from a file."""
+    """The graphs of the report's first variant; none for a report that was loaded from a file."""
     artifacts: Sequence[Artifact] = ()
-    """One for each of that variant's kernels, or none."""
+    """An artifact for each kernel of the first variant, or none at all."""
     others: Sequence[tuple[Sequence[Graph], Sequence[Artifact]]] = ()
-    """The same two for each of the report's other variants, or none."""
+    """The graphs and artifacts of each of the report's other variants, or none at all."""
     strings: frozenset[str] = field(default=frozenset(), repr=False)
-    """Those that its step was given, which no later view of it may quote."""
+    """The strings that the step was given, which no later view of the run may quote."""

@@ -14,13 +14,13 @@ _HIDDEN = "…"
 _QUOTED = re.compile(r"""(['"])((?:\\.|(?!\1)[^\\\n])*)\1?""")
 _MESSAGES = ("error", "error_detail", "guard", "hint", "reason", "suggestion", "text")
 _START = 12
-"""A message may be cut short, so a long string is known by its start."""
+"""How many leading characters identify a long string, since a message may cut it short."""
 _LEAST_IN_CODE, _LEAST_UNQUOTED = 6, 8
 _WORD = re.compile(rf"[A-Za-z_]{{1,{_START}}}|(cuda|b?float)[:\d]*")
 
 
 def without_compared_strings(guard: str) -> str:
-    """``token == '…'``. A guard quotes the value that it has seen, wherever that came from."""
+    """Hide the strings that a guard compares with, whatever their source: ``token == '…'``."""
     subject, *value = re.split(r"( [!=]= |_contains\((?!.*__dict__))", guard, maxsplit=1)
     return subject + _QUOTED.sub(rf"\1{_HIDDEN}\1", "".join(value))
 
@@ -74,7 +74,7 @@ def hidden(text: str, strings: Collection[str], *, is_code: bool = False) -> str
 
 
 def without_strings(report: Report, strings: Collection[str]) -> Report:
-    """The user's own lines stay as they were typed."""
+    """Hide these strings in a report's messages and generated code, but not in the user's lines."""
     if not strings:
         return report
     cleaned: Report = _mapped(report, lambda text: hidden(text, strings))

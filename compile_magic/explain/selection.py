@@ -79,7 +79,7 @@ def on_variant(run: Run, label: str | None = None) -> Run:
 
 
 def selected(run: Run, settings: ShowSettings) -> Run:
-    """A report of the kind "kernels", on one of the run's variants."""
+    """Narrow a run to a "kernels" report of the variant, kernels and stages that were asked for."""
     if not run.report.variants:
         return run
     run = on_variant(run, settings.variant)

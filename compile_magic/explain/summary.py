@@ -17,7 +17,7 @@ _ANSWERS = {True: "outputs match", None: "outputs not checked"}
 def verdict_text(
     verdict: str | None, speedup: float, interval: Sequence[float] | None, *, as_typed: bool = False
 ) -> str:
-    """``1.42× faster (1.39–1.45)``. The figure is the baseline's time over the compiled one's."""
+    """Word a speed-up, the baseline's time over the compiled: ``1.42× faster (1.39–1.45)``."""
     span = f"{interval[0]:.2f}–{interval[1]:.2f}" if interval else "no interval"
     if verdict == "faster":
         return f"{speedup:.2f}× faster{' than as typed' if as_typed else ''} ({span})"
@@ -36,7 +36,7 @@ def summary_parts(
     as_typed: bool,
     deviation: Deviation | None = None,
 ) -> list[str]:
-    """The answer, then its details."""
+    """The parts of a variant's summary line: the verdict, then its details."""
     baseline = labels.BASELINE["as_typed" if as_typed else "eager"]
     if variant.median_s is None:
         lead = "Not compiled" if variant.status == "not_compiled" else "Compile failed"

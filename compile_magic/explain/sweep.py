@@ -17,7 +17,7 @@ from compile_magic.report.units import count
 
 @dataclass(frozen=True)
 class Twins:
-    """The labels of one configuration: without a word on shapes, with dynamic ones, and static."""
+    """A configuration's three labels: with shapes not mentioned, dynamic, and static."""
 
     label: str
     dynamic: str
@@ -31,7 +31,7 @@ def _flagged(answer: str, *, checked: bool | None) -> str:
 def point_result(
     run: Measurements, report: Report, label: str, compiles: int | None
 ) -> SweepResult:
-    """One variant of a point's report."""
+    """The sweep's result for the variant with this label, taken from one point's report."""
     index = [variant.label for variant in report.variants].index(label)
     variant = report.variants[index]
     lead, *details = headline_of(variant, run.variants[index], run)
@@ -69,7 +69,7 @@ def _gain(point: SweepPoint) -> SweepResult | None:
 
 
 def where_it_pays(name: str, points: Sequence[SweepPoint]) -> str:
-    """Judged by the best configuration at each point that was measured."""
+    """Say at which swept values compiling pays, judged by the best configuration at each."""
     points = [point for point in points if point.error is None]
     ordered = all(type(point.value) in (int, float) for point in points)
     if ordered:
@@ -106,7 +106,7 @@ def _best(name: str, points: Sequence[SweepPoint], *, as_typed: bool) -> Iterato
 
 
 def dynamic_against_static(points: Sequence[SweepPoint], twins: Sequence[Twins]) -> Iterator[str]:
-    """For each configuration, over the points at which both forms were right."""
+    """Compare each configuration's dynamic and static forms at the points where both are right."""
     pairs: dict[str, list[tuple[SweepResult, SweepResult]]] = {}
     for point in points:
         valid = {result.label: result for result in point.results if result.speedup is not None}
@@ -131,7 +131,7 @@ def with_sweep(
     detailed: Scalar,
     interrupted: bool,
 ) -> Report:
-    """``report`` is that of the point ``detailed``."""
+    """Add a sweep and its summary to ``report``, which was made at the swept value ``detailed``."""
     parts = [
         where_it_pays(name, points),
         *_best(name, points, as_typed=report.baseline == "as_typed"),

@@ -17,7 +17,7 @@ MOST_LAUNCHES = 2000
 
 @dataclass(frozen=True)
 class _Owner:
-    """What a launch is shown as."""
+    """The op or kernel that a launch is shown as in the timeline."""
 
     name: str
     kernel_index: int = -1
@@ -41,12 +41,12 @@ def _owners(names: Sequence[str], known: Iterable[tuple[str, _Owner]]) -> Iterat
 
 
 def _on_cpu(ops: Sequence[CpuOp], scale: float) -> list[CpuOp]:
-    """The profiler slows ops and the Python between them alike."""
+    """Scale CPU ops' starts and lengths alike: the profiler slows ops and Python equally."""
     return [CpuOp(op.name, op.start_s * scale, op.time_s * scale) for op in ops[:MOST_LAUNCHES]]
 
 
 def _on_gpu(kernels: Sequence[DeviceKernel], traced_s: float, step_s: float) -> list[DeviceKernel]:
-    """The profiler slows the launches but not the kernels, so only the gaps are scaled."""
+    """Fit GPU kernels to ``step_s`` by scaling only the gaps: profiling slows only launches."""
     idle_s, reached_s = [0.0], min(kernels[0].start_s, 0.0)  # the two clocks may differ a little
     origin_s = reached_s
     for kernel in kernels:
@@ -64,7 +64,7 @@ def _on_gpu(kernels: Sequence[DeviceKernel], traced_s: float, step_s: float) -> 
 def _timeline(
     trace: Trace | None, step_s: float, known: Iterable[tuple[str, _Owner]]
 ) -> Timeline | None:
-    """It is fitted to ``step_s``, the time of the step without a profiler."""
+    """Build a trace's timeline, fitted to ``step_s``, the time of the step without a profiler."""
     if trace is None or not trace.step_s or not (trace.kernels or trace.cpu_ops):
         return None
     launches: Sequence[CpuOp | DeviceKernel] = (
@@ -94,7 +94,7 @@ def _timeline(
 
 
 def of_eager(eager: EagerMeasurements) -> Timeline | None:
-    """A GPU kernel goes by the name of the op that launched it."""
+    """The eager step's timeline, where a GPU kernel has the name of the op that launched it."""
     ops = eager.ops or ()
     known = ((name, _Owner(op.label)) for op in ops for name in op.span.device_kernels)
     found = _timeline(eager.trace, eager.guess_s, known) if eager.samples else None

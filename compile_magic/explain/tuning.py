@@ -73,7 +73,7 @@ def rejection(variant: VariantMeasurements) -> str:
 
 
 def precision_note(run: Measurements) -> Iterator[Note]:
-    """What ``--precision`` does for eager by itself, which may be harm."""
+    """Note what ``--precision`` alone does to eager's time, which may get worse."""
     if run.precision_alone is not None:
         before, after, gain = run.precision_alone
         verdict = verdict_text(gain.verdict, gain.speedup, gain.interval)

@@ -40,7 +40,7 @@ class Described:
 
 
 def timing_fields(costs: Costs) -> dict[str, Any]:
-    """The fields that eager and compiled share."""
+    """The report's timing fields, which eager and compiled results share."""
     if costs.samples is None:
         return {}
     return {
@@ -99,7 +99,7 @@ def _speed_fields(measured: VariantMeasurements) -> dict[str, Any]:
 
 
 def _graphs_that_ran(measured: VariantMeasurements) -> list[Graph]:
-    """Without the wrappers that were compiled but not launched, such as an unused backward."""
+    """The graphs that ran, without backward wrappers that were compiled but never launched."""
     launched = (
         {id(item.wrapper) for item in measured.profile.launched} if measured.profile else set()
     )
@@ -128,7 +128,7 @@ def headline_of(variant: Variant, measured: VariantMeasurements, run: Measuremen
 def described(
     measured: VariantMeasurements, run: Measurements, asked: Collection[str] | None, texts: Texts
 ) -> Described:
-    """``asked`` names the stages to add; None leaves out even the small ones."""
+    """Build a variant's report entry with the stages in ``asked``; None omits even small ones."""
     capture, places, eager, step = measured.capture, texts.places, run.eager, run.step
     on_device, graphs = step.on_accelerator, _graphs_that_ran(measured) if measured.runs else []
     work = working.of_variant(measured, eager, on_device) if measured.runs else []

@@ -34,7 +34,7 @@ class Work:
 
 
 def of_launches(launched: Iterable[Launched]) -> list[Work]:
-    """Where a wrapper has no stored provenance, it is inferred."""
+    """Turn wrappers' launches into work, inferring their ops where no provenance is stored."""
     known: dict[tuple[int, int], dict[int, Provenance]] = {}
     work = []
     for item in launched:
@@ -61,7 +61,7 @@ def of_launches(launched: Iterable[Launched]) -> list[Work]:
 
 
 def of_own_launches(launches: Sequence[OwnLaunch], eager: Sequence[TracedOp] = ()) -> list[Work]:
-    """A captured graph hides a launch's line, which the same launch in the eager step has."""
+    """Turn hand-written kernels' launches into work. Where a graph hid the line, use eager's."""
     twins: dict[str, collections.deque[TracedOp]] = collections.defaultdict(collections.deque)
     for op in eager:
         twins[op.name].extend([op] if op.is_users else [])
@@ -142,7 +142,7 @@ def of_device_kernels(
 
 
 def short_name(name: str) -> str:
-    """``void at::native::fill<4>(int)`` reads ``fill``."""
+    """Shorten a GPU kernel's name: ``void at::native::fill<4>(int)`` becomes ``fill``."""
     name = name.replace("(anonymous namespace)::", "").removeprefix("void ")
     return re.split(r"<|(?<! )\(", name)[0].rpartition("::")[2].strip() or name[:60]
 
@@ -150,7 +150,7 @@ def short_name(name: str) -> str:
 def of_variant(
     measured: VariantMeasurements, eager: EagerMeasurements, on_device: bool
 ) -> list[Work]:
-    """The wrappers' launches, then what ran outside them."""
+    """All the work of a variant's step: the wrappers' launches, then what ran outside them."""
     profile = measured.profile
     if profile is None:
         return []
@@ -184,5 +184,5 @@ def has_launches(work: Sequence[Work]) -> bool:
 
 
 def listed(work: Sequence[Work]) -> Sequence[Work]:
-    """A backend that generates nothing has no kernels to list, but for hand-written ones."""
+    """The work to list as kernels: only hand-written ones if the backend generated nothing."""
     return work if has_launches(work) else [item for item in work if item.own]

@@ -21,7 +21,7 @@ from compile_magic.settings import Settings
 def bench_cell(
     shell: Any, source: Source, settings: Settings, local: dict[str, Any]
 ) -> tuple[Report, Any]:
-    """The report, and the cell's own value. Bad flags are refused before the cell runs."""
+    """Refuse bad flags, then run and benchmark a cell. Return the report and the cell's value."""
     with users_errors(shell, source.filename):
         tree = shell.transform_ast(ast.parse(source.text, source.filename))
         plain = PlainRun(

@@ -36,7 +36,7 @@ def _blank_lines(text: str) -> int:
 
 
 class Cells:
-    """Call ``started`` and ``finished`` around each cell."""
+    """A record of each cell as typed. Call ``started`` and ``finished`` around each cell's run."""
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
@@ -45,7 +45,7 @@ class Cells:
         self._under_magics: dict[str, _Typed] = {}
 
     def _count(self, stores_history: bool) -> int:
-        """IPython 9 has moved ``execution_count`` on by now, and IPython 8 has not."""
+        """The new cell's number. IPython 9 has advanced ``execution_count`` by now; 8 has not."""
         stored = len(self._shell.history_manager.input_hist_raw)
         return int(
             min(self._shell.execution_count, stored)
@@ -78,7 +78,7 @@ class Cells:
         return text.startswith("%%") or text.rpartition("\n")[2].startswith("%")
 
     def starts_with(self, words: tuple[str, ...]) -> bool:
-        """Whether the cell that the user ran does, and no other code is running it."""
+        """Whether the running cell starts with one of these words, and no other code runs it."""
         return len(self._running) == 1 and self._current().text.lstrip().startswith(words)
 
     def source(self, code: str, *, is_cell: bool, untime: bool = False) -> Source:

@@ -40,7 +40,7 @@ def _match(context: Any) -> dict[str, Any]:
 
 
 def matcher_for(completer: Any) -> Any:
-    """IPython 7 gives a matcher only the token, and offers its own words beside ours."""
+    """Make the Tab matcher. IPython 7 gives it only the token, and adds its own words to ours."""
     if hasattr(ipython, "context_matcher"):
         return ipython.context_matcher()(_match)
     return lambda token: _words(completer.text_until_cursor)

@@ -19,7 +19,7 @@ from compile_magic.settings.lab import TrySettings
 
 
 def _runs(wanted: Any, variables: Mapping[str, Any]) -> Iterator[Run]:
-    """The one that is named, or else all, from the latest."""
+    """Yield the run that is named, or else every run, the latest first."""
     is_variable = isinstance(wanted, str) and wanted not in HISTORY.names()
     held = variables.get(wanted) if is_variable else None
     yield HISTORY.find(held if isinstance(held, Report) else wanted)
@@ -29,7 +29,7 @@ def _runs(wanted: Any, variables: Mapping[str, Any]) -> Iterator[Run]:
 
 
 def _opened(run: Run, name: str) -> tuple[Subject, str, str]:
-    """The original, a name for the edit, and its text. A kernel of ``--use`` opens as its edit."""
+    """Return the original kernel, an edit's name and its text. ``--use``'s opens as its edit."""
     subject = subject_in(run, name)
     if (attempt := LAB.behind(subject)) is not None:
         return attempt.subject, attempt.edit.name, attempt.edit.text
@@ -37,7 +37,7 @@ def _opened(run: Run, name: str) -> tuple[Subject, str, str]:
 
 
 def offer(kernel: Any, wanted: Any, variables: Mapping[str, Any]) -> tuple[str, str | None]:
-    """A cell that tries the kernel as it is, and a remark on others of the same name."""
+    """Return a ``%%try_kernel`` cell for a kernel, and a remark if others have the same name."""
     run, name = find(str(getattr(kernel, "name", kernel)), _runs(wanted, variables))
     subject, label, text = _opened(run, name)
     LAB.warm(subject)

@@ -20,12 +20,12 @@ _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
 class ParsedLine:
     values: dict[str, Any] = field(default_factory=dict)
     words: list[Any] = field(default_factory=list)
-    """What stands among the flags, where no code can."""
+    """The words that are neither flags nor their values, on a line that takes no code."""
     code: str = ""
 
 
 def _word_end(line: str, start: int) -> int:
-    """A word ends at a space outside quotes and brackets."""
+    """The index at which a word ends: the first space outside quotes, brackets and comma lists."""
     depth, quote = 0, ""
     for index in range(start, len(line)):
         char = line[index]
@@ -54,7 +54,7 @@ def _lookup(found: re.Match[str], names: Mapping[str, Any]) -> Any:
 
 
 def _value(word: str, names: Mapping[str, Any], *, is_code: bool = False) -> Any:
-    """``$name`` by itself is the object, and inside a word its text. Single quotes keep a ``$``."""
+    """Expand ``$name`` to the object, or inside a word to its text. Single quotes keep a ``$``."""
     if quoted := re.fullmatch(r"'([^']*)'|\"([^\"]*)\"", word):
         if quoted[1] is not None:
             return quoted[1]
@@ -87,7 +87,7 @@ def _named(typed: str, flags: Mapping[str, Flag]) -> Iterator[tuple[str, bool]]:
 def parse_line(
     line: str, flags: Mapping[str, Flag], names: Mapping[str, Any], *, takes_code: bool
 ) -> ParsedLine:
-    """With ``takes_code``, the first word that is no flag, or a ``--``, starts the code."""
+    """Read a magic's line. With ``takes_code``, code starts at ``--`` or the first non-flag."""
     parsed, rest = ParsedLine(), line.strip()
     while rest and not rest.startswith("#"):
         found = _FLAG.match(rest)

@@ -17,7 +17,7 @@ _MOST_NAME_CHARS = 100
 
 
 def _files(run: Run, bare: dict[str, str]) -> dict[str, str]:
-    """Texts by file name. ``bare`` gets the reason for each kernel that is only source."""
+    """Each kernel's text by file name. ``bare`` gets the reason for each that cannot run alone."""
     files, report = {}, run.report
     for index, kernel in enumerate(report.variants[0].kernels if report.variants else []):
         stem = f"{index + 1:03}_" + re.sub(r"\W", "_", kernel.name, flags=re.A)[:_MOST_NAME_CHARS]
@@ -36,7 +36,7 @@ def _files(run: Run, bare: dict[str, str]) -> dict[str, str]:
 
 
 def write_kernels(run: Run, folder: str) -> list[Note]:
-    """The folder is made if need be. Files of the same names are replaced, each whole."""
+    """Write the kernels to a folder, made if need be. Files of the same name are replaced whole."""
     bare: dict[str, str] = {}
     files, path = _files(run, bare), Path(folder).expanduser()
     if not files:

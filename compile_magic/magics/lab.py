@@ -95,6 +95,6 @@ class LabMagics(Magics):
     try_kernel.__doc__ = helping.docstring(_TRY_KERNEL, TRY_FLAGS)
 
     def close(self) -> None:
-        """On ``%unload_ext``."""
+        """Close the kernel lab, if it was ever used. ``%unload_ext`` calls this."""
         if session := sys.modules.get("compile_magic.lab.session"):
             session.LAB.close()

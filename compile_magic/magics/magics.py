@@ -142,7 +142,7 @@ class CompileMagics(_Configurable):  # type: ignore[misc]
 
 
 def _run_named(word: Any, names: Mapping[str, Any]) -> Any:
-    """A word that is no label or number may be a variable that holds a Report."""
+    """The Report in the variable that a word names, unless it is a run's name; else the word."""
     from compile_magic.report.model import Report
 
     is_free = isinstance(word, str) and word not in HISTORY.names()

@@ -25,7 +25,7 @@ def _ends_with_semicolon(code: str) -> bool:
 
 
 def output_can_be_silenced(method: F) -> F:
-    """A magic whose code ends with a semicolon has no value."""
+    """Decorate a magic so that it returns no value if its code ends with a semicolon."""
     if hasattr(magic, "output_can_be_silenced"):
         return magic.output_can_be_silenced(method)
 

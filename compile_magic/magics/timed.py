@@ -18,7 +18,7 @@ def _code_under_time(node: ast.AST) -> str | None:
 
 
 def untimed(text: str, transform: Callable[[str], str]) -> tuple[str, list[range]]:
-    """``text`` is as IPython's ``transform`` leaves it. Lines keep their numbers."""
+    """Strip ``%time`` from transformed code, keeping line numbers; also return the timed lines."""
     lines, spans = text.split("\n"), []
     with contextlib.suppress(SyntaxError):  # it is reported when the cell runs
         for node in ast.walk(ast.parse(text)):

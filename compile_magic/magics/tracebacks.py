@@ -15,13 +15,13 @@ from compile_magic.runtime import interrupts
 
 
 def _show_as(error: BaseException, lines: list[str]) -> None:
-    """IPython asks an exception for its own traceback. A partial, unlike a lambda, pickles."""
+    """Have IPython show ``lines`` as the error's traceback. A partial pickles; a lambda won't."""
     with contextlib.suppress(AttributeError):
         error._render_traceback_ = functools.partial(list, lines)  # type: ignore[attr-defined]
 
 
 def _show_next_syntax_error_alone(shell: Any) -> None:
-    """IPython lists every frame above a syntax error that is raised while code runs."""
+    """Show the next syntax error without the frames that IPython lists for one raised in a run."""
 
     def once(filename: str | None = None, running_compiled_code: bool = False) -> None:
         del shell.showsyntaxerror
@@ -39,7 +39,7 @@ def _drop_signal_handler(frames: types.TracebackType | None) -> None:
 
 @contextlib.contextmanager
 def users_errors(shell: Any, filename: str) -> Iterator[None]:
-    """Around the cell's own run: tracebacks start at the cell."""
+    """Make the traceback of an error in the cell's own run start at the cell."""
     try:
         yield
     except SyntaxError as error:
@@ -59,7 +59,7 @@ def users_errors(shell: Any, filename: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def our_errors() -> Iterator[None]:
-    """Around a whole magic."""
+    """Show our own errors, and an interrupt, as one message each. It wraps a whole magic."""
     try:
         with interrupts.whole_imports():
             yield

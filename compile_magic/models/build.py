@@ -55,7 +55,7 @@ _BUILDERS = {"hf": huggingface.build, "timm": _timm, "torchvision": _torchvision
 
 
 def _wake_zero_weights(model: torch.nn.Module) -> None:
-    """Heads and residual branches often start at zero, where any compiler gets them right."""
+    """Randomise all-zero weights, as in heads and residual branches, which would hide errors."""
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if name.endswith("weight") and not weight.any():
@@ -67,7 +67,7 @@ class Built:
     model: Any
     setup: Setup
     weights: str
-    """``pretrained`` or ``random``."""
+    """Which weights the model has: ``pretrained`` or ``random``."""
     notes: list[str]
 
     def _pictures(self, spec: ModelSpec) -> list[torch.Tensor]:
@@ -81,7 +81,7 @@ class Built:
         return [torch.randn(batch, channels, *frames, *sides) for _ in range(count)]
 
     def inputs(self, spec: ModelSpec, *, train: bool) -> tuple[list[Any], dict[str, Any]]:
-        """The same ones on every run, by position and by keyword."""
+        """The model's positional and keyword inputs: random, but the same on every run."""
         device, dtype = device_of(self.setup.device), getattr(torch, self.setup.dtype)
 
         def placed(tensor: torch.Tensor) -> torch.Tensor:
@@ -94,7 +94,7 @@ class Built:
         return list(map(placed, self._pictures(spec))), {}
 
     def step(self, spec: ModelSpec, *, train: bool) -> tuple[Step, str]:
-        """The forward call, to which ``train=True`` adds a backward pass; and its input's shape."""
+        """Return the step (a forward call, with backward if ``train``) and its input's shape."""
         args, kwargs = self.inputs(spec, train=train)
         model = self.model.train(train and ".detection." not in type(self.model).__module__)
         shape = "×".join(map(str, next(iter(args or kwargs.values())).shape))
@@ -114,7 +114,7 @@ class Built:
 
 
 def build(spec: ModelSpec, setup: Setup) -> Built:
-    """With random weights, unless pretrained ones are asked for and can be had."""
+    """Build a model, with random weights unless pretrained ones are asked for and can be had."""
     device, package = device_of(setup.device), FAMILIES[spec.source]
     if importlib.util.find_spec(package) is None:
         raise SettingsError(f"{spec} needs {package}. Run: pip install {package}")

@@ -52,7 +52,7 @@ KNOWN: dict[str, tuple[str, dict[str, Any]]] = {
     "microsoft/resnet-50": ("resnet", {"num_labels": 1000}),
     "openai/whisper-tiny": ("whisper", {}),
 }
-"""For use with no network: the architecture, and how the model differs from its defaults."""
+"""Models that build with no network: each one's architecture, and its non-default settings."""
 
 _HEADS = (
     "SPEECH_SEQ_2_SEQ",
@@ -65,7 +65,7 @@ _HEADS = (
 
 
 def repository(name: str) -> str:
-    """``bert-base-uncased`` is short for ``google-bert/bert-base-uncased``."""
+    """Expand a known short name: ``bert-base-uncased`` to ``google-bert/bert-base-uncased``."""
     return next((known for known in KNOWN if known.partition("/")[2] == name), name)
 
 
@@ -110,7 +110,7 @@ def _tokens(config: Any, spec: ModelSpec) -> torch.Tensor:
 
 
 def inputs_for(model: Any, spec: ModelSpec, *, train: bool) -> dict[str, torch.Tensor]:
-    """For training they include labels, so that the model works out its own loss."""
+    """Make random inputs. For training they include labels, so the model computes its own loss."""
     config, batch, main = model.config, spec.batch_size or 1, model.main_input_name
     if main == "input_ids":
         first = _tokens(config, spec)

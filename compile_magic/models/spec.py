@@ -8,7 +8,7 @@ from typing import Any
 from compile_magic.errors import SettingsError, unknown
 
 FAMILIES = {"hf": "transformers", "timm": "timm", "torchvision": "torchvision"}
-"""By the prefix of a name, the package that builds it."""
+"""The package that builds a model, keyed by the prefix of the model's name."""
 DTYPES = ("float32", "bfloat16", "float16")
 SIZES = {
     "batch_size": "Samples in a batch. Default: 1.",
@@ -33,7 +33,7 @@ def size(name: str, value: Any) -> int:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A size of None is the default one."""
+    """A named model and the sizes of its input. A size of None means the default."""
 
     source: str
     name: str
@@ -52,17 +52,17 @@ class ModelSpec:
         return cls(source, name)
 
     def sized(self, **sizes: Any) -> ModelSpec:
-        """With these sizes in place of its own. None changes nothing."""
+        """A copy with these sizes in place of its own. A size of None changes nothing."""
         given: dict[str, Any] = {k: size(k, v) for k, v in sizes.items() if v is not None}
         return replace(self, **given)
 
     def or_sized(self, **defaults: Any) -> ModelSpec:
-        """With these sizes where it has none."""
+        """A copy that takes these sizes only where it has none of its own."""
         unset = {field.name for field in fields(self) if getattr(self, field.name) is None}
         return self.sized(**{key: value for key, value in defaults.items() if key in unset})
 
     def as_line(self) -> str:
-        """As a list of models holds it."""
+        """The name and sizes as one line of a suite's list of models."""
         sizes = ((key.replace("_", "-"), getattr(self, key)) for key in SIZES)
         return " ".join([str(self), *(f"--{key} {value}" for key, value in sizes if value)])
 
@@ -75,6 +75,6 @@ class Setup:
     """How every model of a run is built."""
 
     device: str | None = None
-    """None for the accelerator, if there is one."""
+    """The device to build on. None means the accelerator if there is one, or else the CPU."""
     dtype: str = "float32"
     pretrained: bool = False

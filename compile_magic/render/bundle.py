@@ -14,11 +14,11 @@ from compile_magic.report.model import MIME_TYPE, Report
 from compile_magic.report.packing import packed
 
 _MOST_STORED_BYTES = 295_000
-"""With its cell, an output then adds under 300 kB to a notebook."""
+"""The most that an output may store, so that with its cell it adds under 300 kB to a notebook."""
 
 
 def _is_colab() -> bool:
-    """Colab takes no extension, but runs an output's scripts. Its kernel is in this package."""
+    """Whether this is Colab's kernel. Colab takes no extension, but runs an output's scripts."""
     return "google.colab" in sys.modules
 
 

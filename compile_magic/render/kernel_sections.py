@@ -104,7 +104,7 @@ def _percent(share: float) -> str:
 
 
 def _details(report: Report, shown: dict[int, Kernel], budget: Budget) -> dict[int, list[Block]]:
-    """Spend the budget on the kernels that matter most; the result is in that order."""
+    """Each kernel's facts and code by its index, most important first, while the budget lasts."""
     if not report.sources:
         return {}
     generated = sum(kernel.language != "extern" for kernel in shown.values())
@@ -199,7 +199,7 @@ def _stage_code(
 
 
 def stages(report: Report, variant: Variant, budget: Budget) -> list[Block]:
-    """The graphs and the wrapper. Without kernels, the graph stands in their place instead."""
+    """The section on graphs and wrappers. With no kernels, the graph takes their place instead."""
     wanted = [stage for stage in variant.stages if variant.kernels or stage.name != "graph"]
     if not (report.sources and budget.show_code):
         return []

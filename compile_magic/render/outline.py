@@ -186,7 +186,7 @@ def _variant_sections(report: Report, variant: Variant, budget: Budget) -> list[
 
 
 def _other_variant(report: Report, variant: Variant, budget: Budget) -> list[Block]:
-    """A runner-up says what sets it apart. Its kernels are a short table, with no code."""
+    """A runner-up's section: what sets it apart, and its kernels as a short table with no code."""
     brief = Budget(rows=max(2, budget.rows // 6), kernels=budget.kernels // 6, code_chars=0)
     blocks = _notes(variant.notes, "warning", brief) + _error(variant, budget) + _snippet(variant)
     blocks += run_sections.fault(variant, budget)

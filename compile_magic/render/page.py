@@ -121,7 +121,7 @@ def _without_home(text: str) -> str:
 
 
 def _scrubbed(value: object) -> object:
-    """Tracebacks and Inductor's comments name files too, so every string is cleaned."""
+    """Write home folders as ``~`` in every string: tracebacks and comments name files too."""
     if isinstance(value, str):
         return _without_home(value)
     if isinstance(value, list):

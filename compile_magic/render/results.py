@@ -39,19 +39,19 @@ def result_tone(result: Variant | SweepResult) -> Tone:
 
 
 def as_typed_text(report: Report) -> str:
-    """What stands beside the time of the cell as typed."""
+    """The remark beside the time of the cell as typed: whether it is the baseline, or wrong."""
     accuracy = report.as_typed.accuracy if report.as_typed else None
     wrong = labels.STATUS["mismatch"] if accuracy and accuracy.passed is False else None
     return listed("baseline" if report.baseline == "as_typed" else None, wrong)
 
 
 def ratio(value: float | None) -> str:
-    """``1.42×``, or nothing for a figure that is absent."""
+    """Format a ratio as ``1.42×``, or as nothing if it is absent."""
     return "" if value is None else f"{value:.2f}×"
 
 
 def duration(value_s: float | None) -> str:
-    """``12.1 ms``, or nothing for a figure that is absent."""
+    """Format a time as ``12.1 ms``, or as nothing if it is absent."""
     if value_s is None:
         return ""
     if abs(value_s) < 5e-10:

@@ -81,7 +81,7 @@ def graph_breaks(variant: Variant, budget: Budget) -> list[Block]:
 
 
 def recompiles(variant: Variant, budget: Budget) -> list[Block]:
-    """Each guard that failed."""
+    """The section on recompiles, with the guard that failed for each."""
     items, more = budget.first(variant.recompiles, "recompile")
     blocks = [
         block

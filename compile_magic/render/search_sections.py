@@ -64,7 +64,7 @@ _COSTS = [Column(title, "number") for title in ("Error", "Peak memory", "Compile
 
 
 def ladder(report: Report, budget: Budget) -> list[Block]:
-    """What each line of the winner's code buys."""
+    """A table of the speed that each line of the winner's code adds, and what it costs."""
     if report.tuning is None or report.tuning.winner is None:
         return []
     rungs, more = budget.first([t for t in report.tuning.trials if t.is_rung], "rung")

@@ -10,5 +10,5 @@ def joined(*parts: str | None) -> str:
 
 
 def parts_of(summary: str) -> list[str]:
-    """For layout alone: what a result means is in its fields."""
+    """Split a summary into its parts, for layout only: what a result means is in its fields."""
     return summary.split(_SEPARATOR)

@@ -22,5 +22,5 @@ NO_BACKEND = "none"
 
 
 def without_winner(baseline: str, *, is_unclear: bool) -> str:
-    """What a search comes to in which nothing was shown to be faster."""
+    """The words for the outcome of a search in which nothing was shown to be faster."""
     return "no clear winner" if is_unclear else STAY[baseline]

@@ -18,7 +18,7 @@ def upgraded(report: Report) -> Report:
 
 
 def _with_checked(result: SweepResult) -> SweepResult:
-    """Before the field, these fixed words were the only record of it."""
+    """Fill in ``checked`` from the summary's fixed words, an older report's only record of it."""
     if result.checked is None and ", not checked" in result.summary:
         return replace(result, checked=False)
     return result

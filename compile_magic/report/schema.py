@@ -19,7 +19,7 @@ SCHEMA_PATH = Path(__file__).with_name("schema.json")
 
 
 class _NoFieldTitles(GenerateJsonSchema):
-    """A title on a field would become a named alias in the generated TypeScript."""
+    """Generates a schema with no field titles, which would become named aliases in TypeScript."""
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False

@@ -1,4 +1,4 @@
-"""What tells one report from every other."""
+"""The id and creation time that tell one report from every other."""
 
 from __future__ import annotations
 

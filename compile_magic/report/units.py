@@ -31,14 +31,14 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
 
 
 def place(file: str | None, line: int | None) -> str:
-    """``In [3], line 10``."""
+    """Format a file and a line as ``In [3], line 10``."""
     if file is None:
         return "an unknown line"
     return file if line is None else f"{file}, line {line}"
 
 
 def percent(fraction: float) -> str:
-    """``0.12%``: two figures, and none of a fraction that is only rounding."""
+    """Format a fraction to two figures, as ``0.12%``; mere rounding reads ``under 0.001%``."""
     if fraction < 1e-5:
         return "under 0.001%" if fraction else "0%"
     return f"{fraction * 100:.2g}%" if fraction < 0.99 else f"{fraction:.0%}"

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Traits:
-    """The defaults are those of every backend of ``torch.compile``."""
+    """What a backend can do. The defaults hold for every backend of ``torch.compile``."""
 
     uses_dynamo: bool = True
-    """If so it has guards and recompiles, and ``--locate`` can cut its graphs."""
+    """Whether Dynamo traces for it, so it has guards and recompiles, and ``--locate`` works."""
     works_in_place: bool = True
     """Whether it can compile any function or ``forward`` where it is, as ``--vs`` needs."""
 
 
 OWN_BACKENDS = {"jit": Traits(uses_dynamo=False, works_in_place=False)}
-"""By the name that ``--backend`` takes, those that are not ``torch.compile``'s."""
+"""The backends that are not ``torch.compile``'s, keyed by the name that ``--backend`` takes."""
 
 
 def traits_of(backend: object) -> Traits:

@@ -16,18 +16,18 @@ class Flag:
 
     help: str
     parse: Callable[[Any], Any]
-    """Takes what was typed, or a Python value. Raises ValueError with what it expected."""
+    """Converts typed text or a Python value, or raises ValueError with what it expected."""
     metavar: str | None = None
-    """None for a switch."""
+    """The value's placeholder in the help, such as ``PATH``; None for a switch."""
     short: str | None = None
     choices: tuple[str, ...] = ()
     negatable: bool = False
     repeatable: bool = False
     if_repeated: str | None = None
-    """A warning, where people expect a second one to add to the first. The last one counts."""
+    """The warning for a repeated flag that people expect to add up, though only the last counts."""
     notebook_only: bool = False
     one_run: bool = False
-    """True if a default for it would make no sense, so that ``%config`` does not offer one."""
+    """Whether it applies to one run only, so that ``%config`` offers no default for it."""
 
 
 def _switch(value: Any) -> bool:

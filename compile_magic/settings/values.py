@@ -98,7 +98,7 @@ class Swept:
 
 
 def _listed(text: str) -> list[Any]:
-    """``1,8``, ``(1, 2),(3, 4)``, ``relu,gelu``, or the ``[1, 8]`` that ``$sizes`` becomes."""
+    """Read a list: ``1,8``, ``(1, 2),(3, 4)``, ``relu,gelu``, or ``[1, 8]`` from ``$sizes``."""
     whole = literal(f"[{text}]")
     if not isinstance(whole, list):
         return [literal(word) for word in _items(text)]
@@ -180,7 +180,7 @@ def parse_fraction(value: Any) -> float:
 
 @dataclass(frozen=True)
 class MemoryLimit:
-    """One of the two is given."""
+    """A limit on peak memory: either a size in bytes or a share of eager's peak."""
 
     size_bytes: float | None = None
     share_of_eager: float | None = None

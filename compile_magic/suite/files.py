@@ -26,7 +26,7 @@ _COLUMNS = (
 
 
 def _as_text(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula."""
+    """Put a quote before text that starts like a formula, so that a spreadsheet does not run it."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value
 
@@ -61,7 +61,7 @@ def as_page(results: Results) -> str:
 
 
 def write(results: Results, folder: Path) -> None:
-    """Each file is replaced whole or not at all."""
+    """Write the suite's JSON, page and CSV. Each file is replaced whole or not at all."""
     data = asdict(results) | {"summary": [asdict(group) for group in groups(results.rows)]}
     contents = {
         "suite.json": json.dumps(data, indent=1).encode(),
@@ -80,7 +80,7 @@ def write(results: Results, folder: Path) -> None:
 
 
 def read(folder: Path) -> Results | None:
-    """What an earlier run left there, if anything."""
+    """Read the results that an earlier run left in a folder; None if there are none."""
     file = folder / "suite.json"
     try:
         return TypeAdapter(Results).validate_json(file.read_text("utf-8-sig"))

@@ -46,7 +46,7 @@ def _text(file: Path) -> str:
 
 
 def read_list(path: str | os.PathLike[str]) -> list[ModelSpec]:
-    """Each model once, in the order of the file."""
+    """Read the models that a file lists, each once, in the file's order."""
     file, specs = Path(path).expanduser(), []
     for number, line in enumerate(_text(file).splitlines(), 1):
         # Pasting and joining files leave invisible marks inside the text.

@@ -24,7 +24,7 @@ class Row:
     step: StepKind
     configuration: str
     status: Status | Literal["error"]
-    """``error`` if the model could not be built or run, or its process died."""
+    """How it ended: ``error`` if the model could not be built or run, or its process died."""
     input: str = ""
     weights: str = ""
     checked: bool = False
@@ -81,7 +81,7 @@ class Group:
     total: int
     pass_rate: float
     geometric_mean: float | None
-    """Of those that passed."""
+    """The geometric mean of the speed-ups of the rows that passed; None if none did."""
     inconclusive: int = 0
     """How many of the speed-ups in that mean were too noisy for a verdict."""
 
@@ -112,15 +112,15 @@ class Results:
 
     suite_version: Literal[1]
     settings: dict[str, Any]
-    """All that must be the same for a run to be resumed."""
+    """The settings that must be the same for a run to be resumed."""
     environment: Environment | None = None
     jobs: int = 1
     """The most processes that compiled at once."""
     missing: int = 0
-    """Steps that were asked for and have not run yet."""
+    """How many steps were asked for and have not run yet."""
     rows: list[Row] = field(default_factory=list)
     set_aside: list[Row] = field(default_factory=list)
-    """Of models that have left the list. No table has them, but a longer list resumes from them."""
+    """Rows of models no longer listed. No table shows them, but a longer list resumes from them."""
 
     def keep_only(self, models: Collection[ModelSpec]) -> None:
         every = self.rows + self.set_aside

@@ -40,7 +40,7 @@ def _ran_out_of_memory(result: dict[str, Any] | Lost) -> bool:
 
 
 class Suite:
-    """``flags`` are the settings as typed, for each worker to parse again."""
+    """A resumable run of many models. ``flags`` are the settings as typed, for workers to parse."""
 
     def __init__(
         self, folder: Path, flags: Mapping[str, Any], setup: Setup, *, restart: bool = False
@@ -93,7 +93,7 @@ class Suite:
         timeout_s: float,
         on_rows: Callable[[list[Row]], None],
     ) -> None:
-        """Steps that have a result are skipped; those that ended in an error are tried again."""
+        """Run the steps that have no result yet, and try again those that ended in an error."""
         pool.check_count(at_once)
         self.results.keep_only({model for model, _ in tasks})
         have = {_task(row) for row in self.results.rows if row.status != "error"}

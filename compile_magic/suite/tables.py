@@ -16,7 +16,7 @@ from compile_magic.suite.results import STEPS, Results, Row, groups
 class Cell:
     text: str
     speedup: float | None = None
-    """For the page's bar."""
+    """The speed-up that the page draws as a bar."""
     tone: str = ""
 
 
@@ -28,7 +28,7 @@ class Table:
 
 
 def result_cell(row: Row | None) -> Cell:
-    """No ratio is shown for code that did not compile or gave another answer."""
+    """A row's result as a cell, with no ratio for code that did not compile or was wrong."""
     if row is None:
         return Cell("")
     if row.speedup is None:
@@ -74,7 +74,7 @@ def tables(results: Results) -> Iterator[Table]:
 
 
 def sentences(results: Results) -> Iterator[str]:
-    """How it was measured, and what went wrong."""
+    """The sentences beside the tables: how the suite was measured, and what went wrong."""
     if results.missing:
         yield f"Unfinished: {count(results.missing, 'step')} to go. Run it again to resume."
     if place := results.environment:

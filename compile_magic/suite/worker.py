@@ -17,7 +17,7 @@ from compile_magic.workers.channel import Channel
 
 
 def measure(request: dict[str, Any], channel: Channel) -> dict[str, Any]:
-    """The fields of each configuration's row, and the environment; or else an error."""
+    """Benchmark one step. Return each configuration's row and the environment, or else an error."""
     spec, train = ModelSpec(**request["model"]), request["step"] == "training"
     try:
         settings = Settings.parse({**request["settings"], "train": train, "profile": False})
