@@ -18,7 +18,7 @@ from compile_magic.runtime.user_code import is_users_module
 from compile_magic.state.reach import STANDS_IN_FOR
 
 Swap = Callable[[Mapping[int, Any]], None]
-"""Given replacements by the ids of functions, it makes the one that applies to its place."""
+"""Swaps the function held in one place, given replacements by the ids of the originals."""
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, type)
 _OF_LIBRARIES: dict[str, list[Swap]] = {}
 _OF_TABLES: list[Swap] = []
@@ -70,7 +70,7 @@ def _places(module: str, scope: dict[str, Any], names: Collection[str]) -> Itera
 
 @functools.lru_cache(maxsize=1)
 def _in_other_tables(modules: int) -> list[Swap]:
-    """This searches the whole heap, so it is done again only when the count of modules moves."""
+    """Find other dicts that hold file functions. A heap search, so cached by module count."""
     tables = (holder for holder in gc.get_referrers(*_OFTEN_HELD) if type(holder) is dict)
     return [
         _in_table(table, key)
@@ -82,7 +82,10 @@ def _in_other_tables(modules: int) -> list[Swap]:
 
 
 def swap_everywhere(replacements: Mapping[int, Any], names: Collection[str]) -> None:
-    """``names`` has those of all functions that are ever replaced: a library is searched once."""
+    """Replace functions under every alias. ``names`` lists all that are ever replaced.
+
+    It must be complete, because each library is searched only once.
+    """
     for name, module in list(sys.modules.items()):
         if (places := _OF_LIBRARIES.get(name)) is None:
             if not isinstance(module, types.ModuleType) or name in ("posix", "nt", "_io"):

@@ -21,7 +21,7 @@ _MOST_MADE = 4096
 
 
 class Barrier:
-    """``undo`` holds all that is to be done when it is taken down."""
+    """The barrier's state during one run. ``undo`` holds what to do when it is taken down."""
 
     def __init__(self, own_run: OwnRun, undo: contextlib.ExitStack) -> None:
         self.own_run, self.undo = own_run, undo
@@ -49,7 +49,7 @@ class Barrier:
         return made
 
     def note_made(self, value: Any) -> None:
-        """A repeat has made this object, so it stands for nothing of the user's."""
+        """Remember that a repeat made this object, so it stands for nothing of the user's."""
         self._made[id(value)] = value
         if len(self._made) > _MOST_MADE:
             del self._made[next(iter(self._made))]
@@ -59,7 +59,7 @@ class Barrier:
 
     @contextlib.contextmanager
     def new_path(self) -> Iterator[None]:
-        """Around steps that may go another way than any before them."""
+        """Mark a block whose steps may take a path that no earlier step took."""
         before, self.on_new_path = self.on_new_path, True
         try:
             yield
@@ -70,7 +70,7 @@ class Barrier:
 class _Thread(threading.local):
     barrier: Barrier | None = None
     own_run: OwnRun | None = None
-    """Set during the cell's own run."""
+    """The record of the cell's own run, set only while that runs."""
     is_free = False
 
 
@@ -105,7 +105,7 @@ class Attempt:
         self.barrier.refuse(effect, self.position)
 
     def next_answer(self, source: Hashable, effect: Effect) -> Any:
-        """The own run's answers from a source, in turn and then over again."""
+        """The next answer that a source gave in the own run, starting over after the last."""
         if not (answers := self.barrier.own_run.answers.get(source)):
             self.refuse(effect)
         turns = self.barrier.changes.changing("turns", dict[Hashable, int])
@@ -132,13 +132,13 @@ def refusing(effect: Effect) -> Handler:
 
 
 def noting_made(attempt: Attempt, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A handler for ``__init__``."""
+    """A handler for ``__init__`` that notes the object as made by a repeat."""
     attempt.barrier.note_made(value)
     return GO_ON
 
 
 def unless_made(handler: Handler) -> Handler:
-    """For a method: objects that a repeat has made work as usual."""
+    """Wrap a method's handler so that objects which a repeat has made work as usual."""
 
     def chosen(attempt: Attempt, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_own = attempt.barrier.has_made(value)

@@ -36,11 +36,11 @@ _RUNS_HOOKS = ("torch.autograd.graph", "torch.nn", "torch.optim")
 class _Owner(Enum):
     USER = auto()
     LIBRARY = auto()
-    """It acts for the user, also where no frame of the user's is on the stack."""
+    """Code that acts for the user, even where no frame of the user's is on the stack."""
     EXEMPT = auto()
     OURS = auto()
     NOBODY = auto()
-    """It acts for whoever called it."""
+    """Code that acts for whoever called it."""
 
 
 @functools.lru_cache(maxsize=8192)

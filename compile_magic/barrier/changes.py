@@ -11,7 +11,7 @@ Moment = dict[Hashable, Any]
 
 
 class Changes:
-    """Parts under keys. A part is copied before it is changed, so going back costs nothing."""
+    """The repeats' changes, in parts by key. Parts are copied on write, so going back is free."""
 
     def __init__(self) -> None:
         self._parts: Moment = {}
@@ -19,7 +19,7 @@ class Changes:
         """The keys of the parts that no earlier moment holds."""
 
     def moment(self) -> Moment:
-        """The present. It is one and the same object until a part changes."""
+        """The present state, for ``go_to``. It is the same object until a part changes."""
         self._unshared = set()
         return self._parts
 
@@ -27,12 +27,12 @@ class Changes:
         self._parts, self._unshared = moment, set()
 
     def get(self, key: Hashable, default: T) -> T:
-        """A part, to read."""
+        """The part under a key, for reading only."""
         part: T = self._parts.get(key, default)
         return part
 
     def changing(self, key: Hashable, first: Callable[[], T]) -> T:
-        """A part, to change in place. ``first`` makes it if there is none yet."""
+        """The part under a key, safe to change in place. ``first`` makes it if it is missing."""
         if key not in self._unshared:
             if not self._unshared:
                 self._parts = dict(self._parts)

@@ -48,7 +48,7 @@ class _Copy:
                 self.apply(write, self.connection.cursor())
 
     def apply(self, write: Write, cursor: Any) -> None:
-        """A row or a table that the own run made is no obstacle to making it again."""
+        """Run a write on the copy. A row or table that the own run already made is no error."""
         sqlite3 = sys.modules["sqlite3"]
         self._applied.append(write)
         try:
@@ -74,7 +74,7 @@ class _Databases:
         self.homes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         """Each cursor that a repeat has given a statement, and its own connection."""
         self.missing: dict[int, tuple[Any, str]] = {}
-        """By id, each connection that stands for a file which is not there, and its path."""
+        """By its id, each connection that stands for a missing file, and that file's path."""
         barrier.undo.callback(self._close)
 
     def _close(self) -> None:
@@ -136,7 +136,7 @@ def _is_closed(connection: Any) -> bool:
 
 
 def _cursor(attempt: Attempt, connection: Any, /, *_: Any) -> Any:
-    """A closed connection gives a cursor that holds nothing, and that counts as closed too."""
+    """Handle ``cursor()``: a closed connection gives an empty cursor that counts as closed."""
     if not _is_closed(connection := getattr(connection, "connection", connection)):
         return GO_ON
     return _ClosedCursor(connection)
@@ -173,7 +173,7 @@ def _executing(cursor_of: Callable[[Any], Any]) -> Callable[..., Any]:
 
 
 def _connect(attempt: Attempt, database: Any, *args: Any, **kwargs: Any) -> Any:
-    """Connecting changes no file that is there, but would make one that is not."""
+    """Connect as usual, but in memory if the file is missing: connecting would create it."""
     path = re.sub(r"^file:(//)?|\?.*", "", os.fsdecode(database))
     is_missing = path not in ("", ":memory:") and not os.path.exists(path)
     connection = attempt.original(":memory:" if is_missing else database, *args, **kwargs)
@@ -187,12 +187,12 @@ def _connect(attempt: Attempt, database: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _fetch(attempt: Attempt, cursor: Any, /, *_: Any, **__: Any) -> Any:
-    """The rows of an earlier query would be used up."""
+    """Refuse to fetch the rows of a query from before the repeats: they would be used up."""
     return GO_ON if cursor in attempt.barrier.tool(_Databases).homes else attempt.refuse(Effect.ROW)
 
 
 def _ending(attempt: Attempt, connection: Any, /, *_: Any) -> Any:
-    """The own run's open transaction is not the repeats' to end."""
+    """Commit, roll back or close only a repeat's connection: the own run's transaction stays."""
     return GO_ON if attempt.barrier.has_made(connection) else None
 
 

@@ -16,7 +16,7 @@ from compile_magic.barrier.scratch import WRITING, Scratch
 from compile_magic.barrier.stand_ins import Rule
 
 _FOR_A_LOG = ("a", "at", "w", "wt")
-"""Modes. A writer of bytes may seek, or hand the descriptor to native code."""
+"""The modes whose writes may be dropped. A writer of bytes may seek, or use native code on it."""
 _FOLDER_ARGUMENTS = ("dir_fd", "src_dir_fd", "dst_dir_fd")
 
 
@@ -25,7 +25,7 @@ def is_path(value: Any) -> bool:
 
 
 def _by_path(handler: Handler) -> Handler:
-    """A path within an open folder cannot be told, so a change to one is refused."""
+    """Give a handler the scratch. Refuse changes made by descriptor, whose path is unknown."""
 
     def chosen(attempt: Attempt, /, *args: Any, **kwargs: Any) -> Any:
         first = args[0] if args else next(iter(kwargs.values()), ".")
@@ -57,14 +57,14 @@ class _Dropped(io.TextIOBase):
         return 0
 
     def fileno(self) -> int:
-        """One that no call accepts, and that ``os.fsync``'s stand-in does not look at."""
+        """A descriptor that no call accepts, and that ``os.fsync``'s stand-in ignores."""
         return -1
 
 
 def _open(
     attempt: Attempt, scratch: Scratch, file: Any, mode: str = "r", *args: Any, **kw: Any
 ) -> Any:
-    """Through an opener, so that the file object has the name that the step gave."""
+    """Handle ``open`` through an opener, so that the file keeps the name that the step gave."""
     own = kw.pop("opener", None)
     if mode in _FOR_A_LOG and own is None and scratch.drops(attempt, file):
         return _Dropped(file, mode)
@@ -143,7 +143,7 @@ class _Entries(contextlib.AbstractContextManager["_Entries"]):
         return next(self._entries)
 
     def close(self, *_: object) -> None:
-        """It holds no descriptor."""
+        """Do nothing: there is no descriptor to close."""
 
     __exit__ = close
 
@@ -154,7 +154,7 @@ def _scandir(attempt: Attempt, scratch: Scratch, path: Any = ".") -> Any:
 
 
 def _changing(change: Callable[..., object], *names: str) -> Handler:
-    """``names`` are those of the function's paths, which ``change`` gets after the scratch."""
+    """A handler that calls ``change(scratch, *paths)``; ``names`` are the path parameters."""
 
     def handler(attempt: Attempt, scratch: Scratch, /, *args: Any, **kwargs: Any) -> None:
         paths = [*args, *(kwargs[name] for name in names[len(args) :])][: len(names)]
@@ -173,7 +173,7 @@ def _truncate(attempt: Attempt, scratch: Scratch, path: Any, length: int) -> Non
 
 
 def _at_path(place: int | str, choose: Callable[[Attempt, Scratch, Any], Any]) -> Handler:
-    """For native code. ``choose`` gives the path to use in its place, or None to skip the call."""
+    """A handler for native code: ``choose`` gives the path to use, or None to skip the call."""
 
     def handler(attempt: Attempt, /, *args: Any, **kwargs: Any) -> Any:
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs
@@ -191,7 +191,7 @@ def _at_path(place: int | str, choose: Callable[[Attempt, Scratch, Any], Any]) -
 
 
 def saving(place: int) -> Handler:
-    """For native code that writes a whole file, at the path that is its argument at ``place``."""
+    """A handler for native code that writes a whole file, whose path is argument ``place``."""
 
     def choose(attempt: Attempt, scratch: Scratch, path: Any) -> str | None:
         return None if scratch.drops(attempt, path) else scratch.to_write(attempt, path)
@@ -200,12 +200,12 @@ def saving(place: int) -> Handler:
 
 
 def loading(place: int) -> Handler:
-    """For native code that reads a file."""
+    """A handler for native code that reads a file, whose path is argument ``place``."""
     return _at_path(place, lambda attempt, scratch, path: scratch.to_read(path))
 
 
 def _ignored(attempt: Attempt, /, *_: Any, **__: Any) -> None:
-    """No scratch file needs to reach the disk."""
+    """Skip a sync: no scratch file needs to reach the disk."""
 
 
 OWN_RUN_RULES = (Rule("os", "remove unlink rename replace", OwnRun.before_removal),)

@@ -25,16 +25,16 @@ class Effect(Enum):
 class Outcome(Enum):
     LEFT_OUT = auto()
     SCRATCH_COPY = auto()
-    """The step reads it back, so it was done to a copy, and is in the time."""
+    """Done to a copy, because the step reads it back. Its cost is in the timing."""
     REFUSED = auto()
-    """The repeat could not go on without it."""
+    """The repeat was stopped, because it could not go on without the effect."""
     HAPPENED = auto()
-    """It was noticed only afterwards."""
+    """The effect really happened, because it was noticed only afterwards."""
 
 
 @dataclass(frozen=True)
 class LeftOut:
     effect: Effect
     position: Position
-    """The innermost line of the user's that leads to it, or else a library's."""
+    """The innermost line of the user's that leads to the effect, or else a library's line."""
     outcome: Outcome = Outcome.LEFT_OUT

@@ -43,7 +43,7 @@ _OF_MLFLOW = " ".join(
 
 
 def _summary(attempt: Attempt, writer: Any, /, *args: Any, **kwargs: Any) -> None:
-    """A scalar that is still on the device is waited for, as the writer itself would."""
+    """Leave out a TensorBoard call, but wait for scalars on the device, as the writer would."""
     attempt.leave_out(Effect.TRACKER)
     for value in (*args, *kwargs.values()):
         if getattr(value, "ndim", None) == 0:
@@ -51,7 +51,7 @@ def _summary(attempt: Attempt, writer: Any, /, *args: Any, **kwargs: Any) -> Non
 
 
 def _no_writer(attempt: Attempt, writer: Any) -> None:
-    """A writer that a repeat makes gets no file and no thread."""
+    """Give no file and no thread to a TensorBoard writer that a repeat makes."""
 
 
 def _h5_file(attempt: Attempt, file: Any, name: Any, mode: str = "r", *_: Any, **__: Any) -> Any:
@@ -63,7 +63,7 @@ def _dbm_file(attempt: Attempt, name: Any, mode: str = "r", *_: Any) -> Any:
 
 
 def _new_handler(attempt: Attempt, logger: Any, handler: Any) -> None:
-    """It would go on logging to a scratch file."""
+    """Skip adding or removing a log handler: a new one would go on logging to a scratch file."""
 
 
 SAVERS = (

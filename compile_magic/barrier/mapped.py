@@ -49,7 +49,7 @@ class _Mapping:
 
 
 def _shared_mappings() -> list[_Mapping]:
-    """The writable ones of ordinary files. Only Linux lists them."""
+    """The process's shared, writable mappings of ordinary files. Only Linux lists them."""
     found = _SHARED.findall(_MAPS.read_bytes()) if _MAPS.exists() else []
     return [
         _Mapping(int(start, 16), int(end, 16), int(offset, 16), int(inode), path)
@@ -90,7 +90,7 @@ def copy_on_write(objects: Iterable[Any]) -> Iterator[None]:
 
 
 def _share_again(mapping: _Mapping, descriptor: int) -> None:
-    """Unless a repeat has closed it: something else may be at that address now."""
+    """Share a mapping again, unless a repeat closed it: its address may be in other use now."""
     own = rf"^0*{mapping.start:x}-0*{mapping.end:x} rw.p \w+ \S+ {mapping.inode} ".encode()
     if re.search(own, _MAPS.read_bytes(), re.MULTILINE):
         mapping.map_again(descriptor, mmap.MAP_SHARED)

@@ -45,7 +45,7 @@ _KNOWN = (
     *(*COMPILERS, "PIL", "matplotlib", "numpy", "pandas", "psutil", "regex", "safetensors"),
     *("scipy", "sklearn", "tokenizers", "torch", "yaml", "zmq"),
 )
-"""These write through Python, through a function that has a rule, or only to their own caches."""
+"""Packages left unwatched: they write through Python or a rule, or only to their own caches."""
 _POINTER: Any = ctypes._CFuncPtr  # type: ignore[attr-defined]
 _WAKE_UP_BYTES = 8
 _NATIVE = tuple(importlib.machinery.EXTENSION_SUFFIXES)
@@ -73,7 +73,7 @@ _COUNTS = _Counts()
 
 
 def _unexplained() -> tuple[int, int]:
-    """All that this thread has written so far, less what is known."""
+    """The bytes and calls that this thread has written so far, less the known ones."""
     with free():
         descriptor = os.open(_COUNTERS, os.O_RDONLY)
     try:
@@ -107,7 +107,7 @@ def _explaining(original: Function, _: Handler) -> Function:
 
 @functools.lru_cache(maxsize=1024)
 def _is_unknown_package(package: str) -> bool:
-    """One with native code. One that is built on torch is left alone, since Dynamo traces it."""
+    """Whether a package has unknown native code. Not if built on torch: Dynamo traces that."""
     if package in sys.stdlib_module_names or package == "__main__" or is_in(package, _KNOWN):
         return False
     names = [name for name in list(sys.modules) if is_in(name, (package,))]
@@ -124,7 +124,7 @@ def _home(kind: type) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _exporter_of(kind: type) -> str:
-    """A native class that was given no module claims to be built in."""
+    """The native module that exports a class. One given no module claims to be built in."""
     for name, module in list(sys.modules.items()):
         scope = vars(module) if type(module) is types.ModuleType else {}
         if scope.get(kind.__name__) is kind and str(scope.get("__file__")).endswith(_NATIVE):
@@ -158,7 +158,10 @@ def _name(function: Function) -> str:
 
 
 def _group(function: Function) -> str:
-    """All of ctypes' go together: of ``fopen``, ``fputs`` and ``fclose``, only the last is seen."""
+    """The key under which a function counts as a writer. All ctypes functions share one.
+
+    Of ``fopen``, ``fputs`` and ``fclose``, only the last is seen to write.
+    """
     return "ctypes" if isinstance(function, _POINTER) else _name(function)
 
 
@@ -167,7 +170,7 @@ def has_written(function: Any, own_run: OwnRun) -> bool:
 
 
 class Watched:
-    """Stands in for such a function. ctypes' own attributes, such as ``argtypes``, pass through."""
+    """Stands in for an unknown native function. Attributes such as ``argtypes`` pass through."""
 
     def __init__(self, function: Function) -> None:
         source = "native", _name(function)
@@ -216,7 +219,7 @@ break_graphs_at(Watched.__call__, OUTSIDE_CALL)
 
 
 def _as_read(scratch: Scratch, value: Any) -> Any:
-    """An argument that names a file which a repeat has written is given the scratch copy."""
+    """The scratch copy's path if an argument names a file that a repeat wrote; else as it is."""
     if is_path(value) and not isinstance(value, bytes):
         with contextlib.suppress(OSError, ValueError):
             return scratch.to_read(value)
@@ -268,7 +271,7 @@ class Watches:
         self._has_any = False
 
     def add(self, objects: Sequence[Any]) -> bool:
-        """Says whether they name any."""
+        """Watch the unknown native code that these objects name. Says whether any is watched."""
         variables = [value for value in objects if isinstance(value, Variables)]
         names = {name for value in variables for name in value.names} | {"__setitem__"}
         if not (suspects := suspects_among(objects)) or not self._start():
@@ -287,11 +290,11 @@ class Watches:
         return stand_in if stand_in is not None and self._start() else callee
 
     def unplaced(self) -> contextlib.AbstractContextManager[list[bool]]:
-        """The list gains an item if native code writes in the block, outside the watched calls."""
+        """Yield a list that gains an item if native code writes outside the watched calls."""
         return explained() if self._has_any else contextlib.nullcontext([])
 
     def _start(self) -> bool:
-        """Says whether writes can be counted here."""
+        """Start counting writes, and say whether this system can."""
         if not self._has_any and os.path.exists(_COUNTERS):
             self._has_any = True
             self._stand_ins.add([*_KNOWN_WRITERS, *SAVERS])

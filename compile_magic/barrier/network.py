@@ -35,7 +35,7 @@ class _Exchange:
 
 
 def _port(address: Any) -> tuple[str, Any]:
-    """A host's address can change from one look-up to the next."""
+    """The key for a peer: its port alone, since a host's address can change between look-ups."""
     return "port", address[1] if isinstance(address, tuple) else address
 
 
@@ -72,16 +72,16 @@ class _Conversation:
     peer: tuple[str, Any]
     sent: bytes = b""
     unread: memoryview | None = None
-    """None until the step starts to read the reply."""
+    """The rest of the reply; None until the step starts to read it."""
 
 
 class _Conversations(weakref.WeakKeyDictionary[socket.socket, _Conversation]):
     def __init__(self, barrier: Barrier) -> None:
         super().__init__()
         self.last_peer = _port(None)
-        """TLS moves a connection to a new socket object."""
+        """The peer of the latest ``connect``, since TLS moves a connection to a new socket."""
         self.inner: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-        """The pairs that a repeat made, as an event loop does to wake itself."""
+        """The socket pairs that a repeat made, as an event loop does to wake itself."""
 
     def of(self, connection: socket.socket) -> _Conversation:
         if connection not in self:
@@ -153,7 +153,7 @@ def _receive(attempt: Attempt, connection: socket.socket, first: Any = 1024, *mo
 
 
 def _close(attempt: Attempt, connection: socket.socket, *_: Any) -> Any:
-    """A connection of the user's stays open. One that is garbage is closed without this."""
+    """Keep the user's connections open. One that is garbage is closed without this handler."""
     is_inner = connection in attempt.barrier.tool(_Conversations).inner
     is_idle = _peer(connection)[1] is None and attempt.original.__name__ == "close"
     return GO_ON if is_inner or is_idle else None

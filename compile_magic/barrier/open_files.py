@@ -27,7 +27,7 @@ _CONSOLE = (1, 2)
 
 
 def _users_descriptor(attempt: Attempt, file: Any) -> int | None:
-    """None for a file that is in memory, closed, or a scratch file."""
+    """The descriptor of a user's file; None if it is in memory, closed, or a scratch file."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
         descriptor: int = file.fileno()
         return None if attempt.barrier.tool(Scratch).is_own(descriptor) else descriptor
@@ -73,11 +73,11 @@ def _on_copy(attempt: Attempt, file: Any, descriptor: int, *args: Any) -> Any:
 
 
 class _Files:
-    """By the id of a file of the user's."""
+    """What the barrier keeps for each of the user's open files, by the file's id."""
 
     def __init__(self, barrier: Barrier) -> None:
         self.logs: dict[int, tuple[Any, str]] = {}
-        """One that is only written to, and its path."""
+        """Each file that is only written to, and its path."""
         self.for_native_code: dict[int, Any] = {}
         barrier.undo.callback(self.for_native_code.clear)
 
@@ -127,7 +127,7 @@ def _cut(attempt: Attempt, descriptor: int, length: int) -> None:
 
 
 def _csv_rows(attempt: Attempt, writer: Any, rows: Any) -> Any:
-    """A writer holds its file's own ``write``, so a new one is made that holds the stand-in."""
+    """Write CSV rows through the barrier, with a new writer: the old holds the real ``write``."""
     import csv
 
     write = next(
@@ -142,7 +142,7 @@ def _csv_rows(attempt: Attempt, writer: Any, rows: Any) -> Any:
 
 
 def _compressed(attempt: Attempt, file: Any, data: Any = b"", /, *_: Any) -> Any:
-    """The compressor's state would no longer fit what is in the file."""
+    """Leave out writes to a compressed file: the compressor would no longer match its content."""
     if not file.closed and not file.writable():
         return GO_ON
     attempt.leave_out(Effect.FILE)

@@ -19,10 +19,10 @@ _MOST_ANSWERS, _MOST_BYTES = 1000, 2**28
 @dataclass
 class OwnRun:
     answers: dict[Hashable, list[Any]] = field(default_factory=dict)
-    """In order, by what gave them: a port, a command's line, a queue or a native function."""
+    """Each source's answers, in order. A source is a port, command, queue or native function."""
     start_s: float = field(default_factory=time.time)
     files_used_up: dict[str, bytes] = field(default_factory=dict)
-    """By path, the content of each older file that it deleted or moved."""
+    """The content of each older file that the run deleted or moved, by path."""
     native_writers: set[Hashable] = field(default_factory=set)
     kept_bytes: int = 0
 

@@ -24,7 +24,7 @@ def _note_output(own_run: OwnRun, at: Position, result: Any, process: Any, *_: A
 
 
 class _NeverStarted(subprocess.Popen[Any]):
-    """It has ended already, with the output that its line's command had in the own run."""
+    """A process that has already ended, with the output that its line got in the own run."""
 
     def communicate(self, input: Any = None, timeout: float | None = None) -> tuple[Any, Any]:
         return self.stdout and self.stdout.read(), self.stderr and self.stderr.read()
@@ -36,7 +36,7 @@ class _NeverStarted(subprocess.Popen[Any]):
         return int(self.returncode)
 
     def send_signal(self, sig: int) -> None:
-        """There is nobody to take it."""
+        """Do nothing: there is no process to take the signal."""
 
 
 def _popen(attempt: Attempt, process: Any, args: Any, *_: Any, **options: Any) -> None:
@@ -54,7 +54,7 @@ def _popen(attempt: Attempt, process: Any, args: Any, *_: Any, **options: Any) -
 
 
 def _start(attempt: Attempt, process: Any) -> None:
-    """A ``multiprocessing.Process`` asks its ``Popen`` how it has fared."""
+    """Start no ``multiprocessing.Process``, but give it an ended ``Popen`` to ask for status."""
     process._popen = subprocess.Popen.__new__(subprocess.Popen)
     _popen(attempt, process._popen, ())
 
@@ -79,7 +79,7 @@ class Settings:
         own[name] = self._latest[name] = self._read(name)
 
     def follow(self, moment: Moment) -> None:
-        """Make them as they were at a moment, but for those that another thread has set since."""
+        """Restore the settings of a moment, except those that another thread has set since."""
         for name, value in (self._first | moment.get(_SETTINGS, {})).items():
             if value != self._latest[name] == self._read(name):
                 self._latest[name] = value
@@ -115,7 +115,7 @@ _SHELLS = (
     "IPython.core.interactiveshell:InteractiveShell",
     "ipykernel.zmqshell:ZMQInteractiveShell",
 )
-"""Their ``system`` runs a cell's ``!`` lines."""
+"""The shells whose ``system`` method runs a cell's ``!`` lines."""
 OWN_RUN_RULES = (Rule("subprocess:Popen", "communicate", _note_output),)
 RULES = (
     Rule("subprocess:Popen", "__init__", _popen),

@@ -27,7 +27,7 @@ _MOST_CHANNELS = 64
 
 
 def _note_taken(own_run: OwnRun, _: Position, item: Any, channel: Any, *__: Any) -> None:
-    """The record holds the channel, so that its id is not used again."""
+    """Note an item taken from a queue or pipe, and hold that so that its id is not reused."""
     channels = own_run.answers.setdefault("channels", [])
     if ("taken", id(channel)) not in own_run.answers and len(channels) < _MOST_CHANNELS:
         channels.append(channel)
@@ -41,7 +41,7 @@ class _Queues(dict[int, tuple[Any, list[Any]]]):
     def __init__(self, barrier: Barrier) -> None:
         self._changes = barrier.changes
         self.fed: set[int] = set()
-        """The ids of those that the step itself puts into."""
+        """The ids of the queues that the step itself puts into."""
 
     def _first(self, channel: Any) -> list[Any]:
         if id(channel) not in self:
@@ -106,11 +106,11 @@ def _receive(attempt: Attempt, pipe: Any, /, *_: Any) -> Any:
 
 
 def _nothing(attempt: Attempt, /, *_: Any, **__: Any) -> None:
-    """No other thread has been given anything to finish."""
+    """Skip ``task_done`` and ``join``: no other thread has been given anything to finish."""
 
 
 def _wait(attempt: Attempt, event: Any, timeout: float | None = None) -> Any:
-    """The other thread was never asked, so it would never answer."""
+    """End an untimed wait at once if a message was left out: no answer would ever come."""
     has_asked = any(effect is Effect.MESSAGE for effect, _ in attempt.barrier.met)
     return True if has_asked and timeout is None else GO_ON
 
@@ -125,7 +125,7 @@ _MESSAGE = leaving_out(Effect.MESSAGE)
 
 
 def _new_simple_queue(attempt: Attempt, executor: Any, /, *args: Any, **kwargs: Any) -> None:
-    """A built-in type has no ``__init__`` to note it by, so its owner's is used."""
+    """Note a new executor and its parts as a repeat's: ``SimpleQueue`` has no ``__init__``."""
     attempt.original(executor, *args, **kwargs)
     for value in (executor, *vars(executor).values()):
         attempt.barrier.note_made(value)

@@ -29,7 +29,7 @@ class _Content:
     writer: Position | None = None
     is_dropped = False
     start: tuple[str, int] | None = None
-    """A real file and its size. Until somebody reads it, the copy has a hole in its place."""
+    """The real file that this starts with, and its size. Until read, the copy has a hole there."""
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -54,7 +54,7 @@ class _Copy(_Content):
 
 
 class _Fresh(set[_Content]):
-    """What may be written in place. A later moment starts with none."""
+    """The copies that may be written in place. A later moment starts with none."""
 
     def __copy__(self) -> _Fresh:
         return _Fresh()
@@ -80,7 +80,7 @@ def _missing(path: str) -> FileNotFoundError:
 
 
 class Scratch:
-    """Call its methods inside a handler. Paths are as the step gave them."""
+    """The repeats' view of the files. Use it inside a handler, with the step's own paths."""
 
     def __init__(self, barrier: Barrier) -> None:
         self._barrier, self._changes = barrier, barrier.changes
@@ -111,7 +111,7 @@ class Scratch:
 
     @property
     def _entries(self) -> dict[str, _Content | None]:
-        """By absolute path; None for what has been deleted."""
+        """What the repeats have changed, by absolute path; None for what has been deleted."""
         return self._changes.get(_FILES, {})
 
     def _set(self, key: str, content: _Content | None) -> None:
@@ -131,7 +131,7 @@ class Scratch:
         )
 
     def is_own(self, descriptor: int) -> bool:
-        """Whether writing to it changes nothing of the user's."""
+        """Whether writing to a descriptor changes nothing of the user's."""
         return _inode(os.fstat(descriptor)) in self._inodes
 
     def to_read(self, path: Any, *, follow: bool = True, content: bool = True) -> Any:
@@ -205,7 +205,7 @@ class Scratch:
                 shutil.copyfileobj(_at(source, size), _at(target, size))
 
     def open(self, attempt: Attempt, path: Any, flags: int) -> int:
-        """``os.open``. A file that the own run made is no obstacle to making it again."""
+        """Stand in for ``os.open``. A file that the own run made can be created again."""
         if not flags & WRITING or is_scratch(path):
             return os.open(self.to_read(path), flags)
         if flags & _ANONYMOUS == _ANONYMOUS:
@@ -215,7 +215,7 @@ class Scratch:
         return os.open(self.to_write(attempt, path, flags), flags & ~os.O_EXCL)
 
     def remove(self, path: Any) -> None:
-        """A file, or a folder with all in it."""
+        """Delete a file, or a folder with all in it, from the repeats' view."""
         self._take(self._key(path, follow=False))
 
     def _take(self, key: str) -> dict[str, _Content | None]:
@@ -228,7 +228,7 @@ class Scratch:
         return taken
 
     def move(self, source: Any, target: Any) -> None:
-        """A source that is missing was moved by the own run, so the target stays as it is."""
+        """Rename a path. If it is missing, the own run moved it, so the target stays as it is."""
         found = self._find(key := self._key(source, follow=False))
         if found is not None and os.path.lexists(found.location):
             taken = self._take(key)
@@ -240,7 +240,7 @@ class Scratch:
         self._set(self._key(target, follow=False), self._find(self._key(source)))
 
     def make_folder(self, path: Any) -> bool:
-        """Says whether there was none."""
+        """Make a folder in the repeats' view. Returns False if there is one already."""
         found = self._find(key := self._key(path))
         if found is not None and os.path.isdir(found.location):
             return False
@@ -248,7 +248,7 @@ class Scratch:
         return True
 
     def names_in(self, path: Any) -> list[str] | None:
-        """None for a folder whose list is the real one."""
+        """The names that the repeats see in a folder; None if they are the real ones."""
         key, entries = self._key(path), self._entries
         own = {os.path.basename(k): v for k, v in entries.items() if os.path.dirname(k) == key}
         location = self.to_read(path)
@@ -258,7 +258,7 @@ class Scratch:
         return real + [name for name, content in own.items() if content is not None]
 
     def is_folder(self, path: Any) -> bool:
-        """Unlike ``os.stat``, this does not count as reading a file back."""
+        """Whether a path is a folder. Unlike ``os.stat``, this does not count as reading back."""
         found = self._find(self._key(path))
         return found is not None and stat.S_ISDIR(os.stat(found.location).st_mode)
 

@@ -37,7 +37,7 @@ class Rule:
     owner: str
     """A module, or ``module:Class``. The rule is void until that module is imported."""
     names: str
-    """Of its functions, with spaces between them. Those that it lacks are passed over."""
+    """The names of the owner's functions, with spaces between. Missing ones are passed over."""
     handler: Handler
 
     def __post_init__(self) -> None:
@@ -45,7 +45,7 @@ class Rule:
 
 
 def barrier_here() -> Barrier | None:
-    """The one that holds this thread back. On a GPU, autograd runs hooks on its own threads."""
+    """The barrier over this thread, if any. On a GPU, autograd runs hooks on its own threads."""
     barrier = THREAD.barrier or (STANDING[-1] if STANDING and in_backward() else None)
     # A library's worker that a repeat happened to start serves the user afterwards.
     return None if barrier is None or barrier.is_down or THREAD.is_free else barrier
@@ -78,7 +78,7 @@ def in_repeats(original: Function, handler: Handler) -> Function:
 
 
 def behind_barrier(original: Function) -> Function:
-    """The own run may keep a stand-in in a variable. That must not lead past the barrier."""
+    """A function's barrier stand-in, if any, so that one kept by the own run cannot bypass it."""
     return _IN_REPEATS.get(id(original), original)
 
 
@@ -97,7 +97,7 @@ def in_own_run(original: Function, handler: Handler) -> Function:
 
 @functools.cache
 def before_in_own_run(original: Function, handler: Handler) -> Function:
-    """Likewise, but its handler gets the record and the arguments before the call is made."""
+    """A listening stand-in whose handler gets the record and the arguments before the call."""
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         if THREAD.own_run is not None and step_line(sys._getframe(1)) is not None:
@@ -109,7 +109,7 @@ def before_in_own_run(original: Function, handler: Handler) -> Function:
 
 @functools.cache
 def _class_like(original: type, construct: Function) -> type:
-    """Calling it calls ``construct``. In all else it is the original, as for ``isinstance``."""
+    """A class that calls ``construct``, but is otherwise the original, as to ``isinstance``."""
 
     class Like(type(original)):  # type: ignore[misc]
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -130,7 +130,7 @@ def _table(owner: Any) -> dict[str, Any]:
 
 
 def _set(owner: Any, name: str, value: Any) -> None:
-    """None removes the attribute.
+    """Set an attribute, even on a built-in type. None removes it.
 
     Open files, sqlite's connections and ``SimpleQueue`` are built-in types, which refuse
     ``setattr``. Their instances cannot all be found, so the type's own table is changed.
@@ -154,7 +154,7 @@ def _owner(path: str) -> Any:
 
 
 class StandIns:
-    """Each is in place until ``close``. ``make`` is one of the functions above."""
+    """Stand-ins that stay until ``close``. ``make`` builds each, as ``in_repeats`` does."""
 
     def __init__(self, make: Callable[[Function, Handler], Function]) -> None:
         self._make = make
@@ -164,7 +164,7 @@ class StandIns:
         self._undo = contextlib.ExitStack()
 
     def add(self, rules: Iterable[Rule] = ()) -> None:
-        """Also those of earlier rules whose modules have been imported since."""
+        """Place stand-ins for these rules, and for earlier ones whose modules have now loaded."""
         rules, self._waiting = [*self._waiting, *rules], []
         for rule in rules:
             if (owner := _owner(rule.owner)) is None:
@@ -192,7 +192,7 @@ class StandIns:
         _set(owner, name, stand_in)
 
     def follow_imports(self) -> None:
-        """Into the modules that did ``from os import remove``."""
+        """Put the stand-ins also into the modules that did ``from os import remove``."""
         self._undo.callback(self._take_out_of_modules)
         swap_everywhere(self._by_original, _NAMES)
 

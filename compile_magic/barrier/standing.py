@@ -42,7 +42,7 @@ _KINDS = (files, open_files, databases, network, processes, queues, threads, lib
 
 
 class Listener:
-    """During the cell's own run. Under a barrier, as in a sweep, there is nothing to learn."""
+    """Records the cell's own run. Under a barrier, as in a sweep, there is nothing to learn."""
 
     def __init__(self) -> None:
         self.own_run = STANDING[-1].own_run if STANDING else OwnRun()
@@ -64,7 +64,7 @@ class Listener:
             yield
 
     def follow_imports(self) -> None:
-        """Call this between the cell's statements, which may import what a rule is for."""
+        """Apply rules to newly imported modules. Call this between the cell's statements."""
         (STANDING[-1].tool(_stand_ins) if STANDING else self._stand_ins).add()
 
 

@@ -44,7 +44,7 @@ class Started:
         self.jobs: list[futures.Future[Any]] = []
 
     def end(self) -> None:
-        """Call this before the state is put back for good, since they may write to it."""
+        """End them all. They may write to the state, so call this before its last restore."""
         for job in self.jobs:
             job.cancel()
         for thread in self.threads:
@@ -103,7 +103,7 @@ class _OnDemand(futures.Future[Any]):
         return object.__getattribute__(self, name)
 
     def get(self, timeout: float | None = None) -> Any:
-        """As for the result of a ``multiprocessing`` pool."""
+        """The job's result, under the name that a ``multiprocessing`` pool's result uses."""
         return self.result()
 
     wait = get
@@ -143,7 +143,7 @@ def _map(
 
 
 def _to_a_loop(attempt: Attempt, loop: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Only an event loop that a repeat runs itself may be given work."""
+    """Leave out work for a running event loop, unless a repeat runs that loop itself."""
     threads = (*attempt.barrier.tool(Started).threads, *MUTED_THREADS)
     if loop._thread_id is None or any(thread.ident == loop._thread_id for thread in threads):
         return GO_ON

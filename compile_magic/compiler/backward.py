@@ -20,17 +20,17 @@ def wrapped(
 
 
 def asked_for(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
-    """Given the arguments of that call, the tensors whose gradients it returns, if it does."""
+    """The tensors whose gradients a backward call returns; None if it accumulates them."""
     return None if kwargs["accumulate_grad"] else inputs_of(args)
 
 
 def inputs_of(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Given that call's arguments, the tensors that it is limited to; none for all leaves."""
+    """The tensors that a backward call is limited to; empty if it covers all leaves."""
     return tuple(args[4])
 
 
 def makes_graph(args: tuple[Any, ...]) -> bool:
-    """Given that call's arguments, its ``create_graph``."""
+    """Whether a backward call with these arguments has ``create_graph`` set."""
     return bool(args[3])
 
 

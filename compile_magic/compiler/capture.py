@@ -37,7 +37,7 @@ _HOOK = _Hook()
 
 
 def _despite_silence(logger: logging.Logger, *args: Any, **kwargs: Any) -> None:
-    """A notebook that silences torch's loggers must not blind the hook."""
+    """Stand in for ``logger.debug``, so that the hook sees events even if logging is silenced."""
     if logger.disabled or not logger.isEnabledFor(logging.DEBUG):
         _HOOK.handle(logging.makeLogRecord(kwargs.get("extra") or {}))
     else:

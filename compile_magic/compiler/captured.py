@@ -16,7 +16,7 @@ from compile_magic.report.model import LaunchInfo, Scalar
 Position = tuple[str, int]
 """A file, as Python knows it, and a line."""
 USERS_KERNEL_OP = "triton_kernel_wrapper"
-"""How the name starts of the op that launches a hand-written Triton kernel."""
+"""The prefix of the name of the op that launches a hand-written Triton kernel."""
 OUTSIDE_CALL = "compile-magic: it reaches outside the process"
 """What Dynamo quotes when it breaks a graph at one of the barrier's stand-ins."""
 
@@ -42,7 +42,7 @@ class Statement:
     position: Position | None
     module_id: int | None
     turn: int = 1
-    """How often its graph has been there."""
+    """Which visit of its graph to this line and module it is, counting from 1."""
 
 
 @dataclass(frozen=True)
@@ -78,9 +78,9 @@ class Wrapper:
     code: str
     post_grad: str
     ahead_of_use: bool
-    """Loaded together with the forward pass, and not seen to run since."""
+    """Whether it was loaded together with the forward pass, and has not been seen to run since."""
     provenance: dict[int, Provenance] | None = None
-    """By the launch's line; None if the file was cached by a process that did not record it."""
+    """Each launch's origin, by line; None if cached by a process that did not record it."""
 
     @property
     def key(self) -> str:
@@ -105,7 +105,7 @@ class Graph:
     wrappers: list[Wrapper] = field(default_factory=list)
     finished: bool = False
     buckets: int = 0
-    """The graphs that DDP cut it into."""
+    """How many graphs DDP cut it into."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Break:
 
     text: str
     caller: Position | None = None
-    """For a break inside torch's own code."""
+    """The line that called the compiled code, to show for a break inside torch's own code."""
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ class Switch(Enum):
 class Disabled:
     switch: Switch
     name: str = ""
-    """The environment variable's, or the stance's."""
+    """The name of the environment variable or of the stance."""
 
 
 @dataclass
@@ -179,7 +179,7 @@ class Capture:
     """All that a stretch of work compiled."""
 
     scopes: dict[str, dict[str, Any]] | None = None
-    """By a graph's ``function_name``, the globals that hold it. Only while a benchmark runs."""
+    """The globals that hold each graph, by ``function_name``. Set only while a benchmark runs."""
     graphs: list[Graph] = field(default_factory=list)
     breaks: list[Break] = field(default_factory=list)
     recompiles: list[Recompiled] = field(default_factory=list)
@@ -188,7 +188,7 @@ class Capture:
     cuda_graph_skips: list[str] = field(default_factory=list)
     """Inductor's reasons for doing without CUDA graphs."""
     own_launches: list[OwnLaunch] = field(default_factory=list)
-    """Under ``%%show_kernels``, of hand-written Triton kernels outside Inductor's wrappers."""
+    """Launches of hand-written Triton kernels outside any wrapper, under ``%%show_kernels``."""
     hit_limit: bool = False
     compiles: int = 0
     cache_hits: int = 0
@@ -217,7 +217,7 @@ class Capture:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those of the latest compile that has any."""
+        """The settings of the latest compile that has any."""
         return next((graph.settings for graph in reversed(self.graphs) if graph.settings), {})
 
 

@@ -22,7 +22,7 @@ class EagerMode(TorchDispatchMode):
         return True
 
     def __enter__(self) -> Any:
-        """Torch 2.8 lacks that method. It would skip, for good, each frame that it met in here."""
+        """Enter the mode unseen by torch 2.8, which would skip for good each frame met in it."""
         if hasattr(TorchDispatchMode, "ignore_compile_internals"):
             return super().__enter__()  # type: ignore[no-untyped-call]
         with patch.object(_python_dispatch, _IN_MODE, getattr(_python_dispatch, _IN_MODE)):

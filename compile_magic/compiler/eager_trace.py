@@ -34,7 +34,7 @@ def in_backward() -> bool:
 
 @functools.cache
 def _written_arguments(op: Any) -> list[tuple[int, str]]:
-    """Batch norm updates its statistics without saying so in its schema."""
+    """The index and name of each argument an op writes. Batch norm's schema omits its own."""
     return [
         (index, argument.name)
         for index, argument in enumerate(op._schema.arguments)
@@ -62,13 +62,13 @@ def _module_of(frame: FrameType) -> torch.nn.Module | None:
 
 
 def _is_torchs_own_compile(entry: FrameType) -> bool:
-    """Eager flex attention and ``torch.cond`` go through ``torch.compile``, with no compiler."""
+    """Whether eager flex attention or ``torch.cond`` entered this: those use no compiler."""
     caller = entry.f_back.f_globals.get("__name__", "") if entry.f_back else ""
     return bool(caller.startswith(("torch.nn.attention", "torch._higher_order_ops")))
 
 
 def _is_func_transform(frame: FrameType) -> bool:
-    """The backward pass of ``torch.func.grad`` is a part of a function, and no training."""
+    """Whether a frame is of ``torch.func``, whose backward pass is no training."""
     return frame.f_globals.get("__name__") == "torch._functorch.eager_transforms"
 
 
@@ -100,7 +100,7 @@ class EagerRun(_Watcher):
     def __init__(
         self, before_write: Callable[[torch.Tensor], None], *, may_stop: bool = False
     ) -> None:
-        """With ``may_stop``, no write needs announcing, so a long loop is watched in part."""
+        """``may_stop`` says no write needs announcing, so a long loop is watched only in part."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._before_write = before_write
         self._fresh: set[int] = set()
@@ -117,7 +117,7 @@ class EagerRun(_Watcher):
         self.builds_autograd_graph = False
         self.has_collective = self.has_indexes = self.makes_empty = False
         self.own_s = 0.0
-        """About what the watching has cost."""
+        """Roughly how long the watching itself has taken."""
         self.modules_run: set[int] = set()
         self.forwards_called: set[int] = set()
         """The ids of the modules whose ``forward`` was called directly."""
@@ -193,7 +193,7 @@ class EagerRun(_Watcher):
         return result
 
     def _announce(self, tensor: torch.Tensor) -> None:
-        """Once for each stretch of memory. Its copy keeps the storage, and so its id, alive."""
+        """Call ``before_write`` once per stretch of older memory. The copy keeps its id alive."""
         if not self._fresh.issuperset(tensors.storages_of([tensor])):
             if (parts := tuple(tensors.identity(tensor))) not in self._announced:
                 self._announced.add(parts)
@@ -244,7 +244,7 @@ class OpTrace(_Watcher):
         self._forward: dict[int, tuple[Position | None, int | None, bool]] = {}
         self.ops: list[TracedOp] = []
         self.idle_s: list[float] = []
-        """What ops that touch no data took: the cost of watching."""
+        """The times of the ops that touch no data, which show the cost of watching."""
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

@@ -142,7 +142,7 @@ def _metrics(event: _Event, capture: Capture) -> None:
 
 
 def _add_phases(metrics: dict[str, Any], phases_s: dict[str, float]) -> None:
-    """Torch's timers nest: Dynamo's holds AOTAutograd's, which holds Inductor's."""
+    """Add a compile's time by phase. Dynamo's timer holds AOTAutograd's, and that Inductor's."""
     total, backend, inductor = (
         (metrics.get(f"{name}_cumulative_compile_time_us") or 0) / 1e6
         for name in ("dynamo", "aot_autograd", "inductor")

@@ -18,7 +18,7 @@ class Unavailable:
 
 
 _MOVED = AttributeError, ImportError, LookupError, TypeError
-"""What it raises to use an API that has been renamed, moved, or given other parameters."""
+"""The errors from using an API that has been renamed, moved, or given other parameters."""
 WHILE_RUNNING = RuntimeError, OSError
 """What a block that runs the step may meet: no memory, no disk, or another profiler."""
 

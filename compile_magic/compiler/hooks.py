@@ -15,7 +15,7 @@ def of_tensor(tensor: torch.Tensor) -> list[Any]:
 
 
 def of_all_modules_and_optimizers() -> list[Any]:
-    """The hooks themselves. Torch's own come and go in these tables as it compiles."""
+    """The global hooks, not their tables: torch's own come and go in those as it compiles."""
     owners = (sys.modules[name] for name in ("torch.nn.modules.module", "torch.optim.optimizer"))
     return [
         hook
@@ -34,7 +34,7 @@ def has_any(module: torch.nn.Module) -> bool:
 
 
 def of_leaf(tensor: torch.Tensor) -> list[tuple[str, Any]]:
-    """Each of its hooks, with the method that registers it."""
+    """Each hook of a leaf tensor, after the name of the method that registers it."""
     tables = {
         "register_hook": tensor._backward_hooks,
         "register_post_accumulate_grad_hook": tensor._post_accumulate_grad_hooks,

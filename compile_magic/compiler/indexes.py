@@ -70,7 +70,7 @@ def _checked_name(op: Any) -> str | None:
 
 
 def check_indexes(op: Any, args: tuple[Any, ...]) -> bool:
-    """Says whether the op takes any."""
+    """Raise BadIndex for a value that the op would assert on. Says if the op is one we check."""
     if (name := _checked_name(op)) is None:
         return False
     if not all(map(_has_numbers, tensors.leaves(args))):
@@ -91,13 +91,13 @@ def check_indexes(op: Any, args: tuple[Any, ...]) -> bool:
 
 
 class CheckedIndexes(EagerMode):
-    """Also follows the whole numbers that are cut from floats, since other rounding moves those."""
+    """Checks each op's indexes, and follows integers cast from floats, which rounding moves."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._from_floats: set[int] = set()
         self.rounded_indexes: list[int] = []
-        """The sum of each tensor of indexes that comes of such numbers."""
+        """The sum of each tensor of indexes that derives from floats."""
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -118,5 +118,5 @@ def _whole_numbers(values: Any) -> list[torch.Tensor]:
 
 
 def on_a_gpu_checking_indexes() -> contextlib.AbstractContextManager[Any]:
-    """For eager code alone, which on a CPU raises an ordinary error by itself."""
+    """Check indexes in a block of eager code if CUDA is in use. A CPU raises by itself."""
     return CheckedIndexes() if torch.cuda.is_initialized() else contextlib.nullcontext()

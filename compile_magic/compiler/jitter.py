@@ -46,20 +46,20 @@ def _uses_tf32(name: str, tensor: torch.Tensor) -> bool:
 
 
 def _allows_tf32(backend: Any) -> bool:
-    """Torch 2.8 has only ``allow_tf32``, and later ones may refuse to read it."""
+    """Whether a backend may use TF32. Torch 2.8 has only ``allow_tf32``; later ones may raise."""
     precision = getattr(backend, "fp32_precision", None)
     return bool(backend.allow_tf32 if precision is None else precision == "tf32")
 
 
 class Jitter(EagerMode):
-    """An odd ``seed`` moves each value the other way than the even one before it."""
+    """Runs ops with other rounding errors. An odd ``seed`` mirrors the even one before it."""
 
     def __init__(self, seed: int, strength: float = 1.0) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._seed, self._strength = seed, strength * (-1) ** seed
         self._generators: dict[torch.device, torch.Generator] = {}
         self.coarsest_eps = 0.0
-        """Of the formats that the arithmetic was done in."""
+        """The largest epsilon among the formats that the arithmetic was done in."""
         self.has_jumps = False
         """Whether an op turns a small difference into a large one, as picking an expert does."""
 
@@ -90,7 +90,7 @@ class Jitter(EagerMode):
         return result.copy_(torch.where(result == result.round(), result, moved))
 
     def _drifted(self, terms: Any, result: Any) -> Any:
-        """Eager adds in pairs. Added one by one, like terms all round the same way."""
+        """Shift a long sum as if added in turn, where like terms round alike. Eager adds pairs."""
         if type(result) is not torch.Tensor or result.dtype not in (torch.float32, torch.float64):
             return result
         count = terms.numel() // (result.numel() or 1)

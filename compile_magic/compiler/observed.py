@@ -17,7 +17,7 @@ class DeviceKernel:
     mark: int | None
     in_cuda_graph: bool
     start_s: float = 0.0
-    """From the start of the step."""
+    """When the kernel began, counted from the start of the step."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Trace:
     kernels: list[DeviceKernel]
     guards_s: float
     cpu_ops: Sequence[CpuOp] = ()
-    """Those that touch data, for a step on a CPU."""
+    """The ops that touch data, for a step on a CPU."""
     step_s: float | None = None
     """What the step took under the profiler."""
 
@@ -89,8 +89,8 @@ class CompiledProfile:
     launched: list[Launched]
     is_timed: bool = False
     trace: Trace | None = None
-    """Of the step as it was timed, CUDA graphs and all."""
+    """The profiler's trace of the step as it was timed, CUDA graphs and all."""
     others: list[DeviceKernel] = field(default_factory=list)
-    """GPU kernels in that trace that no wrapper launched."""
+    """The GPU kernels in ``trace`` that no wrapper launched."""
     copied_bytes: int = 0
     own_launches: Sequence[OwnLaunch] = ()

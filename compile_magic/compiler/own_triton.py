@@ -27,7 +27,7 @@ from compile_magic.compiler.profiler import Marks
 from compile_magic.report.model import LaunchInfo
 
 Timer = Callable[[Callable[[], Any], Hashable, tuple[Any, ...]], tuple[Any, Span | None]]
-"""Given a launch, what tells it from others and its arguments, it runs the launch once."""
+"""Runs and times a launch once, given the launch, a key that identifies it, and its arguments."""
 
 _FEATURE = "Your own Triton kernels"
 _OPTIONS = ("num_warps", "num_stages")
@@ -63,7 +63,7 @@ def source_of(kernel: Any) -> str:
 
 
 def binary_of(kernel: Any, bound: dict[str, Any], built: Any) -> Binary:
-    """``bound`` has the launch's arguments by name, and ``built`` is what the launch returned."""
+    """Describe a launched kernel, from its arguments by name and what the launch returned."""
     parameters = inspect.signature(kernel.fn).parameters.values()
     constants = (p for p in parameters if "constexpr" in str(p.annotation))
     config = {p.name: bound.get(p.name, p.default) for p in constants}
@@ -176,7 +176,7 @@ def by_first_launch(unavailable: list[Unavailable]) -> Iterator[Timer]:
 def _profiled(
     launch: Callable[[], Any], device: torch.device, unavailable: list[Unavailable]
 ) -> tuple[Any, Span | None]:
-    """Whatever becomes of the profile, the launch runs once, and its error is raised."""
+    """Profile a launch. Even if profiling fails, the launch runs once and its error is raised."""
     marks, results, errors = Marks(on_device=True), [], []
 
     def work() -> None:

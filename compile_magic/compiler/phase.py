@@ -23,7 +23,7 @@ _BY_FILE = (
 
 
 def phase_in(frames: Iterable[FrameType]) -> Phase:
-    """``frames`` run from the innermost outwards."""
+    """The phase of a compile that a stack is in. ``frames`` run from the innermost outwards."""
     for code in (frame.f_code for frame in frames):
         if code.co_name == "call_user_compiler":
             return Phase.BACKEND
@@ -39,5 +39,5 @@ def phase_at(frame: FrameType | None) -> Phase:
 
 
 def phase_of(error: BaseException) -> Phase:
-    """Where it was raised."""
+    """The phase of a compile in which an error was raised."""
     return phase_in(reversed([frame for frame, _ in traceback.walk_tb(error.__traceback__)]))

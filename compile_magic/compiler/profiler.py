@@ -65,7 +65,7 @@ class Marks:
 
 @contextlib.contextmanager
 def native_stderr_dropped() -> Iterator[None]:
-    """The profiler's C++ library logs each start and stop, and a notebook would show that."""
+    """For a block, drop native stderr: a notebook would show each profiler start and stop."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # a process may have no standard error
             saved = os.dup(2)
@@ -90,7 +90,7 @@ def as_launch(name: str) -> contextlib.AbstractContextManager[None]:
 
 
 def can_trace(device: torch.device) -> bool:
-    """The profiler sees no kernels on Apple's MPS."""
+    """Whether torch's profiler sees this device's kernels. It sees none on Apple's MPS."""
     return hasattr(torch.profiler.ProfilerActivity, device.type.upper())
 
 
@@ -162,7 +162,7 @@ def _cpu_ops(events: list[tuple[int, int, str]], origin_ns: int) -> list[CpuOp]:
 
 
 def _quickest_step(events: list[Any]) -> tuple[int, int] | None:
-    """When it began and ended. The first step under a profiler is slow, and any may stall."""
+    """The start and end of the quickest step: the first one is slow, and any may stall."""
     steps = [(event.start_ns(), event.end_ns()) for event in events if event.name() == _STEP]
     return min(steps, key=lambda step: step[1] - step[0], default=None)
 

@@ -37,7 +37,7 @@ def _lacks_float64(value: Any) -> bool:
 
 
 def _widen(value: Any) -> Any:
-    """Apple's MPS has nothing wider than float32."""
+    """A float tensor or dtype as float64; float32 on Apple's MPS, which has nothing wider."""
     return _as(torch.float32 if _lacks_float64(value) else torch.float64, value)
 
 
@@ -59,11 +59,11 @@ class Widening:
 
 @contextlib.contextmanager
 def in_float64(widening: Widening | None = None) -> Iterator[None]:
-    """Casts that are written in the code still round; those of autocast do not."""
+    """Run a block in float64. Casts written in the code still round; those of autocast do not."""
     widening = widening or Widening()
 
     def also_in_backward(run: Callable[..., Any]) -> Callable[..., Any]:
-        """Checkpointing calls the model from there, where torch has left the outer mode."""
+        """Widen in backward too: checkpointing calls the model there, outside the outer mode."""
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             with _WideCalls(widening):
@@ -83,7 +83,7 @@ def in_float64(widening: Widening | None = None) -> Iterator[None]:
 
 
 class _WideCalls(TorchFunctionMode):
-    """Some functions refuse mixed dtypes before they reach an op, as ``conv2d`` does for a bias."""
+    """Widens calls that refuse mixed dtypes before any op runs, as ``conv2d`` does for a bias."""
 
     def __init__(self, widening: Widening) -> None:
         super().__init__()
@@ -170,7 +170,7 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any], convert: Callable[[Any], An
 
 
 def _on_host(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """For an op whose widened weights do not fit on the device."""
+    """Run an op on the CPU, for when its widened weights do not fit on the device."""
     device = tensors.leaves(args)[0].device
     result = _run(op, args, kwargs, lambda v: _widen(v.cpu() if torch.is_tensor(v) else v))
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), result)

@@ -34,7 +34,7 @@ def _apart(method: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def bookkeeping_unwatched() -> Iterator[None]:
-    """Its buffers are freed and refilled, so they must be neither saved nor widened."""
+    """Hide FSDP's hooks from our modes: buffers that it refills must not be saved or widened."""
     from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup as Group
 
     with contextlib.ExitStack() as stack:

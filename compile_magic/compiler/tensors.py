@@ -11,7 +11,7 @@ import torch
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 NO_DATA_OPS = ("empty", "new_empty", "_unsafe_view", "_local_scalar", "sym_", "is_", "_record_func")
-"""How the names start of the ops that are no views, and yet touch no data."""
+"""The name prefixes of the ops that are not views, and yet touch no data."""
 
 
 @contextlib.contextmanager
@@ -22,7 +22,7 @@ def plain() -> Iterator[None]:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """False for a subclass that only wraps other tensors, such as a DTensor."""
+    """Whether a tensor holds its own numbers, unlike a nested one or a wrapper like DTensor."""
     return not hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested
 
 
@@ -42,7 +42,7 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def storages_of(values: list[torch.Tensor]) -> set[int]:
-    """The ids of those that hold their numbers."""
+    """The ids of the storages that hold these tensors' numbers."""
     return {storage_id(part) for value in values for part in dense_parts(value)}
 
 
@@ -69,7 +69,7 @@ def dense_parts(tensor: Any) -> list[torch.Tensor]:
 
 
 def identity(tensor: torch.Tensor) -> list[tuple[Any, ...]]:
-    """Equal for two tensors that show the same memory in the same way."""
+    """A key that is equal for two tensors that show the same memory in the same way."""
     return [
         (storage_id(part), part.storage_offset(), part.shape, part.stride(), part.dtype)
         for part in dense_parts(tensor)
@@ -110,7 +110,7 @@ def byte_windows(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def is_freed(window: torch.Tensor) -> bool:
-    """Whether its storage has shrunk since. To touch it then is to crash."""
+    """Whether a byte window's storage has shrunk since it was made. Touching it then crashes."""
     return bool(window.untyped_storage().nbytes() < window.storage_offset() + len(window))
 
 
@@ -166,6 +166,6 @@ def hint(size: Any) -> int:
 
 
 def cpu_has_bfloat16() -> bool:
-    """In hardware. Emulated, it is slower than float32."""
+    """Whether the CPU has bfloat16 in hardware. Emulated, it is slower than float32."""
     tests = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
     return any(getattr(torch.cpu, name, bool)() for name in tests)

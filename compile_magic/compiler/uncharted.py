@@ -7,4 +7,4 @@ from compile_magic.compiler.eager_trace import EagerRun
 
 class UnchartedRun(EagerRun):
     def _note_callers(self) -> None:
-        """The first run has told what the step is."""
+        """Skip the look at the stack: the first run has already told what the step is."""

@@ -10,7 +10,7 @@ from compile_magic.compiler import tensors
 from compile_magic.compiler.eager_mode import EagerMode
 
 EMPTY_OPS = ("empty", "new_empty")
-"""How their names start."""
+"""The name prefixes of the ops that return uninitialised memory."""
 
 
 class Filling(EagerMode):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 SCHEDULER = "AcceleratedScheduler"
-"""The name of its wrapper, which is no ``LRScheduler``."""
+"""The class name of accelerate's scheduler wrapper, which is no ``LRScheduler``."""
 
 
 def owns(value: Any) -> bool:

@@ -23,7 +23,7 @@ def unwrapped(module: Any) -> Any:
 
 
 def is_used_weights_map(tensor: torch.Tensor, users: Iterable[torch.Tensor]) -> bool:
-    """Whether the reducer marks the used weights in this. A static graph does so once, for good."""
+    """Whether this is the reducer's map of used weights, which a static graph fills only once."""
     if tensor.dtype != torch.int32:
         return False
     known = (part for own in users for part in tensors.dense_parts(own))

@@ -94,7 +94,7 @@ class Peers(Ranks):
         return any(words in str(error) for words in ("by peer", "Connection closed", "NCCL"))
 
     def announce(self, error: BaseException) -> None:
-        """Tell the others. If one of them spoke first, its trouble is the cause of this."""
+        """Tell the other ranks of an error. If one of them failed first, that is the cause."""
         text = f"Rank {self.rank} stopped, so all ranks stop. {first_line(error)}"
         text = str(error) if isinstance(error, RankError) else text
         with contextlib.suppress(dist.DistError, TimeoutError):

@@ -18,7 +18,7 @@ def is_wrapped(value: Any) -> bool:
 
 
 def set_gathered(module: Any, gathered: bool) -> None:
-    """Every rank must do this alike."""
+    """Gather a module's weights, or shard them again. Every rank must do this alike."""
     (module.unshard if gathered else module.reshard)()
 
 
@@ -36,6 +36,6 @@ def sharded(objects: Iterable[Any]) -> Iterator[None]:
 
 
 def innermost(models: Iterable[Any]) -> list[Any]:
-    """What to compile. FSDP's hooks cannot be traced, and a module that calls them runs eagerly."""
+    """The innermost FSDP modules: the ones to compile, as FSDP's hooks cannot be traced."""
     wrapped = [part for model in models for part in model.modules() if is_wrapped(part)]
     return [part for part in wrapped if sum(map(is_wrapped, part.modules())) == 1]

@@ -43,13 +43,13 @@ class SeenStep:
 
 
 def is_trainer(value: Any) -> bool:
-    """A library's Trainer. One that the user wrote is ordinary code."""
+    """Whether a value is a library's Trainer. One that the user wrote is ordinary code."""
     kinds = type(value).__mro__
     return any(kind.__name__ == "Trainer" and not is_users_class(kind) for kind in kinds)
 
 
 def step_starting_in(frame: types.FrameType, trainer: Any) -> SeenStep | None:
-    """``frame`` has just been entered, inside the trainer's loop."""
+    """The one-batch step that a newly entered frame of the trainer's loop starts, or None."""
     if (name := frame.f_code.co_name) not in ("training_step", "run"):
         return None
     named, rest, keywords, values = inspect.getargvalues(frame)
@@ -70,7 +70,7 @@ def step_starting_in(frame: types.FrameType, trainer: Any) -> SeenStep | None:
 
 
 def transformers_step(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """What its loop does for one batch, but for callbacks and logs."""
+    """Do what transformers' training loop does for one batch, except callbacks and logs."""
     loss = trainer.training_step(*args, **kwargs)
     if trainer.args.max_grad_norm:
         trainer.accelerator.clip_grad_norm_(args[0].parameters(), trainer.args.max_grad_norm)

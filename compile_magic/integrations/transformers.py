@@ -18,7 +18,10 @@ _WINDOWS = "sliding_window", "attention_chunk_size"
 
 
 def decoding_with(compiled: Callable[..., Any], eager: Callable[..., Any]) -> Callable[..., Any]:
-    """A cache made inside a CUDA graph would be overwritten by the graph for the next token."""
+    """A ``forward`` that is eager until the static cache is allocated, and compiled after.
+
+    A cache made inside a CUDA graph would be overwritten by the graph for the next token.
+    """
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         made = getattr(static_cache_in(kwargs), "is_initialized", False)
@@ -80,7 +83,7 @@ def automatic_compiles(objects: Iterable[Any]) -> Iterator[CompiledPart]:
 
 
 def defers_stop_if_compiled(device: torch.device) -> bool:
-    """Whether ``generate`` then queues a token's work before it knows that the last is no end."""
+    """Whether a compiled ``generate`` queues a token's work before checking for the end."""
     check = getattr(sys.modules.get("transformers.generation.utils"), "DeferredStopCheck", None)
     if check is None or device.type != "cuda":
         return False
@@ -110,6 +113,6 @@ def has_plain_causal_mask(model: Any) -> bool:
 
 
 def has_older_mask_method(model: Any) -> bool:
-    """In transformers 5.0, ``generate`` prefers it to any other way of making the mask."""
+    """Whether a model has the older mask method, which ``generate`` prefers in version 5.0."""
     name = "_prepare_4d_causal_attention_mask_with_cache_position"
     return any(hasattr(module, name) for module in model.modules())

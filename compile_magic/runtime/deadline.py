@@ -10,12 +10,12 @@ from compile_magic.runtime import interrupts
 
 
 class OutOfTime(BaseException):
-    """Not an Exception, so that neither torch nor the user's code takes it for a failure."""
+    """The deadline passed. No Exception, so neither torch nor user code takes it for failure."""
 
 
 @contextlib.contextmanager
 def deadline(seconds: float, kind: type[BaseException] = OutOfTime) -> Iterator[None]:
-    """For use inside an experiment, which holds the error back while state is being restored."""
+    """Raise ``kind`` after ``seconds``. Use in an experiment, which defers it while restoring."""
     timer = threading.Timer(min(seconds, 1e6), interrupts.interrupt_with, [kind()])
     timer.start()
     try:

@@ -31,7 +31,7 @@ def has_float64(device: torch.device) -> bool:
 
 
 def as_float64(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
-    """On that device or its own, or else on the host. It may be the tensor itself."""
+    """A tensor as float64 on ``device`` or its own, or on the host if need be. Maybe no copy."""
     device = device or tensor.device
     return tensor.to(device if has_float64(device) else CPU).to(torch.float64)
 
@@ -66,7 +66,7 @@ def is_short_of_memory() -> bool:
 
 
 def _allocator(device: torch.device) -> Any:
-    """``torch.accelerator`` has these figures only from torch 2.9 on."""
+    """The device module with memory figures, or None. ``torch.accelerator`` gets them in 2.9."""
     module = torch.get_device_module(device)
     return module if hasattr(module, "mem_get_info") else None
 

@@ -14,7 +14,7 @@ def draft_beside(file: Path) -> Path:
 
 
 def write_whole(file: Path, content: bytes) -> None:
-    """An old file keeps its permissions, and its content too if this raises."""
+    """Write a file atomically. An old one keeps its permissions, and its content on failure."""
     draft = draft_beside(file)
     try:
         with draft.open("xb") as stream:

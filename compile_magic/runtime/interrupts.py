@@ -47,7 +47,7 @@ def _patience_s(frame: FrameType | None) -> float:
 
 
 def _is_put_off(frame: FrameType | None) -> bool:
-    """If so, the signal comes again in a moment."""
+    """Whether an interrupt must wait for library code. If so, it is sent again in a moment."""
     since_s = _Gate.put_off_since_s or time.monotonic()
     is_put_off = time.monotonic() - since_s < _patience_s(frame)
     _Gate.put_off_since_s = since_s if is_put_off else None
@@ -63,7 +63,7 @@ def _is_put_off(frame: FrameType | None) -> bool:
 
 
 def on_signal(number: int, frame: FrameType | None) -> None:
-    """It may fire inside compiled code, so the compiler is told not to trace it."""
+    """Handle Ctrl-C inside ``deferred``. It may fire in compiled code, so is never traced."""
     put_off = _Gate.pending if _Gate.put_off_since_s else None
     error, _Gate.cause = _Gate.cause or put_off or KeyboardInterrupt(), None
     _Gate.pending = error  # torch may swallow or wrap it
@@ -73,7 +73,7 @@ def on_signal(number: int, frame: FrameType | None) -> None:
 
 
 def on_stop(number: int, frame: FrameType | None) -> None:
-    """Python's own handler, but for the wait. Nothing is kept, so the user's code may catch it."""
+    """Raise KeyboardInterrupt once libraries allow. Nothing is kept, so user code may catch it."""
     if not _is_put_off(frame):
         raise KeyboardInterrupt
 

@@ -14,10 +14,10 @@ class NotebookCell:
     lines: list[str]
     cell_id: str | None = None
     offset: int = 0
-    """The blank lines at its top, which Python never saw."""
+    """How many blank lines the cell starts with, which Python never saw."""
 
 
 class Notebook:
-    """``find`` is set while the extension is loaded."""
+    """Holds ``find``, which gives the cell behind a file name while the extension is loaded."""
 
     find: Callable[[str], NotebookCell | None] | None = None

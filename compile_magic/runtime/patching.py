@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 ABSENT: Any = object()
-"""As a value: the entry is not there."""
+"""A value that stands for an entry which is not there."""
 
 
 def set_item(table: dict[str, Any], name: str, value: Any) -> None:

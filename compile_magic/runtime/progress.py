@@ -8,7 +8,7 @@ from enum import Enum
 
 
 class RunStage(Enum):
-    """The value is what a progress line shows, with the update's subject in the braces."""
+    """A stage of a run. Its value is the progress text, with the subject in the braces."""
 
     LOADING = "Loading PyTorch's compiler"
     BUILDING = "Building {}"

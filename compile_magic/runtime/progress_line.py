@@ -41,7 +41,7 @@ def _in_terminal() -> Callable[[str], None] | None:
 
 
 def with_forecasts(progress: Progress) -> Progress:
-    """A forecast is printed, so that it stays. The rest goes on to ``progress``."""
+    """Wrap ``progress`` so that forecasts are printed, and stay. Other updates pass through."""
     stream = sys.stderr
 
     def report(update: Update) -> None:
@@ -57,7 +57,7 @@ def with_forecasts(progress: Progress) -> Progress:
 def progress_line(
     shell: Any = None, *, quiet: bool = False, first: RunStage = RunStage.PREPARING
 ) -> Iterator[Progress]:
-    """The line is emptied when the block ends. Without a shell it is for a terminal."""
+    """Show a live progress line until the block ends. Without a shell it is for a terminal."""
     show = _in_notebook(shell) if hasattr(shell, "kernel") else _in_terminal()
     if quiet or show is None:
         yield silent if quiet else with_forecasts(silent)
@@ -81,7 +81,7 @@ def progress_line(
 
 
 def load_compiler(shell: Any = None, *, quiet: bool = False, may_clear: bool = False) -> None:
-    """A process's first run starts with seconds of imports, which must not look like a hang.
+    """Import the compiler under a progress line, so that those seconds do not look like a hang.
 
     ``may_clear`` says that the cell has no other output yet, so that the line can go altogether.
     """

@@ -14,17 +14,17 @@ from typing import Any
 from unittest.mock import patch
 
 MUTED_THREADS: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-"""Those that run the repeats, or that a repeat has started."""
+"""The threads whose output is dropped: those that run the repeats, or that a repeat started."""
 
 
 def _is_muted() -> bool:
-    """Python did not start autograd's threads, and so has only dummies for them."""
+    """Whether this thread's output is dropped. Autograd's is too; Python sees it as a dummy."""
     thread = threading.current_thread()
     return thread in MUTED_THREADS or type(thread).__name__ == "_DummyThread"
 
 
 class _Sink(io.TextIOBase):
-    """Passes on what the user's other threads write."""
+    """A stream that drops what muted threads write, and passes on the rest."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream

@@ -18,7 +18,7 @@ class Ranks:
         return [value]
 
     def leave_unless_all_fail(self, error: BaseException) -> None:
-        """Called on an error that need not end a run. It does, if other ranks did not meet it."""
+        """After an error that need not end a run, end it unless every rank has met an error too."""
 
     def align(self) -> None:
         """Wait for the others, so that no rank's sample holds another's reset."""

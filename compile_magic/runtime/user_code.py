@@ -17,13 +17,13 @@ _LIBRARIES = (
     *("transformers", "accelerate", "diffusers", "peft", "timm", "lightning", "pytorch_lightning"),
     *("numpy", "IPython", "ipykernel"),
 )
-"""Libraries wherever they lie, a source tree included."""
+"""Packages that count as libraries wherever they lie, even in a source tree."""
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @functools.cache
 def _installed_in(folder: str) -> frozenset[str]:
-    """What pip has put there, as with ``--target``. An editable package has no such record."""
+    """The top-level names that pip put in a folder, as with ``--target``; not editable ones."""
     records = (found.read_text("RECORD") or "" for found in metadata.distributions(path=[folder]))
     lines = (line for record in records for line in record.splitlines())
     return frozenset(line.partition(",")[0].partition("/")[0] for line in lines)

@@ -70,7 +70,7 @@ class _Scope:
 
 
 class Audit:
-    """``roots`` are the step's own, under the best names that they have."""
+    """Finds what a run left changed. ``roots`` are the step's values, under their best names."""
 
     def __init__(self, variables: Mapping[str, Any], roots: Sequence[tuple[str, Any]]) -> None:
         self._near, sharing = Paths(roots, from_roots=True), threads.sharing()
@@ -116,13 +116,16 @@ class Audit:
         self._found.setdefault(self.path_of(value, key), cause)
 
     def after_a_step(self) -> None:
-        """What has changed by now is the step's doing, and so is put back in the end."""
+        """Note what has changed by now as the step's doing, to be put back in the end."""
         self._steps += [record for record in self._records if record.changed()]
         for scope in self._scopes:
             scope.steps.update(scope.changed())
 
     def differences(self, restored: Iterable[int]) -> list[Difference]:
-        """Call this last. ``restored`` has the storages whose numbers a guard has put back."""
+        """Undo the step's changes and name what still differs. Call this last.
+
+        ``restored`` has the storages whose numbers a guard has put back.
+        """
         storages = set(restored)
         for tensor, version in self._versions:
             own = set(map(tensors.storage_id, tensors.dense_parts(tensor)))

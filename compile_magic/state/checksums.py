@@ -18,7 +18,7 @@ def _weighted(sums: torch.Tensor) -> torch.Tensor:
 
 
 def _checksum(window: torch.Tensor) -> torch.Tensor:
-    """Sums by row and by column, so that values which only changed places count too."""
+    """A checksum of bytes, by row and by column, so that values which swap places count too."""
     start = min(-int(window.storage_offset()) % 8, len(window))
     end = start + (len(window) - start) // (8 * _WIDTH) * 8 * _WIDTH
     total = _weighted(torch.cat([window[:start], window[end:]]).long())

@@ -56,7 +56,7 @@ class Contents:
         return bool(on_device)
 
     def crowd_a_device(self) -> bool:
-        """Whether the step, by what the allocator has reserved for it, has little room to spare."""
+        """Whether a device with copies has little room beyond what is reserved for the step."""
         for device in {copy.device for _, copy in self._saved.values()} - {CPU}:
             reserved, cached = reserved_bytes(device)
             if (free_bytes(device) or 0) - cached < reserved * _DEVICE_SHARE:

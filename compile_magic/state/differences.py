@@ -1,4 +1,4 @@
-"""What a run has left otherwise than it found it. Plain data."""
+"""What a run has left changed. Plain data."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ class StateGuard:
         self._expect_any_write()
 
     def _likely_to_change(self) -> Iterator[torch.Tensor]:
-        """What kernels may write without telling the dispatcher, or only on some steps."""
+        """The tensors that kernels may write unseen by the dispatcher, or only on some steps."""
         for value in self.objects:
             if isinstance(value, torch.optim.Optimizer):
                 yield from tensors_among(reachable([value.param_groups, value.state]))
@@ -55,12 +55,12 @@ class StateGuard:
                     yield value.grad
 
     def save_before_write(self, tensor: torch.Tensor) -> None:
-        """Call this before a tensor that outlives the step is changed in place."""
+        """Copy a tensor that outlives the step. Call this before it is changed in place."""
         if not (self._has_reducer and ddp.is_used_weights_map(tensor, self.tensors)):
             self._whole.contents.save([tensor])
 
     def save_everything(self) -> None:
-        """For a step that cannot be watched."""
+        """Copy every tensor, for a step whose writes cannot be watched."""
         self._whole.contents.save(self.tensors)
 
     def _expect_any_write(self) -> None:
@@ -82,7 +82,7 @@ class StateGuard:
 
     @property
     def storages(self) -> set[int]:
-        """The ids of those that it has copied from."""
+        """The ids of the storages that the guard has copied from."""
         return self._whole.contents.storages
 
     def beyond_repair(self) -> list[torch.Tensor]:
@@ -108,7 +108,7 @@ class StateGuard:
         self._changing = self._whole.changed()
 
     def learn_more(self) -> None:
-        """After a run that may have changed more than the first did, as a faulty compile may."""
+        """Extend what ``reset`` restores, after a run that may change more, as bad compiles do."""
         more, known = self._whole.changed(), set(map(id, self._changing.records))
         known.update(map(id, more.records))
         records = [record for record in self._whole.records if id(record) in known]
@@ -128,7 +128,7 @@ class StateGuard:
         return self._changing.contents.covers(tensor)
 
     def device_bytes(self, device: torch.device) -> int:
-        """The memory that our copies take there."""
+        """The memory that our copies take on a device."""
         return self._whole.contents.device_bytes(device)
 
     @contextlib.contextmanager

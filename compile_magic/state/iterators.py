@@ -17,7 +17,7 @@ from compile_magic.state.reach import Variables, assign, assign_back, links
 from compile_magic.state.stand_ins import Noting, Replaying, StandIn, Taken, Tripwire
 
 _OF_AN_OUTLET = ("write", "execute", "put")
-"""A file, a cursor and a streamer of tokens are iterators too, but a step feeds them."""
+"""Methods that mark an iterator which a step feeds: a file, a cursor or a streamer of tokens."""
 
 
 def is_consumable(value: Any) -> bool:
@@ -69,7 +69,7 @@ def noting(
 
 
 def stand_in_for(iterator: Any, name: str, taken: Mapping[int, Taken]) -> StandIn:
-    """One that gives what the plain run took from the iterator, or else one that refuses."""
+    """A stand-in that replays what the plain run took from an iterator, or else refuses."""
     noted = taken.get(id(iterator))
     if noted is None or noted.items is None or not (noted.items or noted.ran_out):
         return Tripwire(name)

@@ -34,7 +34,7 @@ def children(value: Any, name: str, objects: bool) -> Iterator[tuple[str, Any]]:
 
 
 def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
-    """Of a long container only the start is looked at. A meta tensor stands for an array."""
+    """The tensors in a nested value, arrays as meta tensors. Long containers are cut short."""
     if isinstance(value, torch.Tensor):
         yield value
     elif is_array(value):

@@ -23,7 +23,7 @@ class Paths:
         most_links: int | None = None,
         from_roots: bool = False,
     ) -> None:
-        """``from_roots`` leads up to a closure's variable, where its name alone would do."""
+        """With ``from_roots``, a closure's variable gets a path from a root, not a bare name."""
         self._from_roots = from_roots
         named = ((Via.VARIABLE, name, value) for name, value in roots)
         found = itertools.islice(walk(named, skip, most_links), most_objects)

@@ -140,7 +140,7 @@ def is_array(value: Any) -> bool:
 
 
 def values_of(variable: contextvars.ContextVar[Any]) -> list[Any]:
-    """Its value or its default, if it has one."""
+    """A list of a context variable's value or default; empty if it has neither."""
     try:
         return [variable.get()]
     except LookupError:
@@ -153,7 +153,7 @@ def is_users_cache(value: Any) -> bool:
 
 
 def unbounded_table(cache: Any) -> dict[Any, Any] | None:
-    """Its results by their keys. A bounded cache also has a list in C, which cannot be put back."""
+    """An unbounded cache's dict of results; None if bounded, as its C list cannot be restored."""
     tables = (item for item in gc.get_referents(cache) if type(item) is dict)
     own = (table for table in tables if table is not vars(cache))
     return next(own, None) if cache.cache_info().maxsize is None else None
@@ -265,7 +265,7 @@ def _object_links(value: Any) -> Iterator[Link]:
 
 
 def key_of(value: Any) -> Any:
-    """Equal for one and the same object. ``Variables`` are made anew on each visit."""
+    """A key for an object's identity, also for ``Variables``, which each visit makes anew."""
     return (id(value.scope), value.names) if isinstance(value, Variables) else id(value)
 
 

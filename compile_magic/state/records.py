@@ -245,7 +245,7 @@ def _write_bytes(value: Any, data: bytes) -> None:
 
 
 def _subclass_record(tensor: torch.Tensor) -> Record:
-    """For a tensor that wraps others, such as a DTensor."""
+    """Record ``requires_grad`` and ``grad`` of a tensor that wraps others, such as a DTensor."""
 
     def write(tensor: torch.Tensor, state: list[Any]) -> None:
         tensor.requires_grad, tensor.grad = state
@@ -254,7 +254,7 @@ def _subclass_record(tensor: torch.Tensor) -> Record:
 
 
 def entry_records(holder: dict[Any, Any] | reach.Variables) -> Iterator[tuple[Any, Record]]:
-    """One for each key, and for a dict one more, under ``OTHER_KEYS``, for those yet to come."""
+    """A record for each key, and for a dict one more, under ``OTHER_KEYS``, for future keys."""
     table = holder.scope if isinstance(holder, reach.Variables) else holder
     keys = holder.names if isinstance(holder, reach.Variables) else frozenset(list(holder))
 

@@ -49,7 +49,7 @@ def _shallow(value: Any) -> Any:
 
 
 def _of_iterator(iterator: Iterator[Any], depth: int = 0) -> list[Any]:
-    """Builtin iterators and generators show their position through what they refer to."""
+    """A sign of an iterator's position, which built-in ones show through what they refer to."""
     # Asking for these two makes them, which changes the referents.
     attributes, frame = getattr(iterator, "__dict__", {}), getattr(iterator, "gi_frame", None)
     parts: list[Any] = [*gc.get_referents(iterator), *attributes.values()]
@@ -79,7 +79,7 @@ _BY_HOME: dict[str, Callable[[Any], Any]] = {
 
 
 def sign_of(value: Any) -> Any:
-    """None for an object that has none."""
+    """A value that changes when the object does; None for an object that has no such sign."""
     home = home_of(type(value))
     with contextlib.suppress(Exception):  # a library's object may refuse to be looked at
         if isinstance(value, io.IOBase):

@@ -66,7 +66,7 @@ def snapshot_inputs(roots: Iterable[Any], skip: Callable[[Any], bool]) -> Snapsh
 
 
 def tensors_among(objects: Iterable[Any]) -> list[torch.Tensor]:
-    """But for those that another thread may be writing."""
+    """The tensors among some objects, except those that another thread may be writing."""
     sharing = threads.sharing()
     return [v for v in objects if isinstance(v, torch.Tensor) and not sharing.leaves_alone(v)]
 

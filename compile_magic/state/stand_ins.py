@@ -19,7 +19,7 @@ class StandIn:
 
 
 class Tripwire(StandIn):
-    """Refuses to be advanced."""
+    """Stands in for an iterator, and raises if the step takes an item from it."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -38,10 +38,10 @@ class Taken:
     def __init__(self, iterator: Iterator[Any]) -> None:
         self.iterator = iterator
         self.items: list[Any] | None = []
-        """None once there are too many to keep."""
+        """The items in order; None once there are too many to keep."""
         self.ran_out, self._bytes = False, 0
         self.is_over = False
-        """Set when the cell ends, since its code may have kept the stand-in."""
+        """Whether the cell has ended, so that a stand-in which its code kept notes no more."""
 
     def add(self, item: Any) -> None:
         self._bytes += sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(item))
@@ -89,5 +89,5 @@ class Replaying(StandIn):
 
 
 def _outside_any_graph(function: Any) -> Any:
-    """Dynamo cannot trace the real iterator either."""
+    """Keep a function out of any graph, as Dynamo cannot trace the real iterator either."""
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function

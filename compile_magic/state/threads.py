@@ -31,9 +31,9 @@ WHOLE = object()
 @dataclass
 class Sharing:
     objects: dict[int, Any] = field(default_factory=dict)
-    """By id."""
+    """The objects that other threads can reach, by id."""
     variables: set[tuple[int, str]] = field(default_factory=set)
-    """The id of the scope, and the name."""
+    """The globals that other threads name, each as the id of its scope and its name."""
     steps: dict[Any, dict[Any, Record]] = field(default_factory=dict)
     """By holder and key, the pieces that the step alone writes."""
     writes: Writes = field(default_factory=Writes)
@@ -109,7 +109,7 @@ def _frames_under(frame: types.FrameType | None) -> list[types.FrameType]:
 
 
 def sharing(*, with_writes: bool = False) -> Sharing:
-    """As it was settled for the present run, or else with nothing known to be the step's."""
+    """What other threads reach: as settled for this run, or else with nothing as the step's."""
     if _SETTLED:
         return _SETTLED[-1]
     frames, found = sys._current_frames(), Sharing()
@@ -136,7 +136,7 @@ def leaves_alone(holder: Any, key: Any = WHOLE) -> bool:
 
 @contextlib.contextmanager
 def settled() -> Iterator[Sharing]:
-    """For a block, hold on to who shares what."""
+    """For a block, work out once what other threads share, and have ``sharing`` return that."""
     _SETTLED.append(sharing(with_writes=True))
     try:
         yield _SETTLED[-1]

@@ -76,7 +76,7 @@ def _pause(pieces: list[_Piece], seconds: float) -> None:
 
 
 def _run(pieces: list[_Piece], run: Callable[[], object]) -> None:
-    """Those that a thread is known to write are looked at after each call in the user's code."""
+    """Run the step, checking the pieces that a thread writes after each call in user code."""
     watched = [piece for piece in pieces if piece.moves_in_pauses]
     visits: collections.Counter[Any] = collections.Counter()
     since = time.perf_counter()

@@ -45,7 +45,7 @@ class _Function:
 
     @functools.cached_property
     def nodes(self) -> list[Any]:
-        """Raises SyntaxError where the source cannot be had."""
+        """The function's syntax nodes. Raises SyntaxError where the source cannot be had."""
         source = "".join(linecache.getlines(self.code.co_filename)) or "?"
         first = self.code.co_firstlineno
         last = max(filter(None, (line for _, _, line in self.code.co_lines())), default=first)
@@ -100,9 +100,9 @@ def _functions(objects: Sequence[Any], frames: Sequence[types.FrameType]) -> Ite
 @dataclass
 class Writes:
     names: set[str] = field(default_factory=set)
-    """Of the attributes and global variables that are assigned."""
+    """The names of the attributes and global variables that are assigned."""
     items: set[tuple[int | None, Any]] = field(default_factory=set)
-    """The id of the holder, or None for any, and the key."""
+    """The items that are written: the id of the holder, or None for any, and the key."""
     has_closures: bool = False
     is_unknown: bool = False
     added_to: dict[int, Position] = field(default_factory=dict)
@@ -110,7 +110,7 @@ class Writes:
 
     @classmethod
     def of(cls, objects: Sequence[Any], frames: Sequence[types.FrameType] = ()) -> Writes:
-        """Of the functions among some objects, and of those that are running in some frames."""
+        """What the functions among some objects, and those running in some frames, may write."""
         writes = cls()
         for function in _functions(objects, frames):
             try:
@@ -156,7 +156,7 @@ class Writes:
                     self.taken_from.add(id(holder))
 
     def may_write(self, holder: Any, key: Any) -> bool:
-        """``key`` is that of an entry of a dict or of some variables; other holders have none."""
+        """Whether the code may write a holder, or for a dict or variables, its entry ``key``."""
         if self.is_unknown:
             return True
         if isinstance(holder, Variables):

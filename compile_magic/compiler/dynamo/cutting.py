@@ -20,13 +20,13 @@ from compile_magic.compiler.dynamo.graph import op_name, source_ops
 
 Compile = Callable[[torch.fx.GraphModule], Callable[..., Any]]
 _SWITCHES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
-"""They must act on the eager code around them too."""
+"""Ops that switch a mode. They stay uncompiled, since they must act on the eager code too."""
 
 
 @dataclass(frozen=True, eq=False)
 class Cutter:
     is_compiled: Callable[[Statement], bool]
-    """It is asked about each statement, in order."""
+    """Says whether to compile a statement. It is called for each one, in order."""
     compile_piece: Compile
     __name__ = "cutter"
 

@@ -11,7 +11,7 @@ _UNNAMED_GUARD = "A guard fails, which this version of torch does not name."
 
 
 def _had_compiled(error: BaseException) -> bool:
-    """Torch 2.8 words a first compile and a recompile alike. Its callback got the cache's entry."""
+    """Whether the frame had a cache entry: torch 2.8 words first compiles like recompiles."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return next(iter(frame.f_locals.get("args", ())), None) is not None
 

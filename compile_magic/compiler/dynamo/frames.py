@@ -22,7 +22,7 @@ AROUND_HOOKS = MODULE_CALL
 
 
 def past_compile(module: torch.nn.Module) -> Callable[..., Any]:
-    """A module's hooks and ``forward``."""
+    """The call that runs a module's hooks and ``forward``, bypassing ``module.compile()``."""
     return module._call_impl
 
 
@@ -33,7 +33,7 @@ def skips_as_outermost(function: Callable[..., Any]) -> bool:
 
 
 def never_compile(function: Callable[..., Any]) -> None:
-    """Mark a callback that may fire inside compiled code, such as a signal handler."""
+    """Keep Dynamo from tracing a callback that may fire in compiled code, as a signal's does."""
     with contextlib.suppress(AttributeError):  # unmarked, it is traced, which only costs time
         frames = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP

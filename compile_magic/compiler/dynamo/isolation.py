@@ -39,7 +39,7 @@ def _seen_code() -> dict[int, types.CodeType]:
 
 
 def _is_traced(code: types.CodeType) -> bool:
-    """False for Dynamo's own output, and for what it always skips."""
+    """Whether Dynamo traces this code: not its own output, nor what it always skips."""
     from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
     from torch._dynamo import convert_frame, trace_rules
 
@@ -67,7 +67,10 @@ def _private_code() -> list[tuple[types.FunctionType, types.CodeType, types.Code
 
 
 def _forget_parsed_code() -> None:
-    """This cache is keyed on equality, so it would hand a copy the original's nested code."""
+    """Clear Dynamo's bytecode cache.
+
+    It is keyed on equality, so it would hand a copy the original's nested code.
+    """
     from torch._dynamo import bytecode_transformation
 
     bytecode_transformation._cached_cleaned_instructions.cache_clear()
@@ -132,7 +135,7 @@ class Sandbox:
 
     @contextlib.contextmanager
     def _own_cuda_graphs(self) -> Iterator[None]:
-        """A graph in the shared pool would overwrite outputs that the user still holds."""
+        """Use private CUDA graph pools: the shared one would overwrite outputs the user holds."""
         if not torch.cuda.is_initialized():
             yield
             return
@@ -188,7 +191,7 @@ class Sandbox:
 
 
 def has_cuda_graphs() -> bool:
-    """Whether the user's own compiled code has recorded any."""
+    """Whether the user's own compiled code has recorded any CUDA graphs."""
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     try:
         pools = trees.get_obj(trees.local, "tree_manager_containers") if trees else {}
@@ -255,7 +258,7 @@ def empty_caches() -> Iterator[None]:
 
 
 def error_policy(*, fall_back: bool) -> contextlib.AbstractContextManager[Any]:
-    """Whether a backend's failure raises, or runs the code eagerly as ``suppress_errors`` does."""
+    """For a block, a backend's failure raises, or with ``fall_back`` runs the code eagerly."""
     patch: contextlib.AbstractContextManager[Any] = torch._dynamo.config.patch(
         suppress_errors=fall_back
     )

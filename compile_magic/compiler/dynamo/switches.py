@@ -1,4 +1,4 @@
-"""Turn ``torch.compile`` off, and find the setting that has."""
+"""Turn ``torch.compile`` off, or find the setting that has turned it off."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _STANCE = "_stance"
 
 
 def disabling_switch(unavailable: list[Unavailable]) -> Disabled | None:
-    """One that cannot be read here still shows, as a run in which no graph compiles."""
+    """The setting that turns compiling off, if any. One missed here shows as no graphs."""
     for variable in ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"):
         if os.environ.get(variable) == "1":
             return Disabled(Switch.VARIABLE, variable)
@@ -63,7 +63,7 @@ def eagerly() -> Iterator[None]:
 
 
 def tracing_as_for_fullgraph() -> contextlib.AbstractContextManager[Any]:
-    """Under ``fullgraph``, ``.item()`` and shapes that depend on data are no graph breaks."""
+    """Trace as ``fullgraph`` does: ``.item()`` and data-dependent shapes break no graph."""
     patch: contextlib.AbstractContextManager[Any] = torch._dynamo.config.patch(
         capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True
     )

@@ -11,11 +11,11 @@ from compile_magic.compiler.inductor.wrapper import Definition
 from compile_magic.report.model import LaunchInfo
 
 _BY_HAND = re.compile(r"\b_mm\d*_|\bv\w+q_f\d\d\b|omp simd")
-"""An edit's own vector code, whose width is not known."""
+"""Matches an edit's hand-written vector code, whose width is not known."""
 
 
 def describe(definition: Definition, kernel: Any) -> Binary:
-    """Read a loaded kernel object."""
+    """Read a loaded kernel object's launch configuration and its place in the cache."""
     if definition.language == "metal":
         return Binary(LaunchInfo(), None)
     if definition.language == "cpp":

@@ -33,7 +33,7 @@ def cpp_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _apart(original: Original, folder: str) -> Iterator[None]:
-    """Inductor's files go to ``folder``. Triton keeps binaries by their source's hash, as ever."""
+    """For a block, send Inductor's files to ``folder``. Triton keeps its cache, keyed by hash."""
     from torch._inductor.cpu_vec_isa import pick_vec_isa
     from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 
@@ -64,7 +64,7 @@ def _configured(original: Original) -> contextlib.AbstractContextManager[Any]:
 
 
 def build_original(original: Original, folder: str) -> Any:
-    """For C++, the very library that the model ran, while torch's cache holds it."""
+    """Build the unedited kernel. For C++ it is the library that the model ran, if cached."""
     with _configured(original):
         if original.definition.language == "cpp":
             return _built(original, "\n" + original.definition.source)
@@ -72,7 +72,7 @@ def build_original(original: Original, folder: str) -> Any:
 
 
 def build_edit(original: Original, text: str, folder: str) -> Any:
-    """Raises BuildError, with the line of ``text`` where one is known."""
+    """Build an edited kernel. Raises BuildError, with the line of ``text`` if it is known."""
     module = editable.module_of(original, text)
     is_cpp = original.definition.language == "cpp"
     source = f'#line 1 "{_CELL}"\n{text}\n#line 1 "bindings"\n' if is_cpp else module.source
@@ -101,7 +101,7 @@ def _cpp_error(error: Exception, text: str) -> BuildError:
 
 
 def triton_error(error: BaseException, module: Module, folder: str) -> BuildError:
-    """Triton counts lines from the ``def`` of the function that it was reading."""
+    """Triton's error at the cell's line. Triton counts from the ``def`` that it was reading."""
     lines = module.source.split("\n")
     message, line = first_line(error), None
     for frame in traceback.extract_tb(error.__traceback__):
@@ -118,7 +118,7 @@ def triton_error(error: BaseException, module: Module, folder: str) -> BuildErro
 
 
 def launcher(kernel: Any, arguments: Sequence[Any], device: torch.device) -> Callable[[], object]:
-    """One launch on these arguments, on the stream that is current now."""
+    """A function that launches the kernel on these arguments, on the stream current now."""
     if not hasattr(kernel, "run"):
         return functools.partial(kernel, *arguments)
     from torch._dynamo.device_interface import get_interface_for_device

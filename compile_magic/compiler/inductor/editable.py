@@ -38,10 +38,10 @@ class Use(Enum):
 
     READS = auto()
     WRITES = auto()
-    """And never reads, so that what the buffer held before does not matter."""
+    """Writes and never reads, so what the buffer held before does not matter."""
     MAY_DO_BOTH = auto()
     UNKNOWN = auto()
-    """A template's or a user's own. It is an input if the original leaves it unchanged."""
+    """An argument of a template or a user's kernel: an input if the original leaves it as is."""
     SCRATCH = auto()
     """Locks and partial results, which must start as they were given, and end as they may."""
 
@@ -58,7 +58,7 @@ class Original:
 
     definition: Definition
     launch: Mapping[str, Scalar] = field(default_factory=dict)
-    """As the autotuner chose it; empty if that is not known."""
+    """The launch configuration that the autotuner chose; empty if that is not known."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Inductor's options for the C++ compiler."""
 
@@ -73,7 +73,7 @@ class Module:
 
 
 def _call(definition: Definition) -> ast.Call:
-    """Raises LookupError, with the reason, for a kernel that cannot be built alone."""
+    """The call that builds a kernel. Raises LookupError, saying why, if it cannot build alone."""
     match ast.parse(definition.setup).body:
         case [ast.Assign(value=ast.Call(func=ast.Attribute(attr="cpp_pybinding" | "triton")) as c)]:
             return c
@@ -140,7 +140,7 @@ def _use(name: str, body: str) -> Use:
 
 
 def parameters(definition: Definition) -> list[Parameter]:
-    """Those that a launch passes, in order."""
+    """The kernel's parameters that a launch passes, in order."""
     if definition.language == "triton":
         function = _triton(definition).function
         passed = (name for name in _names(function) if name not in _constants(function))
@@ -157,7 +157,7 @@ def parameters(definition: Definition) -> list[Parameter]:
 
 
 def cell_text(original: Original) -> str:
-    """What stands under ``%%try_kernel``. Raises LookupError, with the reason, if nothing can."""
+    """The text of a ``%%try_kernel`` cell. Raises LookupError, saying why, if there is none."""
     definition = original.definition
     _call(definition)
     if definition.language == "cpp":
@@ -201,7 +201,7 @@ def _launch(tree: ast.Module, original: Original, names: list[str]) -> dict[str,
 
 
 def _decorator(parts: _Triton, launch: Mapping[str, Any]) -> str:
-    """Inductor's own, with the search for a configuration replaced by the one that is given."""
+    """Inductor's decorator, with its search for a configuration replaced by ``launch``."""
     if not launch:
         return "@" + ast.unparse(parts.decorator)
     config = {key: value for key, value in launch.items() if key != "grid"}
@@ -250,7 +250,7 @@ def _triton_module(original: Original, text: str) -> Module:
 
 
 def _check_cpp_signature(definition: Definition, text: str) -> None:
-    """C++ would convert a size to another type, or fail in the bindings that the user never saw."""
+    """Check the parameter count, or C++ would convert a size or fail in our hidden bindings."""
     found = _SIGNATURE.search(text)
     if found is None:
         raise BuildError('the cell must define the function extern "C" void kernel(...).')

@@ -33,11 +33,11 @@ class Edit:
     original: Original
     text: str
     folder: str
-    """Where it is built, apart from torch's cache."""
+    """The folder in which the edit is built, apart from torch's cache."""
 
     @functools.cached_property
     def source(self) -> str:
-        """As a report shows it."""
+        """The edited kernel's source, as a report shows it."""
         return editable.module_of(self.original, self.text).source.strip("\n") + "\n"
 
     @functools.cached_property
@@ -56,7 +56,7 @@ class EditDoesNotFit(Exception):
 
 
 def _fitting(code: str, edits: Sequence[Edit]) -> list[tuple[Definition, Edit]]:
-    """Not a multi-kernel's choices: it holds them itself, and never reads their globals."""
+    """Pair a wrapper's kernels with edits. Not a multi-kernel's choices, which it holds itself."""
     try:
         parsed = parse(code)
     except (KeyError, SyntaxError):  # torch loads single kernels in the same way
@@ -100,11 +100,11 @@ class KernelSwap:
         self._kernels: dict[Edit, Any] = {}
         self._modules: list[types.ModuleType] = []
         self._places: dict[str, list[tuple[Definition, Edit]]] = {}
-        """By a wrapper's key."""
+        """The kernels that were replaced and their edits, by the wrapper's key."""
         self._launched: set[Edit] = set()
 
     def build(self) -> None:
-        """Before anything is compiled, so that no cache entry takes the edit's binary along."""
+        """Build the edits. Do so before compiling, or a cache entry takes their binary along."""
         for edit in self._edits:
             from compile_magic.compiler.inductor.building import build_edit
 
@@ -137,7 +137,7 @@ class KernelSwap:
 
     @contextlib.contextmanager
     def _loading(self, *, only_backward: bool) -> Iterator[None]:
-        """Torch lists our modules only in here: a search by key must not find them for another."""
+        """Load wrappers with the edits. Torch lists them only here, so no other run gets them."""
         from torch._inductor.codecache import PyCodeCache
 
         usual = PyCodeCache.load_by_key_path
@@ -169,7 +169,7 @@ class KernelSwap:
         self._launched.add(edit)
 
     def _show_edits(self, graphs: Sequence[Graph]) -> list[Wrapper]:
-        """Returns the wrappers that have any."""
+        """Write the edits into our records of these graphs. Returns the wrappers with edits."""
         wrappers = [w for graph in graphs for w in graph.wrappers if w.key in self._places]
         for wrapper in wrappers:
             for definition, edit in self._places[wrapper.key]:
@@ -178,7 +178,7 @@ class KernelSwap:
         return wrappers
 
     def confirm(self) -> None:
-        """After the first steps have run: each edit must have been seen to launch."""
+        """Raise EditDoesNotFit unless each edit has launched. Call it after the first steps."""
         for edit in self._edits:
             if edit not in self._launched:
                 name = edit.original.definition.name

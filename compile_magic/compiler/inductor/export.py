@@ -16,7 +16,10 @@ _NOT_IN_A_PACKAGE = ("triton.cudagraphs", "cpp_wrapper")
 def _as_module(
     function: Callable[..., Any], modules: Sequence[torch.nn.Module], names: Sequence[str]
 ) -> torch.nn.Module:
-    """With named parameters: older torch cannot match dynamic shapes to ``**kwargs``."""
+    """Wrap a function as a module with named inputs.
+
+    Older torch cannot match dynamic shapes to ``**kwargs``.
+    """
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
@@ -35,7 +38,7 @@ def _varying(value: Any) -> Any:
 
 
 def _condition_on_sizes(program: torch.export.ExportedProgram) -> str:
-    """All that the export assumed of its inputs' sizes. A package itself checks none of it."""
+    """A Python condition for all that the export assumed of sizes. A package checks none."""
     import sympy
     from torch.utils._sympy.printers import PythonPrinter
 
@@ -72,7 +75,7 @@ def write_package(
     *,
     dynamic: bool,
 ) -> str:
-    """``modules`` hold the function's weights.
+    """Export a function, whose weights ``modules`` hold, as a package at ``path``.
 
     Returns the condition under which the package is right. It is on ``n``, the list of all the
     sizes of its tensors: first those given by position, and then by the order of their keywords.

@@ -11,12 +11,12 @@ from unittest.mock import patch
 from compile_magic.compiler.dynamo.frames import never_compile
 
 Before = Callable[[Callable[[], object]], None]
-"""Takes the call that is about to be made."""
+"""A callback that is given the call which is about to be made."""
 
 
 @contextlib.contextmanager
 def of_inductors_graphs(before: Before) -> Iterator[None]:
-    """Those of backward passes too."""
+    """For a block, call ``before`` ahead of each Inductor graph's first call, backward too."""
     from torch._inductor.output_code import CompiledFxGraph
 
     usual, called = CompiledFxGraph.__call__, set[int]()
@@ -34,7 +34,7 @@ def of_inductors_graphs(before: Before) -> Iterator[None]:
 
 @contextlib.contextmanager
 def of_any_backends_graphs(before: Before) -> Iterator[None]:
-    """The forward passes of what is compiled in the block."""
+    """Call ``before`` ahead of the first call of each forward graph compiled in the block."""
     from torch._dynamo.output_graph import OutputGraph
 
     usual, waiting = OutputGraph.install_global_unsafe, list[tuple[dict[str, Any], str, Any]]()

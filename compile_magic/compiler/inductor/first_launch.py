@@ -7,14 +7,14 @@ from typing import Any
 
 
 def wrapper_globals(key: str) -> list[dict[str, Any]]:
-    """Those of each module that torch has loaded from one wrapper file."""
+    """The globals of each module that torch has loaded from one wrapper file."""
     from torch._inductor.codecache import PyCodeCache
 
     return [vars(module) for module in PyCodeCache.modules if getattr(module, "key", None) == key]
 
 
 class FirstLaunch:
-    """It is a wrapper's global until that is launched, and then puts the kernel there."""
+    """Takes a kernel's place in a wrapper's globals until its first launch, which it reports."""
 
     def __init__(
         self, scope: dict[str, Any], name: str, kernel: Any, before: Callable[[Sequence[Any]], None]

@@ -83,7 +83,7 @@ class Probe:
         self.kernels: dict[tuple[str, str], Any] = {}
         """The loaded kernel objects, by wrapper path and name."""
         self.copied_bytes = 0
-        """The inputs that a CUDA graph would have to copy into its own buffers."""
+        """The size of the inputs that a CUDA graph would have to copy into its own buffers."""
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
@@ -107,7 +107,7 @@ class Probe:
 
     @contextlib.contextmanager
     def marking(self, marks: Marks) -> Iterator[None]:
-        """Launches run one by one in here, not through CUDA graphs."""
+        """For a block, record and time each launch. They run one by one, not in CUDA graphs."""
         from torch._inductor.output_code import CompiledFxGraph
 
         usual = CompiledFxGraph.__call__
@@ -151,7 +151,7 @@ class Probe:
             yield
 
     def _find(self, key: str) -> tuple[Graph, Wrapper] | None:
-        """Equal graphs share a file, so prefer the one that is running, or else ran last."""
+        """The graph and wrapper for a key. Equal graphs share one, so the latest to run wins."""
         for graph in (self._current, *reversed(self.graphs_run), *self._graphs):
             for wrapper in graph.wrappers if graph else ():
                 if graph and wrapper.key == key:

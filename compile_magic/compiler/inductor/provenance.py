@@ -28,7 +28,7 @@ _MOST_SWALLOWED = 6
 
 
 def of(wrapper: Wrapper, ops: Sequence[SourceOp]) -> dict[int, Provenance] | None:
-    """Call this while torch logs the wrapper."""
+    """The origin of each launch in a wrapper, by line. Call this while torch logs the wrapper."""
     from torch._inductor.virtualized import V
 
     signature = hashlib.sha256(" ".join(op.op for op in ops).encode()).hexdigest()[:16]
@@ -62,7 +62,10 @@ def _users_call(scheduled: Any) -> Any:
 
 
 def _does_work(scheduled: Any) -> bool:
-    """A ``MultiOutput`` only picks a call's result, under a name that its reader bears first."""
+    """Whether a node computes anything. A ``MultiOutput`` only picks a call's result.
+
+    It does so under a name that its reader bears first.
+    """
     is_pick = type(scheduled.node).__name__ == "MultiOutput"
     return not is_pick and type(scheduled).__name__ != "NopKernelSchedulerNode"
 
@@ -196,7 +199,7 @@ def _from_scheduler(
 
 
 def _doing_the_bulk(launch: Launch, source: int, ops: Sequence[SourceOp]) -> int:
-    """A convolution or product that has swallowed its activation bears the activation's name."""
+    """The index of the convolution or product behind a call that bears its activation's name."""
     found = re.search("conv|linear", launch.name)
     near = range(source, max(source - _MOST_SWALLOWED, -1), -1)
     return next((index for index in near if found and found[0] in ops[index].op), source)

@@ -21,7 +21,7 @@ _FEATURE = "Recovery from an interrupted compile"
 
 
 def _forget_builds() -> None:
-    """What was finished is on disk, and is loaded again."""
+    """Clear torch's in-memory build caches. What was finished is loaded again from disk."""
     from torch._inductor import async_compile, codecache, cpu_vec_isa
 
     for kind in vars(codecache).values():
@@ -36,7 +36,10 @@ def _forget_builds() -> None:
 
 
 def remove_half_linked(since_s: float) -> None:
-    """A linker makes its output executable last of all. One that is still at work holds a lock."""
+    """Delete the libraries that an interrupted linker left unfinished since ``since_s``.
+
+    A linker makes its output executable last of all. One that is still at work holds a lock.
+    """
     from filelock import FileLock, Timeout
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
@@ -51,7 +54,7 @@ def remove_half_linked(since_s: float) -> None:
 
 
 def _replace_dead_workers() -> None:
-    """They ignore the signal, but only once they have imported torch."""
+    """Reset the compile pools if a worker died: they ignore Stop only once torch is imported."""
     from torch._inductor import async_compile
 
     processes: list[Any] = [getattr(pool, "process", None) for pool in async_compile._pool_set]
@@ -61,7 +64,7 @@ def _replace_dead_workers() -> None:
 
 @contextlib.contextmanager
 def surviving_interrupts(unavailable: list[Unavailable]) -> Iterator[None]:
-    """Around a block that may compile."""
+    """Around a block that may compile, repair what an interrupt does to torch's compilers."""
     if "torch._inductor.async_compile" in sys.modules:
         with optional(_FEATURE, unavailable):
             _replace_dead_workers()

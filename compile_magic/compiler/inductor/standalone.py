@@ -65,7 +65,7 @@ def _expression(value: Any) -> str:
 
 
 def file_text(launched: Launched) -> str:
-    """Raises LookupError, with the reason, for a launch that cannot stand alone."""
+    """A script that runs one launch. Raises LookupError, saying why, if it cannot run alone."""
     launch = launched.launch
     if not launch.callee or not (launched.arguments or launched.keywords):
         raise LookupError("its arguments were not seen")

@@ -24,7 +24,7 @@ class Group(NamedTuple):
 
 
 def _passes(sizes: Sequence[int]) -> int:
-    """A tensor under a tenth of the largest, such as a bias or a row's mean, is not a pass."""
+    """Count passes over memory. A tensor under a tenth of the largest, like a bias, is none."""
     return sum(size * 10 >= max(sizes) for size in sizes)
 
 
@@ -61,7 +61,7 @@ class EagerGraph:
             self._members[group].append(node)
 
     def _adopt_rewritten(self, sources: dict[Any, int | None], ops: Sequence[SourceOp]) -> None:
-        """The nodes that a pattern put in are no ops of eager's, and say nothing of their origin.
+        """Assign to eager ops the nodes that a pattern put in, which name no origin.
 
         They stand for the op before their user if that has no node left, or else for their user.
         """

@@ -57,7 +57,7 @@ class Launch:
     callee: str = ""
     """The function that it calls, as the wrapper spells it."""
     subgraph: str | None = None
-    """For one inside ``torch.cond`` or a nested region, the wrapper's function for that."""
+    """For a launch in ``torch.cond`` or a nested region, the wrapper's function that holds it."""
     choices: tuple[str, ...] = ()
     """With ``triton.multi_kernel``, the kernels of which the quickest is run."""
     is_users: bool = False
@@ -67,7 +67,7 @@ class Launch:
 class Parsed:
     definitions: dict[str, Definition]
     launches: list[Launch]
-    """In the order in which they run."""
+    """The wrapper's launches, in the order in which they run."""
     is_native: bool
     """True for the C++ wrapper, whose launches are not Python statements."""
 
@@ -96,7 +96,7 @@ def _is_kernels_code(statement: ast.stmt) -> bool:
 
 
 def _defined_as_code(body: list[ast.stmt], lines: list[str]) -> Iterator[Definition]:
-    """Each is a whole module that is pasted into the wrapper, and told where its own file is."""
+    """The kernels pasted into the wrapper as whole modules, each told where its own file is."""
     starts = [i for i, s in enumerate(body) if lines[s.lineno - 1] == _CACHE_IMPORT]
     for start, end in itertools.pairwise([*starts, len(body) + 1]):
         own = list(itertools.takewhile(_is_kernels_code, body[start + 1 : end - 1]))
@@ -111,7 +111,7 @@ def _defined_as_code(body: list[ast.stmt], lines: list[str]) -> Iterator[Definit
 
 
 def literal(source: str) -> str:
-    """As Python that can still be read."""
+    """Source code as a Python string literal that can still be read."""
     is_plain = "'''" not in source and "\r" not in source and source.endswith("\n")
     return f"r'''\n{source}'''" if is_plain else repr(source)
 
@@ -201,7 +201,7 @@ class _Reader:
 
 
 def _native(code: str, definitions: dict[str, Definition]) -> Parsed:
-    """The C++ wrapper: its kernels and calls are found in its text."""
+    """Parse a C++ wrapper, by searching its text for kernels and calls."""
     definitions = dict(definitions)
     for found in re.finditer(r'^extern "C"\s+void\s+(cpp_\w+)\(.*?^}\n', code, re.M | re.S):
         definitions[found[1]] = Definition(found[1], "cpp", found[0], "")
