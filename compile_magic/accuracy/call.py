@@ -46,7 +46,7 @@ _CONTAINERS = (dict, list, set, collections.deque, types.CellType, Variables, ty
 
 
 class _Cut(torch.autograd.Function):
-    """The same memory, with a history that ends here. Unlike a leaf, it may be changed in place."""
+    """Cuts a tensor's history but shares its memory. Unlike a leaf, it can change in place."""
 
     @staticmethod
     def forward(
@@ -72,7 +72,7 @@ def _argument_names(function: Function, count: int) -> list[str]:
 
 
 class CheckedCall:
-    """Make it just before the step's own call. ``label`` is what its result is called."""
+    """A repeatable call, built just before the step makes it. ``label`` names its result."""
 
     def __init__(
         self, prepared: PreparedStep, target: Target, label: str, args: Any, kwargs: dict[str, Any]
@@ -103,7 +103,7 @@ class CheckedCall:
         self._before.records.extend(self._generators)
         self._before.records.extend(record.renewed() for record in prepared.guard.outside)
         self.copied = list(filter(prepared.guard.has_copy, self.tensors))
-        """Those whose numbers ``again`` puts back."""
+        """The tensors whose numbers are saved, so that ``again`` can put them back."""
         self._before.contents.save(self.copied)
         self.copied_bytes = sum(map(tensors.distinct_bytes, self.copied))
         self._gaps = [
@@ -114,15 +114,15 @@ class CheckedCall:
         self._versions = [tensors.version(tensor) for tensor in self.tensors]
         self._memory = Memory((self.name_of(tensor), tensor) for tensor in self.tensors)
         self.unchanged: dict[str, Any] = {}
-        """What each thing that some run changed is in a run that leaves it alone."""
+        """By name, the original value of each thing that some run changed."""
         self.incoming: dict[str, torch.Tensor] = {}
         """The gradients that the step's backward pass sent to what the call made."""
         self.looked_at: set[str] = set()
-        """What the call made, and whose own gradient the step takes."""
+        """The names of the call's results whose own gradient the step takes."""
         self.order = 1
         """The highest order of the gradients that the step takes through the call."""
         self.differentiated_by: set[int] = set()
-        """The ids of the tensors by which it takes those that it differentiates again."""
+        """The ids of the inputs whose gradients the step may differentiate again."""
         self.unwritten: dict[str, torch.Tensor] = {}
         """By name, the places in a result that nobody writes. ``again`` gives zeros there."""
         self._has_indexes = prepared.eager_run.has_indexes
@@ -135,7 +135,7 @@ class CheckedCall:
         return self._before.applied()
 
     def _rounded_indexes(self, eager: Callable[..., Effects]) -> list[int] | None:
-        """None if an index is out of range."""
+        """The rounded indexes that an eager run uses, or None if an index is out of range."""
         checked = CheckedIndexes()
         try:
             if self._has_indexes:
@@ -239,7 +239,7 @@ class CheckedCall:
                 value.masked_fill_(places.to(value.device), 0)
 
     def effects_of(self, result: Any) -> Effects:
-        """Of the step's own call, which has just returned ``result``."""
+        """The effects of the step's own call, which has just returned ``result``."""
         self._add_writes(effects := self._noted(result))
         return effects
 

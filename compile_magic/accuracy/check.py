@@ -40,10 +40,10 @@ from compile_magic.step.prepare import PreparedStep
 from compile_magic.step.targets import Target
 
 LEAST_STEPS, MOST_STEPS = 4, 20
-"""Past the least, steps go on only while the code recompiles."""
+"""How many steps a check runs. Past the least, it goes on only while the code recompiles."""
 _QUIET_STEPS = 2
 _LONG_LOOP = 64
-"""A step with this many calls moves its state on by itself."""
+"""With this many calls, one step moves its state on enough to stand for several."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Extent:
 
     most_steps: int = MOST_STEPS
     spare_s: float = SPARE_S
-    """For checking more than a spread of the first step's calls."""
+    """The time allowed for checking more of the first step's calls than a spread."""
     calls: frozenset[int] = frozenset()
     """The numbers of calls that are checked in any case."""
     only: CallNumber | None = None
@@ -95,7 +95,7 @@ class Checker:
     def _walk(
         self, runner: Runner, track: Track, most_steps: int, *, dropout: bool = True
     ) -> Check:
-        """Steps in a row, with the state moving on, until a few have passed since any compile."""
+        """Check steps in a row, with the state moving on, until a few pass with no compile."""
         prepared, guard, ranks = self._prepared, self._prepared.guard, self._prepared.ranks
         watcher = UnchartedRun(guard.save_before_write)
         ended: dict[str, Any] = {}
@@ -152,7 +152,7 @@ class Checker:
     def of_variant(
         self, runner: CompiledRunner, timed_graphs: Sequence[Graph], extent: Extent
     ) -> Check:
-        """``timed_graphs`` are those that ran when it was timed."""
+        """Check a compiled variant. ``timed_graphs`` are those that ran when it was timed."""
         check = self._of_variant(runner, timed_graphs, extent)
         if not self._prepared.ranks.any(check.ran_out_of_memory):
             return check
@@ -204,7 +204,10 @@ class Checker:
         return self._on_second_compile(runner, check, extent)
 
     def _on_second_compile(self, runner: CompiledRunner, first: Check, extent: Extent) -> Check:
-        """Dropout is off, since kernels lay its masks out in many ways. Other draws are eager's."""
+        """Check the values on a second compile, which draws eager's random numbers.
+
+        Dropout is off, since kernels lay its masks out in many ways.
+        """
         self._progress(Update(RunStage.COMPILING_FOR_CHECK))
         second = runner.afresh({"fallback_random": True})
         with contextlib.closing(second):
@@ -230,7 +233,7 @@ class Checker:
         )
 
     def of_as_typed(self, runner: AsTyped) -> Check:
-        """On the first state alone, so that the user's own function never recompiles."""
+        """Check the user's own compiled code, for one step only so that it never recompiles."""
         track, judge = self._track(
             runner, _any_code, Extent(spare_s=SPARE_S / 5), cuda_graphs=runner.is_isolated
         )
@@ -238,7 +241,7 @@ class Checker:
 
 
 def _with_faults(known: Sequence[Value], more: Sequence[Value]) -> tuple[Value, ...]:
-    """``more`` adds the values that are new, and those that it found wrong."""
+    """The ``known`` values, updated with those in ``more`` that are new or wrong."""
     values = {value.name: value for value in known}
     values |= {v.name: v for v in more if v.name not in values or v.result.passed is False}
     return tuple(values.values())
@@ -285,7 +288,7 @@ def _root(error: BaseException) -> BaseException:
 
 @contextlib.contextmanager
 def held_in_eval(objects: list[Any]) -> Iterator[None]:
-    """All but batch norm and RNNs, whose kernels differ in eval, even if the step calls train()."""
+    """Hold modules in eval despite train(), except batch norm and RNNs, whose kernels differ."""
     with contextlib.ExitStack() as stack:
         for module in objects:
             if not isinstance(module, torch.nn.Module) or isinstance(module, torch.nn.RNNBase):

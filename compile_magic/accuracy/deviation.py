@@ -30,7 +30,7 @@ from compile_magic.step.targets import Target
 
 _MOST_CALLS = 64
 _MOST_NUMBERS = 2**17
-"""Of one tensor. A larger one is sampled."""
+"""The most numbers that are kept of one tensor. A larger one is sampled."""
 _GRADIENTS, _UPDATE, _WEIGHTS = "<gradients>", "<update>", "<weights>"
 
 
@@ -110,7 +110,7 @@ def _add_gradients(answer: Answer, weights: list[torch.Tensor]) -> None:
 def _stepping(
     answer: Answer, weights: list[torch.Tensor], step: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
-    """Adam turns a gradient's last bit into a whole step, so all optimizers get the same ones."""
+    """Step an optimizer on fixed gradients: Adam turns a gradient's last bit into a whole step."""
     if closure_in(args, kwargs) is not None:
         return step(*args, **kwargs)
     is_first = _UPDATE not in answer.groups
@@ -163,7 +163,7 @@ def answer_of(runner: Runner, within: contextlib.AbstractContextManager[Any]) ->
 
 
 def _sums(actual: list[_Sample], expected: list[_Sample]) -> tuple[float, float]:
-    """The squares of the error and of the expected values. Of integers, how many differ."""
+    """The sums of squared errors and squared expected values. Integers count mismatches."""
     errors = squares = 0.0
     for own, typed in zip(actual, expected, strict=False):
         if own.shape != typed.shape:
@@ -184,7 +184,7 @@ def _error(actual: list[_Sample], expected: list[_Sample]) -> float:
 
 
 def _update_error(actual: Answer, typed: Answer) -> float:
-    """Less what the weights' own last bit explains."""
+    """The relative error of the optimizer's update, less what the weights' last bit explains."""
     if not (weights := typed.groups.get(_WEIGHTS)):
         return 0.0
     errors, squares = _sums(actual.groups[_UPDATE], typed.groups[_UPDATE])
@@ -210,7 +210,7 @@ def _agreement(actual: Answer, typed: Answer) -> Agreement | None:
 
 
 def deviation(actual: Answer, typed: Answer) -> Deviation | None:
-    """None if the two have nothing in common. Once a token differs, later calls do not count."""
+    """Compare two answers up to the first token that differs. None if they share no tensor."""
     fed = enumerate(zip(actual.fed, typed.fed, strict=False))
     calls = next((index for index, pair in fed if not torch.equal(*pair)), None)
     errors = [

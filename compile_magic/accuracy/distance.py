@@ -13,7 +13,7 @@ from compile_magic.runtime.devices import CPU, as_float64
 
 @dataclass(frozen=True)
 class Distance:
-    """From a tensor to a reference, over the positions where both are finite."""
+    """How far a tensor is from a reference, over the positions where both are finite."""
 
     peak: float
     rms: float

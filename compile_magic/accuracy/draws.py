@@ -27,7 +27,7 @@ from compile_magic.runtime.devices import as_float64
 from compile_magic.runtime.ranks import Ranks
 
 Redo = Callable[..., Effects]
-"""Makes the call again; takes the keywords of ``Call.again``."""
+"""Makes the call again; takes the keywords of ``CheckedCall.again``."""
 
 _DRAWS = (3, 8, 24)
 _SUSPECT_T, _SURE_T = 4.0, 8.0
@@ -36,12 +36,12 @@ _SIDE = 512
 _MANY = 2**16
 _MASK_ERROR = 0.03
 _ALONG = 1
-"""Among the traits, how much of the mean a draw holds."""
+"""The index of the trait that says how much of eager's mean a draw holds."""
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """For ``Call.again``, which puts the generators back."""
+    """Seed the global generators. Use it in ``CheckedCall.again``, which puts them back."""
     torch.manual_seed(seed)
     random.seed(seed)
     if numpy := sys.modules.get("numpy.random"):
@@ -84,7 +84,7 @@ def _shift(own: Sequence[float], eagers: Sequence[float]) -> float:
 
 
 def _swings_more(own: Sequence[float], eagers: Sequence[float]) -> bool:
-    """From draw to draw, as when one mask serves many rows. Rare events must not count."""
+    """Whether draws vary more than eager's, rare events aside, as when rows share one mask."""
     own_gaps, eagers_gaps = (
         sorted(abs(a - b) for a, b in itertools.combinations(side, 2)) for side in (own, eagers)
     )
@@ -121,7 +121,7 @@ class _Sample:
 
 
 def _some(pairs: Sequence[Pair]) -> list[Pair]:
-    """Of each kind, the first, the last and the largest."""
+    """The first, the last and the largest pair of each kind."""
     chosen: dict[str, Pair] = {}
     for kind in Kind:
         if own := [pair for pair in pairs if pair.kind is kind]:
@@ -133,7 +133,10 @@ def _some(pairs: Sequence[Pair]) -> list[Pair]:
 def faults_of_distribution(
     pairs: Sequence[Pair], other: Effects, compiled: Redo, eager: Redo, ranks: Ranks
 ) -> Iterator[Value]:
-    """``other`` is eager with another seed. More is drawn only while something looks wrong."""
+    """Find tensors whose distribution is not eager's. ``other`` is eager with another seed.
+
+    More is drawn only while something looks wrong.
+    """
     for pair in pairs:
         is_finite = all(t.isfinite().all() for t in (pair.expected, other.values[pair.name]))
         if pair.kind is not Kind.GRADIENT and is_finite and not pair.actual.isfinite().any():
@@ -157,7 +160,7 @@ def faults_of_distribution(
 
 
 def _objective(call: CheckedCall, effects: Effects) -> torch.Tensor:
-    """The terms of the sum whose gradient the backward pass works out."""
+    """The sum whose gradient the backward pass works out, and the sum of its terms' squares."""
     terms = [
         as_float64(flat(value)) * as_float64(flat(dense(call.incoming[name])), value.device)
         for name, value in effects.values.items()
@@ -214,7 +217,10 @@ def faults_of_masks(
     eps: float,
     ranks: Ranks,
 ) -> Iterator[Value]:
-    """``sides`` are the compiled code and eager, each with its first run."""
+    """Find a gradient that does not belong to the random masks of its own forward pass.
+
+    ``sides`` are the compiled code and eager, each with its first run.
+    """
     gradients = [pair for pair in pairs if pair.kind is Kind.GRADIENT]
     if not ranks.first(bool(gradients)):
         return

@@ -37,12 +37,12 @@ class Shown:
 @dataclass
 class Effects:
     values: dict[str, Any] = field(default_factory=dict)
-    """By name. ``ABSENT`` for an entry that the call removed."""
+    """Each result, change and gradient by name. ``ABSENT`` for an entry that was removed."""
     kinds: dict[str, Kind] = field(default_factory=dict)
     aliases: dict[str, frozenset[str]] = field(default_factory=dict)
     """For each output, the older tensors and earlier outputs that share its memory."""
     classes: dict[str, str] = field(default_factory=dict)
-    """Of each returned or stored tensor that is of a subclass."""
+    """The class name of each returned or stored tensor that is of a subclass."""
     differentiable: set[str] = field(default_factory=set)
     private: set[str] = field(default_factory=set)
     """Entries in a library's own objects, which it may keep differently while it is compiled."""
@@ -63,7 +63,7 @@ class Effects:
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """Its numbers as an ordinary tensor, which may share its memory."""
+    """A tensor's numbers as an ordinary dense tensor, which may share its memory."""
     tensor = tensor.detach()
     if hasattr(tensor, "to_local"):  # a DTensor
         tensor = tensor.to_local()
@@ -74,7 +74,7 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copy_of(value: Any) -> Any:
-    """On the tensor's own device, if that has room to spare."""
+    """Copy a tensor: on its own device if that has room to spare, or else to the host."""
     if not isinstance(value, torch.Tensor):
         return value
     if value.is_meta:
@@ -126,6 +126,6 @@ class Memory:
 
 
 def subclass_of(tensor: torch.Tensor) -> str | None:
-    """None also for a parameter, and for the wrapper that only waits for a collective."""
+    """A tensor's subclass name. None if it is plain, a parameter or awaits a collective."""
     name = type(tensor).__name__
     return None if name in ("Tensor", "Parameter", "AsyncCollectiveTensor") else name

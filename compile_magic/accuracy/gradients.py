@@ -11,14 +11,14 @@ from compile_magic.compiler.eager_mode import unwatched
 
 
 def like(gradient: torch.Tensor, root: torch.Tensor) -> torch.Tensor:
-    """A copy, since a compiled backward pass may work in the memory that it is given."""
+    """The gradient in ``root``'s dtype, copied since a compiled backward may overwrite it."""
     return gradient.to(
         root.dtype, copy=all(gradient.stride()) if gradient.layout == torch.strided else True
     )
 
 
 def _direction(gradient: torch.Tensor) -> torch.Tensor:
-    """The same random numbers on each side, in every dtype."""
+    """A random tensor like ``gradient``, the same for eager and compiled in every dtype."""
     with unwatched():
         seeded = torch.Generator().manual_seed(gradient.numel())
         drawn = torch.randn(gradient.shape, generator=seeded, device="cpu").bfloat16()
@@ -32,7 +32,7 @@ def of_higher_orders(
     sources: Mapping[str, torch.Tensor],
     order: int,
 ) -> Iterator[tuple[str, int, torch.Tensor]]:
-    """From the second order on, each source's gradient of the roots' gradient by some tensors."""
+    """Each source's gradients of orders 2 to ``order``, taken through those for ``by``."""
     for reached in range(2, order + 1):
         found = torch.autograd.grad(roots, by, incoming, create_graph=True, allow_unused=True)
         roots = [gradient for gradient in found if gradient is not None and gradient.requires_grad]

@@ -16,7 +16,7 @@ from compile_magic.compiler import tensors
 from compile_magic.measure.checked import Judgement, Kind, Value
 
 TRIALS = 4
-"""Each may meet corners of its own."""
+"""How many sets of nearby weights are tried, since each may meet corners of its own."""
 _NUDGE = 1e-3
 _MOST_ERROR = 0.1
 

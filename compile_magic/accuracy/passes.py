@@ -15,7 +15,7 @@ from compile_magic.runtime.user_code import is_users
 
 
 class Passes:
-    """Have each backward pass of a step go through ``around``."""
+    """Records the gradients that reach each call. Send each backward pass through ``around``."""
 
     def __init__(self) -> None:
         self._hooks: dict[CheckedCall, list[Any]] = {}
@@ -23,7 +23,7 @@ class Passes:
         self._reached: dict[CheckedCall, int] = {}
         """The calls that the running pass has reached, and the order of its gradient there."""
         self._open: set[CheckedCall] = set()
-        """Those whose gradients have a graph, and so may yet be differentiated."""
+        """The calls whose gradients have a graph, and so may yet be differentiated."""
 
     def follow(self, call: CheckedCall, name: str, output: torch.Tensor) -> None:
         """Note the gradient that a call's output gets, and whether the step itself looks at it."""

@@ -153,7 +153,7 @@ def _last_error(script: str) -> str:
 def reproducer(
     piece: Piece, arguments: dict[str, Any], calls: int, error: str | None
 ) -> str | None:
-    """One that was seen to fail on its assertion, or else with an error whose text is ``error``."""
+    """A script that was seen to fail: with ``error`` if that is given, else on its assertion."""
     size = sum(value.numel() for value in piece.inputs if isinstance(value, torch.Tensor))
     for literal in (False, True)[: 1 + (size <= _MOST_NUMBERS)]:
         try:

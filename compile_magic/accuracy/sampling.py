@@ -21,7 +21,7 @@ CallNumber = tuple[str, int]
 
 
 def _is_in_spread(number: int, step: int) -> bool:
-    """The first four calls and each power of two; in a later step, the first two."""
+    """Whether a call is always checked: 1 to 4 and powers of two, or in a later step 1 and 2."""
     return number <= 2 if step > 1 else number <= 4 or not number & (number - 1)
 
 
@@ -31,7 +31,7 @@ def _shapes(args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
 
 
 class Sampler:
-    """A target's calls are numbered from 1 in each step. ``needed`` are chosen at any cost."""
+    """Picks calls to check, numbered from 1 per target and step. ``needed`` are always picked."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Sampler:
         self._start_s: float | None = None
         self._checking_s = 0.0
         self.made = self.chosen = 0
-        """Of the first step's calls."""
+        """How many calls the first step made, and how many of them were chosen."""
 
     def next_step(self) -> None:
         self._step += 1
@@ -62,12 +62,12 @@ class Sampler:
             self._checking_s += time.perf_counter() - start_s
 
     def start_counting(self) -> None:
-        """Call this once a call has been judged. That first one pays for what the rest reuse."""
+        """Start the clock after the first call is judged, as it pays for what others reuse."""
         if self._start_s is None:
             self._start_s, self._checking_s = time.perf_counter(), 0.0
 
     def _has_time(self) -> bool:
-        """Past the spare time, checking gets half as much as the step, which spreads it out."""
+        """Whether checking has used less than the spare time plus half the step's own time."""
         if self._step > 1 or not self._spare_s:
             return False
         if self._start_s is None:
@@ -81,7 +81,7 @@ class Sampler:
         return self._only is not None and self.numbers[self._only[0]] < self._only[1]
 
     def chooses(self, target: str, args: Any, kwargs: dict[str, Any], *, is_crowded: bool) -> bool:
-        """``is_crowded`` says that there is no room for more than the spread."""
+        """Whether to check this call. ``is_crowded`` means there is room only for the spread."""
         self.numbers[target] += 1
         if self._only is not None:
             return (target, self.numbers[target]) == self._only

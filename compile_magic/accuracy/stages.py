@@ -48,9 +48,9 @@ class Judge:
 
     tolerance: Tolerance
     ranks: Ranks
-    """Those that must make the same calls, because a call holds a collective."""
+    """The ranks that must make the same calls, because a call holds a collective."""
     eps: float
-    """Of the coarsest dtype in the step."""
+    """The machine epsilon of the coarsest dtype in the step."""
     progress: Progress
     bounds: dict[tuple[str, torch.Size], Bounds] = field(default_factory=dict)
     draws: Draws = Draws.NONE
@@ -62,7 +62,7 @@ class Judge:
     def of_call(
         self, call: CheckedCall, compiled: Redo, eager: Redo, actual: Effects, expected: Effects
     ) -> list[Value]:
-        """``actual`` and ``expected`` are a first run of each. Use this inside ``call.rewound``."""
+        """Judge a call from a first run of each side. Use this inside ``call.rewound``."""
         values, open_pairs = self._against_eager(call, actual, expected)
         if self.may_leave_unwritten and self.ranks.any(bool(open_pairs)):
             self.may_leave_unwritten = self.ranks.any(_find_unwritten(call, eager))
@@ -102,7 +102,7 @@ class Judge:
         expected: Effects,
         names: Collection[str] | None = None,
     ) -> tuple[dict[str, Value], list[Pair]]:
-        """Each value so far, and the tensors whose numbers differ."""
+        """Compare with eager: each value's judgement so far, and the tensors that differ."""
         values, open_pairs = {}, []
         for item in paired(actual, expected, call.unchanged):
             if names is not None and item.name not in names:
@@ -124,7 +124,7 @@ class Judge:
     def _unless_eager_varies(
         self, call: CheckedCall, values: dict[str, Value], expected: Effects, eager: Redo
     ) -> dict[str, Value]:
-        """A time of day or an object's id differs between two eager calls as well."""
+        """Excuse plain values that also differ between eager calls, such as a time or an id."""
         plain = [
             value
             for value in values.values()
@@ -182,7 +182,7 @@ class Judge:
         return found
 
     def _in_float64(self, eager: Redo) -> tuple[Effects, Widening] | None:
-        """None if it cannot be had. Without room, what is saved for backward goes to the host."""
+        """Run eager in float64, or give None. If memory is short, saved tensors go to the host."""
         self.progress(Update(RunStage.CHECKING_FLOAT64))
         for place in (contextlib.nullcontext, torch.autograd.graph.save_on_cpu):
             widening = Widening()
@@ -207,7 +207,10 @@ class Judge:
         *,
         wide: bool,
     ) -> dict[str, Value]:
-        """Float64 kernels draw other masks, so a call that draws has no ``wide`` run."""
+        """Judge differing tensors by what rounding explains. ``wide`` adds a float64 run.
+
+        Float64 kernels draw other masks, so a call that draws has no such run.
+        """
         exact, widening = (self._in_float64(eager) if wide else None) or (None, Widening())
         self.saw_cast |= widening.rounded_by_cast
         sticks = [
@@ -276,7 +279,7 @@ class Judge:
         return passed
 
     def of_moved_weights(self, call: CheckedCall, compiled: Redo, eager: Redo) -> list[Value]:
-        """In 16 bits a few updates are lost in rounding, so stale weights need a larger move."""
+        """Find stale weights by moving them far: in 16 bits, a few updates are rounded away."""
         compiled, eager = (functools.partial(redo, backward=False) for redo in (compiled, eager))
         move = functools.partial(nearby_weights.nudge, call, 0, _LARGE_MOVE)
         with call.moved(move, eager) as is_safe:
@@ -315,7 +318,7 @@ def _find_unwritten(call: CheckedCall, eager: Redo) -> bool:
 
 
 def _floor(name: str, expected: Effects) -> float:
-    """A running mean is often zero but for rounding. Its scale is the deviation beside it."""
+    """The least absolute tolerance: a running mean, often near zero, scales by its deviation."""
     mean, variance = f".running_mean{IN_PLACE}", f".running_var{IN_PLACE}"
     beside = expected.values.get(name.removesuffix(mean) + variance)
     return 0.0 if beside is None else 1e-6 * float(as_float64(beside).median().sqrt())
@@ -351,7 +354,7 @@ def _had_eagers_draws(actual: Effects, expected: Effects, other: Effects) -> boo
 
 
 def _strays(own: torch.Tensor, other: torch.Tensor, expected: torch.Tensor) -> bool:
-    """Judged place by place: with heavy tails, one huge draw would decide a mean."""
+    """Whether many elements stray from eager's. A mean would be decided by one huge draw."""
     stride = max(expected.numel() // 2**16, 1) | 1
     own, other, expected = (as_float64(flat(t)[::stride], CPU) for t in (own, other, expected))
     spread = (other - expected).abs()

@@ -37,7 +37,7 @@ class Pair:
 
 
 def value_in(effects: Effects, name: str, unchanged: Mapping[str, Any]) -> Any:
-    """As a tensor if it is one or a float; ``ABSENT`` if that run has no such thing."""
+    """A run's value of that name, with a float as a tensor. ``ABSENT`` if it has none."""
     value = effects.values.get(name, unchanged.get(name, ABSENT))
     if isinstance(value, float):  # such a number was a tensor's, and has a tensor's rounding
         return torch.tensor(value, dtype=torch.float32, device=CPU)
@@ -84,7 +84,7 @@ def _of_tensors(pair: Pair, actual: Effects, expected: Effects) -> Value | Pair:
 def paired(
     actual: Effects, expected: Effects, unchanged: Mapping[str, Any]
 ) -> Iterator[Value | Pair]:
-    """A judgement of each thing that either run did, or the tensors that it rests on."""
+    """For each thing that either run did, a judgement, or the pair of tensors left to compare."""
     private = actual.private | expected.private
     for name, kind in (expected.kinds | actual.kinds).items():
         own, eagers = value_in(actual, name, unchanged), value_in(expected, name, unchanged)

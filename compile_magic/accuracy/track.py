@@ -70,7 +70,7 @@ class _Waiting:
 
 
 class Track:
-    """Pass ``wrap`` to the runner's ``active``, then call ``step`` with the function it gives."""
+    """Checks calls as steps run. Give ``wrap`` to ``runner.active``, and its result to ``step``."""
 
     def __init__(
         self,
@@ -85,13 +85,13 @@ class Track:
         """``ignored`` names the modules and weights that only eager has."""
         self._ignored = set(ignored)
         self.shapes: dict[tuple[str, ...], None] = {}
-        """Those that the first target was given in the first step."""
+        """The dtypes and shapes that the first target was given in the first step."""
         self._runner, self._prepared = runner, runner.prepared
         self._judge, self._timed, self._cuda_graphs = judge, timed, cuda_graphs
         self._as_typed = isinstance(runner, AsTyped)
         self._stance: Stance = runner.stance if isinstance(runner, AsTyped) else "default"
         self.values: dict[str, Value] = {}
-        """By name, the worst that each has come out."""
+        """Each value's worst judgement so far, by name."""
         self.unavailable: list[Unavailable] = []
         self.steps = self.calls = self.timed_calls = 0
         self.sampler, self._passes = sampler, Passes()
@@ -104,7 +104,7 @@ class Track:
         return any(value.result.passed is False for value in self.values.values())
 
     def step(self, run: RunStep) -> None:
-        """Eager's own errors pass through."""
+        """Run one step and check its chosen calls. Eager's own errors pass through."""
         self.steps += 1
         self.sampler.next_step()
         try:
@@ -126,7 +126,7 @@ class Track:
 
     @contextlib.contextmanager
     def _apart(self) -> Iterator[None]:
-        """Our own work inside the step."""
+        """Do our own work inside the step, unwatched and safe from the step's error handlers."""
         try:
             with unwatched(), self._runner.unwrapped(), self.sampler.checking():
                 yield
@@ -181,7 +181,7 @@ class Track:
         return self.sampler.chooses(target.name, args, kwargs, is_crowded=is_crowded)
 
     def _returned(self, waiting: _Waiting, result: Any) -> None:
-        """A call that the backward pass may reach waits for the gradients that it sends."""
+        """Check a call now or, if the backward pass may reach it, once its gradients come."""
         call = waiting.call
         for name, _, value, _ in call.results(result) if self._prepared.kind == "training" else ():
             if isinstance(value, torch.Tensor) and value.grad_fn is not None:
@@ -238,7 +238,7 @@ class Track:
         return not (name in self._ignored or (is_attribute and name == value.name))
 
     def _without_overflow(self, call: CheckedCall, eager: Redo) -> Effects:
-        """A scaler's first gradients overflow on purpose. Scaled down, they can be compared."""
+        """Run eager, scaling down gradients that overflow, as a scaler's first do on purpose."""
         expected = eager()
         for _ in range(
             _OVERFLOW_RETRIES * (torch.float16 in self._prepared.eager_run.float_dtypes)
@@ -250,7 +250,7 @@ class Track:
         return expected
 
     def _overwritten(self, target: str, actual: Effects, compiled: Redo) -> list[Value]:
-        """Outputs in the memory of the last call's. CUDA graphs do that, but refuse a read."""
+        """Find outputs that the next call overwrites. CUDA graphs may, as they refuse a read."""
         if self._cuda_graphs:
             return []
         fresh = {
@@ -279,7 +279,7 @@ class Track:
 
 
 def _weight(value: Value) -> tuple[int, bool, float]:
-    """A fault outweighs a doubt, that a match, and that a call which showed nothing."""
+    """A sort key for how bad a value is: a fault, then a doubt, a match, and nothing shown."""
     passed = value.result.passed
     rank = 3 if passed is False else 2 if value.result is Judgement.RANDOM else 1 if passed else 0
     is_own_state = value.result is not Judgement.STALE

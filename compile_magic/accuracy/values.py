@@ -18,7 +18,7 @@ from compile_magic.accuracy.structure import Pair
 from compile_magic.measure.checked import Judgement, Kind, Value
 
 _CLOSE = {torch.float32: 1e-4, torch.complex64: 1e-4, torch.float64: 1e-7, torch.complex128: 1e-7}
-"""For any one element. The root mean square must be ten times as close."""
+"""The relative tolerance for one element. The root mean square must be ten times as close."""
 _GIVEN_ALONE = {torch.float16: 1e-3, torch.bfloat16: 4e-3}
 """The relative tolerance that goes with ``--atol`` by itself."""
 _RMS_FACTOR = 3
@@ -51,7 +51,7 @@ def _finite(value: float) -> float | None:
 def against_eager(
     pair: Pair, tolerance: Tolerance, floor: float = 0.0
 ) -> tuple[Value, Distance | None]:
-    """``floor`` is the least absolute tolerance, for a value whose scale is not its own size."""
+    """Judge a tensor against eager's. ``floor`` is the least atol, if its size is not its scale."""
     actual, expected = pair.actual, pair.expected
     if not expected.numel():
         return pair.judged(Judgement.EMPTY), None
@@ -122,7 +122,7 @@ class Yardstick:
         self.eager_is_exact = comparable and is_equal and is_inexact(pair.expected)
 
     def _unmasked(self) -> torch.Tensor | None:
-        """The rounding of a mask's -1e9 would excuse any error in the values around it."""
+        """Where the tensor is not a mask's -1e9, whose rounding would excuse any error."""
         expected = self.pair.expected
         if not expected.is_floating_point() or expected.element_size() < 2:
             return None
@@ -137,7 +137,7 @@ class Yardstick:
         return distance(self._part(tensor), self._centre)
 
     def add(self, honest: Any, coarsest_eps: float) -> None:
-        """An answer that differs from eager's by rounding alone."""
+        """Add an answer that differs from eager's by rounding alone."""
         if isinstance(honest, torch.Tensor) and honest.shape == self.pair.expected.shape:
             self._honest.append(self._from_centre(honest))
             self._coarsest_eps = max(self._coarsest_eps, coarsest_eps)
@@ -147,7 +147,7 @@ class Yardstick:
         return max(abs(honest.slope) for honest in self._honest)
 
     def _multiple_of_eagers(self) -> float | None:
-        """Its change of scale, if that is large and all that sets it apart from eager's."""
+        """The change of scale from eager's, if it is large and the only difference."""
         if (self._first.relative_error or 0) < _LARGE_SLOPE or self._own.finite < _FEWEST:
             return None
         apart = distance(self._part(self.pair.actual), self._part(self.pair.expected))
@@ -189,7 +189,7 @@ class Yardstick:
 
     @property
     def excess(self) -> float:
-        """How many times its bound the error is."""
+        """The error as a multiple of its bound."""
         bounds = self.bounds
         return max(
             self._own.rms / (bounds.rms or math.ulp(0)),
@@ -197,7 +197,7 @@ class Yardstick:
         )
 
     def judged(self, *, overflows: bool = False) -> Value:
-        """``overflows`` says that eager's float16 gradients do so somewhere in this call."""
+        """Judge the tensor. ``overflows`` says that some eager float16 gradient overflowed."""
         own, bounds = self._own, self.bounds
 
         def as_(result: Judgement, *details: float) -> Value:

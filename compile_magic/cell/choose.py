@@ -33,7 +33,7 @@ class Choice:
     """The step, in the cell's terms."""
 
     statements: list[Statement]
-    """Its core, in order. Assignments that these need are added when it is built."""
+    """The step's core statements, in order. Assignments that they need are added later."""
     sites: list[CallSite] = field(default_factory=list)
     expression: ast.expr | None = None
     """Tensor code that is compiled as it stands, where there is no model or function."""
@@ -80,7 +80,7 @@ class Chooser:
         return [site for statement in self._ran for site in _with_role(statement, "model")]
 
     def choose(self, only: Call | None, *, defines_model: bool) -> Choice | None:
-        """None if the cell calls nothing that could be the step."""
+        """Choose the step's statements. None if the cell calls nothing that could be the step."""
         sites = self._reaching(only) if only else self.model_sites()
         if not sites and not only and self._tests:  # as in ``assert model(x).shape == ...``
             self._ran = [s for s in self._statements if s in (*self._ran, *self._tests)]
@@ -93,7 +93,7 @@ class Chooser:
         return None if only else self._optimizer_alone() or self._without_model(defines_model)
 
     def _optimizer_alone(self) -> Choice | None:
-        """``opt.step()``, or a function around it, where the cell works out no gradient."""
+        """Choose ``opt.step()``, or a function around it, if the cell works out no gradient."""
         steps = [s for s in self._ran if _with_role(s, "optimizer")]
         if not steps or any(_with_role(s, "backward") or _functions(s) for s in self._ran):
             return None

@@ -43,7 +43,7 @@ class Cell:
             self.parents.update({id(child): node for child in ast.iter_child_nodes(node)})
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
-        """From the inside out."""
+        """The nodes that hold this one, from the inside out."""
         while parent := self.parents.get(id(node)):
             yield (node := parent)
 
@@ -88,7 +88,7 @@ def names_written(node: ast.AST) -> set[str]:
 
 
 def names_changed(node: ast.stmt) -> set[str]:
-    """``h`` for ``h[0] = 1``, ``h.scale = 2``, ``h.relu_()`` and ``h.append(x)``."""
+    """Names mutated: ``h`` in ``h[0] = 1``, ``h.a = 2``, ``h.relu_()``, ``h.append(x)``."""
     targets: list[ast.expr] = getattr(node, "targets", None) or [getattr(node, "target", node)]
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
         if called_name(node.value).endswith("_") or called_name(node.value) in GROWING:
@@ -104,7 +104,7 @@ def names_changed(node: ast.stmt) -> set[str]:
 
 
 def called_name(call: ast.Call) -> str:
-    """``step`` for both ``step()`` and ``optimizer.step()``."""
+    """The last name in what is called: ``step`` for both ``step()`` and ``optimizer.step()``."""
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 

@@ -14,7 +14,7 @@ from compile_magic.step.names import module_names
 
 
 def narrowed(sites: Sequence[CallSite], names: Mapping[str, Any]) -> Step | None:
-    """The first call of a model that one of the step's functions made, if there was one."""
+    """A step of the first model call that one of the step's functions made, if there was one."""
     call = next((site.first_call for site in sites if site.first_call), None)
     if call is None:
         return None

@@ -36,7 +36,7 @@ _NOT_ALWAYS_RUN = (
 
 
 class Needs:
-    """The numbers in its sets are those of nodes."""
+    """Works out which statements a repeat must run. Its sets of numbers are of nodes."""
 
     def __init__(self, recorder: Recorder, choice: Choice) -> None:
         self._recorder, self._cell = recorder, recorder.cell
@@ -55,7 +55,7 @@ class Needs:
                 )
         after = self._after_first_work()
         self._computed = {number(part) for node in after for part in self._computed_in(node)}
-        """What reads no weight, but is a part of the step's work and so is not recorded."""
+        """The nodes that read no weight, but are the step's work and so are not recorded."""
         self.live: set[str] = set()
         """The variables that depend on what the step computes."""
         self._find_live_names()
@@ -91,7 +91,7 @@ class Needs:
         ]
 
     def _computed_in(self, node: ast.stmt) -> Iterator[ast.AST]:
-        """It leaves out fetching an item, building a model, and making a model's arguments."""
+        """What a statement computes, less fetching an item and making a model or its arguments."""
         statement, value = self._recorder.statements[number(node)], getattr(node, "value", None)
         sites = [site for site in statement.calls if site.callee is not next]
         if number(node) not in self.around_work and value is not None and names_written(node):
@@ -109,7 +109,7 @@ class Needs:
         return {name for name in names_read(part) if holds_tensor(reads.get(name))}
 
     def _waits_in(self, node: ast.stmt) -> list[ast.expr]:
-        """``loss.item()`` in ``log.write(f"{loss.item()}")``."""
+        """The waits for the device, such as ``loss.item()`` in ``log.write(f"{loss.item()}")``."""
 
         def found(part: ast.AST) -> Iterator[ast.expr]:
             if isinstance(part, ast.Call) and called_name(part) in _WAITS:
@@ -153,7 +153,7 @@ class Needs:
             waiting = left
 
     def _switches_mode(self, node: ast.stmt) -> bool:
-        """``model.eval()`` between the step's lines decides what the later ones do."""
+        """Whether it calls a module's ``eval`` or ``train``, which decides what later lines do."""
         return isinstance(node, ast.Expr) and any(
             called_name(site.node) in ("train", "eval")
             and isinstance(getattr(site.callee, "__self__", None), torch.nn.Module)

@@ -150,7 +150,7 @@ class PlainRun:
         return {name: self._names[name] for name in names if name in self._names}
 
     def _modes(self, chooser: Chooser) -> Modes:
-        """Those under which the cell last called a model, or else the present ones."""
+        """The modes under which the cell last called a model, or else the present ones."""
         sites = chooser.model_sites()
         for statement in self._recorder.statements.values():
             if sites and any(site is sites[-1] for site in statement.calls):

@@ -46,7 +46,7 @@ _WATCHED_TORCH = ("torch.utils.checkpoint", "torch._functorch", "torch.optim", "
 
 _TRAINED = (torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, torch.amp.GradScaler)
 _TENSOR_METHOD = torch.empty(0, device="cpu").clone
-"""Noted for any tensor's method, since the real one would keep its tensor alive."""
+"""Stands for any tensor's method, since the real one would keep its tensor alive."""
 
 Role = Literal["model", "function", "backward", "optimizer", "other"]
 
@@ -58,7 +58,7 @@ class CallSite:
     node: ast.Call
     callee: Any
     role: Role = "other"
-    """A model's call runs a module, directly or not; a function's works on tensors."""
+    """What the call does: "model" runs a module, directly or not; "function" works on tensors."""
     module: Any = None
     """The first module that it ran."""
     callees: list[Any] = field(default_factory=list)
@@ -80,14 +80,14 @@ class CallSite:
     seen: dict[int, Any] = field(default_factory=dict)
     """By id, the arguments that are in ``inputs`` already."""
     first_call: ModuleCall | None = None
-    """The first that it made of a model."""
+    """The first call that it made of a model."""
     names_native_code: bool | None = None
     """Whether the user's function that it calls names native code that we do not know."""
     native_writes: list[list[bool]] = field(default_factory=list)
 
     @property
     def wrote_natively(self) -> bool:
-        """Whether such code wrote in it, in a call that could not be told."""
+        """Whether unknown native code wrote during this call, at a place that could not be told."""
         return any(self.native_writes)
 
     @property
@@ -109,9 +109,9 @@ class Statement:
     gives_state: bool = False
     inputs: Snapshot | None = None
     containers: Snapshot | None = None
-    """Those that it adds to."""
+    """The containers that it adds to, as they were before it ran."""
     outcomes: list[bool] = field(default_factory=list)
-    """Of the test of an ``if`` or a ``while``."""
+    """Each result of its test, if it is an ``if`` or a ``while``."""
 
 
 @dataclass
@@ -124,7 +124,7 @@ class Values:
 
 
 class Recorder:
-    """The instrumented cell calls these methods, each with the number of a node."""
+    """Records the run. The instrumented cell calls its methods, each with a node's number."""
 
     def __init__(self, cell: Cell, names: Mapping[str, Any], timed: Sequence[range] = ()) -> None:
         self.cell, self._stopwatch = cell, Stopwatch(timed)
@@ -208,7 +208,7 @@ class Recorder:
         return value
 
     def _is_next(self, node: ast.AST) -> bool:
-        """``returned`` keeps the values of such a call."""
+        """Whether a node is a call of ``next``, whose values ``returned`` keeps."""
         return number(node) in self.sites and self.sites[number(node)].callee is next
 
     def _is_derived(self, node: ast.AST) -> bool:
@@ -294,13 +294,13 @@ class Recorder:
 
     @staticmethod
     def _snapshot(site: CallSite, values: list[Any]) -> None:
-        """The first snapshot of an argument is the one that counts."""
+        """Snapshot the arguments that this call has not had before: only the first one counts."""
         new = [value for value in values if id(value) not in site.seen]
         site.inputs.append(snapshot_inputs(new, is_state))
         site.seen.update({id(value): value for value in new})
 
     def _note_iterators(self, key: int, site: CallSite, values: list[Any]) -> None:
-        """A function of the user's may take its batch from one, which no repeat could do again."""
+        """Note what a user's function takes from iterators, which no repeat could take again."""
         if not is_users_code(site.callee) or key in self._without_iterators:
             return
         roots = [("", value) for value in (site.callee, *values)]
@@ -405,7 +405,7 @@ class Recorder:
         self._stand_ins.close()
 
     def end(self) -> None:
-        """The cell has ended, in whatever way."""
+        """Stop recording, however the cell has ended."""
         self._end_call()
         self._stopwatch.at(0)
         for taken in self.taken.values():
@@ -430,7 +430,7 @@ def _schedules_in(values: Iterable[Any]) -> Snapshot:
 
 
 def _makes_loss(site: CallSite) -> bool:
-    """``train_step(x, y)`` works out a loss of its own; ``do_backward(loss)`` is given one."""
+    """Whether a call makes its own loss, like ``train_step(x, y)`` but not ``backward(loss)``."""
     return len(arguments_of(site.node)) > 1
 
 

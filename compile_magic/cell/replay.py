@@ -80,13 +80,13 @@ class Replay(ast.NodeTransformer):
         self._series: dict[str, str] = {}
         self._notes: list[str] = []
         self._recorded_lines: set[int] = set()
-        """Those that only hand on a value from the plain run, and so are not timed."""
+        """The lines that only hand on a value from the plain run, and so are not timed."""
         self._cut_lines: set[int] = set()
-        """Those that a repeat runs without their printing, logging or saving."""
+        """The lines that a repeat runs without their printing, logging or saving."""
 
     @property
     def statements(self) -> list[Statement]:
-        """Those that a repeat runs, in order."""
+        """The statements that a repeat runs, in order."""
         kept = (node for node in self._needs.span if number(node) in self._needs.whole)
         return [self._recorder.statements[number(node)] for node in kept]
 
@@ -133,7 +133,7 @@ class Replay(ast.NodeTransformer):
         return [node]
 
     def _try(self, node: ast.Try) -> list[ast.stmt]:
-        """Handlers stay only where one was needed: they would hide the compiled code's errors."""
+        """Prune a ``try``. Handlers stay only if one was needed: they hide compiled errors."""
         inside = (self._recorder.sites.get(number(part)) for s in node.body for part in ast.walk(s))
         was_handled = any(self._needs.ran(s) for handler in node.handlers for s in handler.body)
         if not node.handlers or not (was_handled or any(site and site.raised for site in inside)):
@@ -144,7 +144,7 @@ class Replay(ast.NodeTransformer):
         return [node]
 
     def _test(self, node: ast.If | ast.While) -> ast.expr:
-        """What does not depend on the step goes as it went: its counters are not moved again."""
+        """Replay a test's outcomes if it does not depend on the step, so no counter moves again."""
         statement, own = (
             self._recorder.statements[number(node)],
             self._cell.nodes[number(node.test)],
@@ -179,7 +179,7 @@ class Replay(ast.NodeTransformer):
         return node  # type: ignore[no-any-return]
 
     def _without_output(self, node: ast.expr, *, is_unused: bool = False) -> ast.expr:
-        """``model(x)`` for ``print(model(x))``, and likewise for a plot or a file."""
+        """Strip what prints, plots or saves: ``print(model(x))`` becomes ``model(x)``."""
         site = self._recorder.sites.get(number(node))
         if isinstance(node, ast.Call) and site is not None and number(node) not in self._needs.work:
             home = getattr(site.callee, "__module__", None) or ""
@@ -267,7 +267,7 @@ class Replay(ast.NodeTransformer):
         )
 
     def _eager_where_it_raised(self, site: CallSite, stand_in: ast.Name) -> ast.expr:
-        """Dynamo would trace such a call anew each time."""
+        """Call eagerly on the turns that raised, which Dynamo would trace anew each time."""
         eager = self._constant(_never_compiled(original(site.callee)), stand_in).id
         turns = (eager if turn in site.raised else stand_in.id for turn in range(1, site.times + 1))
         return self._by_turns(turns, stand_in)
@@ -404,7 +404,7 @@ class Replay(ast.NodeTransformer):
 
     @property
     def _source(self) -> Source:
-        """With any ``with`` around it, and the start of any other block on the same line."""
+        """The step's text, with any ``with`` around it and any block that starts on its line."""
         top, lines = self._needs.top, self._cell.source.split("\n")
         while isinstance(outer := self._cell.parents[id(top[0])], ast.stmt):
             starts_its_line = not lines[top[0].lineno - 1].encode()[: top[0].col_offset].strip()
@@ -424,7 +424,7 @@ class Replay(ast.NodeTransformer):
         return bind
 
     def _with_loss(self, body: list[ast.stmt], values: Mapping[str, Any]) -> WithLoss | None:
-        """Changes ``body``."""
+        """The step with the model's call and the loss as one function. Changes ``body``."""
         indexes = {f"__call_{index}__": index for index in range(len(self._calls))}
         scope = {n: v for n, v in values.items() if isinstance(v, types.ModuleType)}
         inside: set[int] = set()

@@ -46,7 +46,7 @@ def _stores(node: ast.AST) -> list[ast.Name]:
 
 
 def _overridden(tree: ast.Module, name: str, last_line: int | None) -> ast.Module:
-    """Assignments to the name go elsewhere, and what follows the step, such as a save, is cut."""
+    """A copy of the cell that never assigns ``name`` and stops after the step, before any save."""
     tree = copy.deepcopy(tree)
     tree.body = [s for s in tree.body if last_line is None or s.lineno <= last_line]
     for node in _top_level(tree):
@@ -58,7 +58,7 @@ def _overridden(tree: ast.Module, name: str, last_line: int | None) -> ast.Modul
 
 
 def _resolved(value: Any) -> Any:
-    """``dtype=torch.float16,torch.bfloat16`` means those objects, not their names."""
+    """The object that a swept value such as ``"torch.float16"`` names, or else the value itself."""
     found = re.fullmatch(r"torch\.(\w+)", value) if isinstance(value, str) else None
     return getattr(torch, found[1], value) if found else value
 
@@ -71,7 +71,7 @@ def _assign(scope: dict[str, Any], contents: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def _figures_apart() -> Iterator[None]:
-    """Plots go to a figure of their own, and are never shown."""
+    """For a block, send plots to a figure of their own, which is never shown."""
     pyplot: Any = sys.modules.get("matplotlib.pyplot")
     before = pyplot.get_fignums() if pyplot else []
     current = pyplot.gcf().number if before else None
@@ -87,7 +87,10 @@ def _figures_apart() -> Iterator[None]:
 
 
 class Reruns:
-    """Make it before the plain run: each rerun starts from the variables as they were then."""
+    """Reruns a cell for each value of a sweep.
+
+    Make it before the plain run: each rerun starts from the variables as they were then.
+    """
 
     def __init__(
         self, plain: PlainRun, swept: Swept, namespace: dict[str, Any], local: dict[str, Any]
@@ -124,7 +127,7 @@ class Reruns:
                 )
 
     def execute_plain(self, flags: int = 0) -> None:
-        """The cell as typed. If nothing defines the variable, it borrows the first value."""
+        """Run the cell as typed. If nothing defines the variable, it borrows the first value."""
         name, self._flags = self._swept.name, flags
         borrows = name not in self._written and not any(name in scope for scope in self._scopes)
         if borrows:

@@ -9,14 +9,14 @@ from compile_magic.report.units import seconds
 
 
 class Stopwatch:
-    """Each span is the lines under one magic."""
+    """Prints the time that each span takes. A span is the lines under one magic."""
 
     def __init__(self, spans: Sequence[range]) -> None:
         self._spans = spans
         self._running: dict[range, tuple[float, float]] = {}
 
     def at(self, line: int) -> None:
-        """A statement on this line starts. 0 is the cell's end."""
+        """Start and stop spans, as a statement on this line starts. 0 is the cell's end."""
         for span in reversed(self._spans):
             if line in span:
                 self._running.setdefault(span, (time.process_time(), time.perf_counter()))

@@ -33,7 +33,7 @@ def _of_transformers(
 
 
 def _of_lightning(trainer: Any, seen: SeenStep, about: Trainer) -> Step:
-    """Given a compiled model, Lightning compiles its ``training_step``."""
+    """A Lightning step. Its target is ``training_step``, which Lightning itself would compile."""
     module = trainer.lightning_module
 
     def bind(callees: Sequence[Callable[..., Any]]) -> RunStep:
@@ -60,7 +60,7 @@ def trainer_step(
     names: Mapping[str, Any],
     stack: contextlib.ExitStack,
 ) -> Step:
-    """It can be run until ``stack`` is closed."""
+    """The Step for one step that a trainer made. It can be run until ``stack`` is closed."""
     trainer, name = training.trainer, _name_of(training.trainer, names, "trainer")
     if seen.library is Library.TRANSFORMERS:
         about = Trainer(seen.library, name, _name_of(trainer.model, names, f"{name}.model"))

@@ -45,7 +45,7 @@ def _required(model: Any) -> list[str]:
 
 
 def step_with(model: Call, text: str, inputs: Any, **details: Any) -> Step:
-    """``model`` called on ``inputs``, which the user wrote as ``text``."""
+    """The step that calls ``model`` on ``inputs``, which the user wrote as ``text``."""
     args, kwargs = split_inputs(inputs)
     if isinstance(inputs, tuple):
         plain = text.startswith("(") and text.endswith(")")
@@ -58,7 +58,7 @@ def step_with(model: Call, text: str, inputs: Any, **details: Any) -> Step:
 
 
 def only_reading(models: list[Call], variables: Mapping[str, Any], **details: Any) -> Step:
-    """``model(x)``, if that is the one way to read what the cell defines."""
+    """The step ``model(x)``, if that is the one way to read what the cell defines."""
     inputs = [
         name
         for name, value in variables.items()

@@ -57,7 +57,7 @@ class Training:
 
 
 class Watch:
-    """Call ``start`` just before the call, and ``stop`` after it."""
+    """Watches what one call runs. Call ``start`` just before it, and ``stop`` after it."""
 
     def __init__(self, call: ast.Call) -> None:
         self._call, self._outer, self._is_on = call, sys.getprofile(), False
@@ -103,7 +103,7 @@ class Watch:
             self.stop()
 
     def _in_a_trainer(self, training: Training, frame: types.FrameType) -> None:
-        """Of Lightning's steps the second is taken, since the optimizer has its state by then."""
+        """Note a trainer's step. Lightning's second is taken: the optimizer has state by then."""
         if (seen := trainers.step_starting_in(frame, training.trainer)) is None:
             return
         if seen.library is Library.TRANSFORMERS or training.step is not None:

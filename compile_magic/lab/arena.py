@@ -38,7 +38,7 @@ class Slab:
         length = ((buffer.size_bytes + 2 * guard) // _ALIGNMENT + 2) * _ALIGNMENT
         self.bytes = torch.empty(length, dtype=torch.uint8, device=buffer.device)
         self.before = torch.empty_like(self.bytes)
-        """As ``Arena.save`` found it."""
+        """The slab's bytes as ``Arena.save`` found them."""
         self.start = guard + (buffer.misalignment - self.bytes.data_ptr() - guard) % _ALIGNMENT
         self.end = self.start + buffer.size_bytes
         self.inside = self.bytes[self.start : self.end]
@@ -52,12 +52,12 @@ class Slab:
         return (self.bytes if copy is None else copy)[self.start : self.end].view(self.dtype)
 
     def renew_guards(self) -> None:
-        """With noise: an overrun would copy one fixed pattern onto another, and leave no trace."""
+        """Fill the guards with noise: an overrun could copy a fixed pattern and leave no trace."""
         for zone in (self.bytes[: self.start], self.bytes[self.end :]):
             tile(zone, torch.empty(_NOISE_BYTES, dtype=torch.uint8).random_())
 
     def overrun(self) -> int | None:
-        """The farthest byte that changed in a guard: from the end, or below 0, from the start."""
+        """The farthest changed guard byte: past the buffer's end, or negative before its start."""
         before, after = self.before, self.bytes
         for zone, base, pick in (
             (slice(self.end, None), 1, -1),

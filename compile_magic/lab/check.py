@@ -54,18 +54,18 @@ class _Difference:
 
     slab: Slab
     places: torch.Tensor | None
-    """None for all of them."""
+    """A mask of the changed elements, or None if all of them changed."""
     pair: Pair
 
 
 def _at(values: torch.Tensor, places: torch.Tensor | None) -> torch.Tensor:
-    """Booleans come as bytes, since a poisoned one is neither true nor false."""
+    """The values at ``places``. Booleans come as bytes: a poisoned one is not true or false."""
     picked = bits(values) if places is None else bits(values)[places]
     return picked if values.dtype == torch.bool else picked.view(values.dtype)
 
 
 def _last_place_forgiven(pair: Pair) -> Pair:
-    """In a narrow type, the least change in float32 may round the other way."""
+    """Excuse a narrow type's last place, as the least change in float32 may round the other way."""
     if not pair.expected.is_floating_point() or pair.expected.element_size() > 2:
         return pair
     actual, expected = pair.actual.float(), pair.expected.float()
@@ -87,7 +87,7 @@ class EditCheck:
         self.left_threads = False
 
     def run_edit(self, inputs: Inputs) -> dict[Slab, torch.Tensor]:
-        """Run it on a saved arena, and copy each slab that it may have changed. Raises Harmed.
+        """Run the edit on a saved arena, and copy each slab it may have changed. Raises Harmed.
 
         The first copies are queued straight behind it, as the model's next kernel would be.
         """
@@ -158,7 +158,7 @@ class EditCheck:
     def _allowing_for_rounding(
         self, found: list[Compared], differing: dict[int, _Difference]
     ) -> list[Compared]:
-        """The yardstick is how far the original moves when its inputs move by their last place."""
+        """Judge again, by how far the original moves when its inputs move by their last place."""
         yardsticks = {
             index: Yardstick(_last_place_forgiven(item.pair), found[index].value, None)
             for index, item in differing.items()
@@ -177,7 +177,7 @@ class EditCheck:
 
 
 def worst_of_each(compared: Iterable[Compared]) -> list[Compared]:
-    """A round that cannot be told, as where all is NaN, yields to one that can."""
+    """Each buffer's worst round. One that cannot be told, as where all is NaN, ranks last."""
 
     def badness(item: Compared) -> tuple[int, bool, float]:
         value = item.value

@@ -10,14 +10,14 @@ from compile_magic.lab.arena import Arena, Slab, tile
 from compile_magic.measure.tried import Inputs
 
 POISON = 0xFF
-"""Every float type reads these bytes as NaN."""
+"""The byte that fills an output before a launch. Every float type reads it as NaN."""
 _PERIOD = 1_048_573  # a prime: a longer buffer repeats its random values, but no row does
 _LARGE = 32.0  # exp overflows at under three times this
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def bits(values: torch.Tensor) -> torch.Tensor:
-    """As integers, which every op takes, and among which NaN equals itself."""
+    """View values as integers, which every op takes, and among which NaN equals itself."""
     return values.view(BITS[values.element_size()])
 
 
@@ -26,7 +26,10 @@ def _normal(slab: Slab) -> torch.Tensor:
 
 
 def _given(slab: Slab) -> None:
-    """Without the model's values, zero is the one safe index, and positive floats suit most ops."""
+    """Fill a buffer with the model's values, or with stand-ins if those were not kept.
+
+    Zero is the one safe index, and positive floats suit most ops.
+    """
     if slab.buffer.data:
         tile(slab.inside, slab.given)
     elif slab.dtype.is_floating_point:
@@ -38,7 +41,10 @@ def _given(slab: Slab) -> None:
 
 
 def _fresh(slab: Slab) -> torch.Tensor:
-    """Zeros and ones, as in a new layer's weights, would hide an edit that ignores them."""
+    """Random values at the scale of the buffer's own, and positive if those are never negative.
+
+    Zeros and ones, as in a new layer's weights, would hide an edit that ignores them.
+    """
     sample = slab.values()[:_PERIOD].float()
     size = typical_size(sample)
     noise = _normal(slab) * (size if 1e-12 < size < 1e4 else 1.0)
@@ -46,7 +52,7 @@ def _fresh(slab: Slab) -> torch.Tensor:
 
 
 def _shuffle(slab: Slab, seed: int) -> None:
-    """The order is always the same, since the original is known to take that one."""
+    """Shuffle a buffer, always into the same order, since the original is known to take that."""
     values, generator = bits(slab.values()), torch.Generator().manual_seed(seed)
     head = values[:_PERIOD]
     head.copy_(head[torch.randperm(len(head), generator=generator).to(head.device)])
@@ -58,7 +64,7 @@ def _shuffle(slab: Slab, seed: int) -> None:
 
 
 def fill(arena: Arena, inputs: Inputs) -> None:
-    """And save it."""
+    """Fill the arena's buffers with one kind of input, and save it."""
     for number, slab in enumerate(arena.slabs):
         slab.renew_guards()
         is_float = slab.dtype.is_floating_point

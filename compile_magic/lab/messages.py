@@ -19,7 +19,7 @@ class Load:
     call: KernelCall
     threads: int
     refused: frozenset[Inputs]
-    """The kinds on which the original is known to end the process."""
+    """The kinds of input on which the original is known to end the process."""
 
 
 @dataclass(frozen=True)

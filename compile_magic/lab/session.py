@@ -111,7 +111,7 @@ class Lab:
         self._unanswered.clear()
 
     def _answer(self, progress: Progress) -> Any:
-        """Raises Lost; ``_started`` then says what the worker was doing."""
+        """Wait for the worker's answer. On Lost, ``_started`` says what the worker was doing."""
         self._started = Started(Task.PREPARING)
         while self._worker is not None:
             message = self._worker.receive(self._started.limit_s)
@@ -200,7 +200,7 @@ class Lab:
         return self._by_source.get(subject.original.definition.source)
 
     def free_name(self, subject: Subject) -> str:
-        """One that no edit has, and that no cell was offered for another kernel."""
+        """A name that no edit has, and that no cell was offered for another kernel."""
         definition = subject.original.definition
         names = (f"edit{number if number > 1 else ''}" for number in itertools.count(1))
         unused = (name for name in names if name not in self._by_name)

@@ -99,7 +99,7 @@ def subject_in(run: Run, name: str) -> Subject:
 
 
 def call_of(subject: Subject) -> KernelCall:
-    """What the model gave it. Where that was not kept, the shapes alone."""
+    """The arguments that the model gave a kernel, or their shapes alone if they were not kept."""
     if (recorded := arguments.recorded(subject.launched)) is not None:
         return recorded
     values: list[Any] = list(subject.launched.arguments)

@@ -62,7 +62,7 @@ class _HostClock(timing.Clock):
 
 @dataclass(frozen=True, kw_only=True)
 class _DeviceClock(_HostClock):
-    """By the device's events. The reset keeps the device busy while Python queues the launch."""
+    """Times by device events. The reset keeps the device busy while Python queues the launch."""
 
     device: torch.device
 
@@ -101,7 +101,7 @@ def interleaved(
     settings: TrySettings,
     on_sample: Callable[[], None],
 ) -> list[timing.Samples]:
-    """The arena must be filled and saved. ``written`` names the buffers that the kernels change."""
+    """Time kernels on a filled and saved arena. ``written`` names the buffers that they change."""
     resets, synchronize = _resets(arena, device, written), devices.synchronizer([device])
 
     def reset() -> None:

@@ -31,7 +31,7 @@ from compile_magic.runtime import devices
 from compile_magic.workers.channel import Channel
 
 IDLE_S = 1200.0
-"""After this long it ends itself, to give back its memory and its share of the GPU."""
+"""How long the worker idles before it ends, to give back its memory and its share of the GPU."""
 _BEAT_S = 0.5
 _TIMES_THE_ORIGINAL = 20
 _MOST_PRINTED = 1500
@@ -87,7 +87,7 @@ class Bench:
         return building.launcher(kernel, arena.arguments, self._device)
 
     def _rehearse(self, arena: Arena, inputs: Inputs) -> None:
-        """Inputs that the original cannot take must not be held against an edit."""
+        """Run the original alone, so that inputs it cannot take are not held against an edit."""
         filling.fill(arena, inputs)
         self._tell(Started(Task.REHEARSING, inputs=inputs))
         start = time.perf_counter()
@@ -180,7 +180,7 @@ class Bench:
         )
 
     def _heartbeat(self, limit_s: float) -> Callable[[], None]:
-        """Seldom, since each message wakes the notebook's process beside the timing."""
+        """A callback that reports progress seldom: each message wakes the notebook mid-timing."""
         last = -_BEAT_S
 
         def beat() -> None:

@@ -31,7 +31,7 @@ from compile_magic.measure.clock import clock_for
 from compile_magic.runtime.notebook import Notebook
 
 MOST_BYTES = 2**27
-"""For one variant."""
+"""How many bytes of arguments are kept for one variant."""
 MOST_RECORDINGS = 6
 _LEAST_BYTES = 2**14  # of each buffer, whatever is left
 _ALIGNMENT = 256
@@ -57,7 +57,7 @@ def _start(tensor: torch.Tensor) -> int:
 
 
 def _memories(arguments: Sequence[Any]) -> list[_Memory]:
-    """Arguments that overlap share one."""
+    """The stretches of memory under the tensor arguments. Arguments that overlap share one."""
     given = [(i, value) for i, value in enumerate(arguments) if isinstance(value, torch.Tensor)]
     found: list[_Memory] = []
     for index, tensor in sorted(given, key=lambda x: (tensors.storage_id(x[1]), _start(x[1]))):
@@ -72,7 +72,7 @@ def _memories(arguments: Sequence[Any]) -> list[_Memory]:
 
 
 def _on_host(window: torch.Tensor) -> bytearray:
-    """Without NumPy, which torch does not require."""
+    """Copy a tensor's bytes to the host without NumPy, which torch does not require."""
     data = bytearray(len(window))
     if data:
         torch.frombuffer(data, dtype=torch.uint8).copy_(window)
@@ -80,7 +80,7 @@ def _on_host(window: torch.Tensor) -> bytearray:
 
 
 def _sample_bytes(memory: _Memory, allowed: int) -> int:
-    """Whole rows where they fit, so that the tiled copy keeps each column's range."""
+    """How many bytes to keep: whole rows if they fit, so tiling keeps each column's range."""
     if memory.end - memory.start <= allowed:
         return memory.end - memory.start
     tensor = next(iter(memory.members.values()))
@@ -111,7 +111,7 @@ class Recording:
 
     @property
     def wrappers(self) -> list[Wrapper]:
-        """Those whose run is still held."""
+        """The wrappers whose run is still held."""
         return [wrapper for held in self._wrappers if (wrapper := held()) is not None]
 
     def add(self, key: str, definition: Definition, arguments: Sequence[Any]) -> None:
@@ -174,7 +174,7 @@ _RECORDINGS: list[Recording] = []
 
 @contextlib.contextmanager
 def recording(runner: CompiledRunner) -> Iterator[None]:
-    """After the block, in a step of its own, so that the copying is in no kernel's time."""
+    """After the block, record arguments in an extra step, so copying is in no kernel's time."""
     yield
     if Notebook.find is not None and runner.prepared.ranks.size == 1:
         with optional(

@@ -38,7 +38,7 @@ class Buffer:
     misalignment: int = 0
     """The bytes by which it starts past an aligned address."""
     data: bytes = field(default=b"", repr=False)
-    """What it held, or the start of that. Empty if it is not known, or does not matter."""
+    """The buffer's bytes, or their start. Empty if they are not known, or do not matter."""
 
     @staticmethod
     def under(members: Sequence[tuple[Parameter, View]], *, size_bytes: int, device: str) -> Buffer:
@@ -65,6 +65,6 @@ class Buffer:
 class KernelCall:
     buffers: Sequence[Buffer]
     arguments: Sequence[Any]
-    """A ``View`` for each tensor."""
+    """The launch's arguments, with a ``View`` in place of each tensor."""
     is_recorded: bool
-    """False if only the shapes are known."""
+    """Whether the values were recorded. False if only the shapes are known."""

@@ -17,7 +17,7 @@ class Kind(Enum):
 
 
 class Judgement(Enum):
-    """Those that pass, those that cannot be told, and the faults."""
+    """How a value compares with eager's. In order: passes, those that cannot be told, faults."""
 
     CLOSE = auto()
     WITHIN_ROUNDING = auto()
@@ -36,7 +36,7 @@ class Judgement(Enum):
     ONLY_EAGER = auto()
     ONLY_COMPILED = auto()
     BECAME = auto()
-    """A Python value, a type, a dtype or a shape."""
+    """A Python value, a type, a dtype or a shape is not eager's."""
     DETACHED = auto()
     ALIASES = auto()
     NO_LONGER_ALIASES = auto()
@@ -80,10 +80,10 @@ class Draws(Enum):
 
     NONE = auto()
     EAGERS = auto()
-    """The timed code drew the same ones."""
+    """The timed code drew the same numbers as eager."""
     SECOND_COMPILE = auto()
     DROPOUT_OFF = auto()
-    """Also in a second compile."""
+    """The values were checked in a second compile, with dropout off."""
     SKIPPED = auto()
 
 
@@ -103,14 +103,14 @@ class Check:
     steps: int = 1
     calls: int = 1
     sampled: tuple[int, int] | None = None
-    """The calls of one step that were checked, and all that it makes, if some were passed over."""
+    """How many of one step's calls were checked, and out of how many, if not all were."""
     hits_recompile_limit: bool = False
     """Whether steps in a row recompile until torch gives up."""
     unavailable: Sequence[Unavailable] = ()
     draws: Draws = Draws.NONE
     gap: Gap | None = None
     error: str = ""
-    """The one behind the gap."""
+    """The error that caused ``gap``."""
     stopped_by: str | None = None
     """Eager's error, if that ended the steps in a row early."""
     ran_out_of_memory: bool = False
@@ -161,7 +161,7 @@ class Deviation:
     error: float
     """The relative RMS error of the output that has most, or of all gradients together."""
     update_error: float = 0.0
-    """That of what the optimizer does to the weights, given the same gradients."""
+    """The relative error of the optimizer's update to the weights, given the same gradients."""
     agreement: Agreement | None = None
     is_uncompiled: bool = False
-    """Whether it is that of the rewrites alone, as where compiled code draws other numbers."""
+    """Whether only the rewrites were measured, as where compiled code draws other numbers."""

@@ -24,14 +24,14 @@ from compile_magic.step.prepare import PreparedStep
 
 
 class CompileTooLong(BaseException):
-    """Not an Exception, so that neither torch nor the user's code takes it for a failure."""
+    """Stops a slow compile. Not an Exception, so that torch and user code do not catch it."""
 
 
 Confirmed = tuple[Status, list[Graph], Failure | None]
 
 
 def confirmed(runner: CompiledRunner) -> Confirmed:
-    """The status rests on compiled graphs that are seen to run."""
+    """Run a variant once, and give its status from the compiled graphs that are seen to run."""
     capture, ranks = runner.capture, runner.prepared.ranks
     with runner.active() as run:
         graphs = runner.graphs_run(lambda: clock_for(runner.prepared).sample(run))
@@ -59,7 +59,7 @@ def failure_of(error: BaseException) -> Failure:
 
 
 def _rehearse(prepared: PreparedStep) -> None:
-    """Watched, a second call shows what it writes, and an index out of range is only an error."""
+    """Run two watched eager steps, to see what the second writes and catch a bad index safely."""
     watcher = UnchartedRun(prepared.guard.save_before_write)
     with Eager(prepared).active() as run, prepared.safety.new_path():
         prepared.guard.reset()
@@ -93,7 +93,7 @@ def recompile_in_use(runner: CompiledRunner) -> Recompiled | None:
 def same_code(
     own: Capture | None, graphs: Sequence[Graph], *, wholly: bool = False
 ) -> Capture | None:
-    """Earlier compiles, if they made some, or all, of the code that these graphs then ran."""
+    """The cost of ``own``'s compiles, if they made some of the graphs' code (``wholly``: all)."""
     made = {wrapper.key for graph in own.graphs for wrapper in graph.wrappers} if own else set()
     used = {wrapper.key for graph in graphs for wrapper in graph.wrappers}
     if own is None or used.isdisjoint(made) or (wholly and not used <= made):
@@ -108,7 +108,7 @@ def tracing_only(config: Config) -> Config:
 
 
 def later_breaks(runner: CompiledRunner) -> list[Break]:
-    """All that ``fullgraph`` would refuse, one run after another. It stops at the first."""
+    """Every graph break that ``fullgraph`` would refuse. By itself it shows only the first."""
     try:
         with contextlib.suppress(Exception), tracing_as_for_fullgraph():
             runner.build()

@@ -21,7 +21,7 @@ from compile_magic.state.nested import tensors_in
 
 
 def peak_memory_bytes(runner: Runner, pooled_bytes: Callable[[], int] = int) -> int | None:
-    """All that the process holds on its accelerator during one step, as if no run had gone before.
+    """The most that the process holds on its accelerator in a step, as if no run went before.
 
     On a CPU it is what the step's own tensors hold.
     """
@@ -52,7 +52,7 @@ def _bytes_of(values: Iterable[torch.Tensor]) -> int:
 
 
 def training_split(runner: Runner) -> TrainingSplit:
-    """Of a few passes, the one with the median backward time."""
+    """The times of a training step's parts, from the pass with the median backward time."""
     clock, objects = clock_for(runner.prepared), runner.prepared.guard.objects
     start = LoopStart(runner)
     with start.active() as run:

@@ -27,15 +27,15 @@ class Problem(Enum):
     WRONG_AFRESH = auto()
     CACHES_MISSED = auto()
     CANNOT_BE_SENT = auto()
-    """The step does not pickle. With either of these two, the caches are still written."""
+    """The step does not pickle. With this or ``CACHES_MISSED``, the caches are still written."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Exported:
     path: str
-    """As it was typed."""
+    """The file's path, as the user typed it."""
     size_bytes: int | None = None
-    """None if it was not written."""
+    """The file's size, or None if it was not written."""
     problem: Problem | None = None
     message: str = ""
     snippet: str = ""

@@ -26,7 +26,7 @@ class Way(Enum):
 
 @dataclass(frozen=True)
 class WayRound:
-    """One that was checked, and timed."""
+    """A workaround for the fault, which was checked and timed."""
 
     way: Way
     code: Code

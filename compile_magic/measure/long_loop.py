@@ -24,12 +24,12 @@ from compile_magic.step.targets import Target
 
 T = TypeVar("T")
 _MOST_SHOWN = 4000
-"""A CPU's ops past those that a timeline shows are only counted, so their starts do not matter."""
+"""How many CPU ops get their true start time. A timeline only counts those past that."""
 _LEAST_TURNS, _PROFILED_TURNS = 200, 20
 
 
 def _before_each_turn(runner: Runner, before: Callable[..., None], wrap: Wrap | None) -> Wrap:
-    """A turn starts with a call of the first target."""
+    """A wrap that calls ``before`` ahead of each call of the first target, which starts a turn."""
 
     def wrapped(target: Target, function: Callable[..., Any]) -> Callable[..., Any]:
         inner = wrap(target, function) if wrap else function
@@ -49,7 +49,7 @@ def _before_each_turn(runner: Runner, before: Callable[..., None], wrap: Wrap | 
 
 
 def long_loop_in(prepared: PreparedStep) -> LongLoop | None:
-    """None also where the model's inputs change their shapes, or ranks would have to agree."""
+    """The step's long loop, if any. None if its shapes change, or ranks would have to agree."""
     is_plain = prepared.kind != "generation" and prepared.ranks.size == 1
     if not is_plain or prepared.eager_run.whole.ops < MANY_OPS:
         return None
@@ -104,7 +104,7 @@ class LoopStart:
             yield start
 
     def repeated(self, items: Sequence[T]) -> list[T]:
-        """As many as the whole loop has."""
+        """The profiled turns' items, repeated to as many as the whole loop has."""
         return list(itertools.islice(itertools.cycle(items), round(len(items) / self.share)))
 
     def repeated_trace(self, trace: Trace) -> Trace:

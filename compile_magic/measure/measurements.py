@@ -40,7 +40,7 @@ class Stop(Enum):
 
     ERROR = auto()
     GRAPH_BREAK = auto()
-    """Under ``fullgraph``."""
+    """It had a graph break under ``fullgraph``."""
     KEEPS_COMPILING = auto()
     TOO_LONG = auto()
 
@@ -52,7 +52,7 @@ class Failure:
     """Torch's own words."""
     traceback: str
     rank: int | None = None
-    """In a distributed run, the first that failed to compile."""
+    """In a distributed run, the first rank that failed to compile."""
     phase: Phase | None = None
     """Where a compile was stopped."""
 
@@ -110,15 +110,15 @@ class VariantMeasurements(Costs):
     failure: Failure | None = None
     check: Check | None = None
     comparison: Comparison | None = None
-    """Only for compiled code that ran and was not found wrong."""
+    """The speed-up over the baseline, only for compiled code that ran and was not found wrong."""
     break_even_calls: int | None = None
     capture: Capture = field(default_factory=Capture)
     graphs_run: Sequence[Graph] = ()
     profile: CompiledProfile | None = None
     uncompiled_ops: Sequence[TracedOp] | None = None
-    """On a CPU, those of its rewritten step, if that runs others outside the graphs than eager."""
+    """On a CPU, the rewritten step's ops, if those outside its graphs differ from eager's."""
     binaries: Mapping[tuple[str, str], Binary] = field(default_factory=dict)
-    """By wrapper path and kernel name."""
+    """The built kernels, by wrapper path and kernel name."""
     in_use: Recompiled | None = None
     """A recompile that the repeats avoid only because they reset the model's state."""
     own_compile: Capture | None = None
@@ -158,13 +158,13 @@ class VariantMeasurements(Costs):
 
     @property
     def compile_s(self) -> float | None:
-        """What the user waited for."""
+        """How long the user waited for it to compile."""
         if not self.runs or self.warm_up is None or self.backend == NO_BACKEND:
             return None
         return max(self.warm_up.extra_s, sum((self.own_compile or Capture()).phases_s.values()))
 
     def against(self, baseline: Costs) -> VariantMeasurements:
-        """With its speed-up. The samples of both must come from the same rounds."""
+        """A copy with its speed-up over ``baseline``, whose samples are from the same rounds."""
         if self.hits_recompile_limit or not (self.is_correct and self.samples and baseline.samples):
             return replace(self, comparison=None, break_even_calls=None)
         result, calls = compare(baseline.samples.times_s, self.samples.times_s), None
@@ -213,14 +213,14 @@ class StepFacts:
     sharded: bool = False
     trainer: Trainer | None = None
     strings: frozenset[str] = field(default=frozenset(), repr=False)
-    """Those that it is given, which the report must not quote."""
+    """The strings that the step is given, which the report must not quote."""
     long_loop: tuple[int, int] | None = None
-    """The turns that were profiled and all that there are, if the first stand for the rest."""
+    """How many turns were profiled, and out of how many, if the first stand for the rest."""
     left_out: Sequence[LeftOut] = ()
     narrowed_for: Position | None = None
     """The line of an effect for which only the model's call is repeated."""
     warnings: Sequence[str] = ()
-    """From whatever made the step."""
+    """Notes for the user from the code that built the step."""
 
 
 class Kept(Enum):
@@ -238,7 +238,7 @@ class Measurements:
     step: StepFacts
     eager: EagerMeasurements
     variants: Sequence[VariantMeasurements]
-    """The first is the headline's."""
+    """Each variant's measurements. The first is the one in the headline."""
     as_typed: AsTypedMeasurements | None = None
     name: str | None = None
     stages: Sequence[str] = ()
@@ -249,7 +249,7 @@ class Measurements:
     differences: Sequence[Difference] = ()
     unavailable: Sequence[Unavailable] = ()
     kept: tuple[str, Kept] | None = None
-    """The variable's name, and what it holds."""
+    """For ``--keep``: the variable's name, and what it holds."""
     tuning: Tuning | None = None
     why_unprotected: str | None = None
     """Why the trials of ``--tune`` or ``--locate`` ran in the user's own process."""
@@ -257,7 +257,7 @@ class Measurements:
     max_memory_bytes: int | None = None
     exported: Exported | None = None
     precision_alone: tuple[Samples, Samples, Comparison] | None = None
-    """Eager without ``--precision``, with it, and the gain."""
+    """Eager's samples without ``--precision``, its samples with it, and the gain."""
 
     @property
     def baseline(self) -> Costs:
@@ -277,5 +277,5 @@ class OwnCompile:
     environment: Environment
     capture: Capture
     launched: Sequence[Launched] = ()
-    """For one call of each graph."""
+    """The launches that one call of each graph makes."""
     binaries: Mapping[tuple[str, str], Binary] = field(default_factory=dict)

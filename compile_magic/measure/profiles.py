@@ -42,7 +42,7 @@ _BUDGETS_S = {1: 1.0, 3: 0.15, 5: 0.0}  # by the passes done: the time past whic
 
 
 def passes(runner: Runner, once: Callable[[], T]) -> list[T]:
-    """Five passes if they are quick, three if they are not, and one if they are slow."""
+    """Call ``once`` five times if it is quick, three if it is not, and once if it is slow."""
     done, start = [], time.perf_counter()
     while True:
         done.append(once())
@@ -61,7 +61,7 @@ def _typical(done: list[list[T]], span_of: Callable[[T], Span | None]) -> list[T
 
 
 def _fit(spans: list[Span], step_s: float) -> None:
-    """On a CPU, timing a tiny op alone makes it slower, so the sum can exceed the step itself.
+    """Scale spans down to the step's time: on a CPU, timing a tiny op alone makes it slower.
 
     A larger excess has another cause. It is left for the report to warn of.
     """
@@ -109,7 +109,7 @@ def _once(runner: Runner, work: Callable[[], object], *, traced: bool) -> Trace 
 
 
 def _trace(runner: Runner, run: Callable[[], object], step_s: float) -> Trace:
-    """One step with no marks of ours, so that its gaps are its own."""
+    """Trace one step with no marks of ours, so that its gaps are its own."""
     clock, device = clock_for(runner.prepared), runner.prepared.device
     step_s = clock.ranks.most(step_s)
 
@@ -206,7 +206,7 @@ def of_uncompiled(typed: PreparedStep, config: Config) -> list[TracedOp]:
 
 
 def _guards_s(runner: Runner, run: Callable[[], object], trace: Trace, step_s: float) -> float:
-    """A short step's guards are timed over many calls: the first under a profiler is slow."""
+    """The time in guards. A short step is called many times, as its first profiled call is slow."""
     clock = clock_for(runner.prepared)
     if not clock.may_batch or clock.ranks.most(step_s) > 2e-3:
         return trace.guards_s
@@ -270,7 +270,7 @@ def _of_launches(launched: list[Launched | OwnLaunch]) -> CompiledProfile:
 def _of_whole_step(
     runner: CompiledRunner, probe: Probe, step_s: float | None, graphs: Sequence[Graph]
 ) -> CompiledProfile:
-    """A long loop's start stands for it only if it runs each of the step's graphs."""
+    """Profile a step. A long loop's start stands for it only if that runs each of its graphs."""
     start: Any = LoopStart(runner)
     if start.share < 1:
         with start.active() as run:
@@ -309,7 +309,7 @@ def of_variant(
 
 
 def _same_name(name: str, known: collections.Counter[str]) -> str:
-    """Inside a CUDA graph, a memset or a copy goes by another name."""
+    """A kernel's name among ``known``. In a CUDA graph, a memset or a copy goes by another."""
     kind = name[:6].lower()
     if name in known or kind not in ("memset", "memcpy"):
         return name

@@ -17,7 +17,7 @@ SAME_WITHIN = 1.05
 
 SLOW_STEP_S = 1.0
 _LEAST_ROUNDS = ((SLOW_STEP_S, 3), (0.3, 5), (0.0, 10))
-"""By the time of a call."""
+"""The fewest rounds for a verdict, by the least time that a call takes."""
 _RESAMPLES = 400
 _BOOTSTRAP_FROM = 12
 _BOOTSTRAP_UP_TO = 400
@@ -87,13 +87,13 @@ def _bootstrap(baseline: Sequence[float], other: Sequence[float]) -> tuple[float
 
 
 def least_rounds(baseline_s: Sequence[float], other_s: Sequence[float]) -> int:
-    """For a verdict. A busy machine can stall one side in each of a few short rounds."""
+    """The fewest rounds for a verdict. A busy machine can stall one side in a few short rounds."""
     call_s = max(statistics.median(baseline_s), statistics.median(other_s))
     return next(rounds for least_s, rounds in _LEAST_ROUNDS if call_s >= least_s)
 
 
 def compare(baseline_s: Sequence[float], other_s: Sequence[float]) -> Comparison:
-    """The ratio of medians. Sample ``i`` of each side comes from the same round."""
+    """Compare by the ratio of medians. Sample ``i`` of each side comes from the same round."""
     speedup = statistics.median(baseline_s) / statistics.median(other_s)
     count = len(baseline_s)
     if count < 2:

@@ -29,7 +29,7 @@ def abilities_of(device: torch.device) -> Abilities:
 
 
 def abilities_of_gpu(gpu: Any, *, is_amd: bool) -> Abilities:
-    """ROCm also reports a compute capability, but only the architecture's name means anything."""
+    """What a GPU supports. On ROCm the architecture's name tells, not the compute capability."""
     if is_amd:
         name = gpu.gcnArchName
         tf32, float8 = name.startswith("gfx94"), name.startswith(("gfx94", "gfx95", "gfx12"))

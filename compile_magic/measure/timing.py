@@ -61,7 +61,7 @@ class Clock:
     ranks: Ranks = field(default_factory=Ranks)
 
     def sample(self, run: Callable[[], Any], calls: int = 1) -> float:
-        """Seconds per call."""
+        """Reset the state, time ``calls`` calls, and give the seconds per call."""
         while True:
             self.reset()
             self.synchronize()
@@ -241,7 +241,7 @@ def _last(flags: Sequence[bool]) -> int:
 
 
 def _enough(samples: Sequence[Samples], spent_s: float) -> bool:
-    """Past the default budget only slow steps go on, to have enough rounds for a verdict."""
+    """Whether to stop once past the default budget. Slow steps go on, to get a verdict."""
     rounds = len(samples[0].times_s)
     if spent_s >= _SLOW_LIMIT_S:
         has_least = all(rounds >= least_rounds(samples[0].times_s, s.times_s) for s in samples)
@@ -250,7 +250,7 @@ def _enough(samples: Sequence[Samples], spent_s: float) -> bool:
 
 
 def across_ranks(own: Samples, ranks: Ranks, device: str) -> tuple[Samples, list[RankTiming]]:
-    """A distributed step is as slow as its slowest rank, round by round."""
+    """The slowest rank's time in each round, which is the step's time, and each rank's own."""
     everyone = ranks.gather((device, own.times_s))
     slowest = [max(times) for times in zip(*(times for _, times in everyone), strict=True)]
     each = [

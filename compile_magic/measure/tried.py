@@ -21,7 +21,7 @@ class Subject:
     launched: Launched
     kernel: Kernel
     share: float | None = None
-    """Of the step, with every other kernel of the same code: ``--use`` replaces them all."""
+    """Its share of the step, with all kernels of the same code: ``--use`` replaces them all."""
     run: int | None
     environment: Environment
     files: Mapping[str, SourceFile]
@@ -33,7 +33,7 @@ class Subject:
 
 @dataclass(frozen=True, kw_only=True)
 class Given:
-    """The arguments on which it was tried."""
+    """The arguments on which an edit was tried."""
 
     is_recorded: bool = False
     sampled: Sequence[str] = ()
@@ -73,11 +73,11 @@ class Fault:
     """The compiler's or the system's own words."""
     detail: str = ""
     line: int | None = None
-    """From the first line under the magic."""
+    """The error's line, counted from the first line under the magic."""
     buffer: str = ""
     inputs: Inputs | None = None
     offset_bytes: int = 0
-    """Of a write outside a buffer: negative before its start, or else past its end."""
+    """Where a stray write landed: negative before the buffer's start, or else past its end."""
     limit_s: float = 0.0
 
 
@@ -89,16 +89,16 @@ class Compared:
     inputs: Inputs
     after_timing: bool = False
     written: int = 0
-    """The elements that either changed."""
+    """How many elements either kernel changed."""
     skipped: int = 0
-    """Those that only the original changed."""
+    """How many elements only the original changed."""
     extra: int = 0
-    """Those that only the edit changed."""
+    """How many elements only the edit changed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Side:
-    """The original, or the edit."""
+    """The launch configuration and times of one kernel: the original, or the edit."""
 
     launch: LaunchInfo | None = None
     samples: Samples | None = None
@@ -112,7 +112,7 @@ class Tried:
     rounds: Sequence[Inputs] = ()
     """The inputs on which the two were compared."""
     refused: Sequence[Inputs] = ()
-    """Those that the original itself cannot take."""
+    """The inputs that the original itself cannot take."""
     original: Side = Side()
     edit: Side = Side()
     build_s: float | None = None

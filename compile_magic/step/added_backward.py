@@ -53,7 +53,7 @@ class _Backward:
 
 
 def _trainable(value: Any) -> Any:
-    """An argument that a backward pass may keep, and that ends it."""
+    """An argument as a tensor that autograd may save, and at which the backward pass stops."""
     if not isinstance(value, torch.Tensor):
         return value
     if value.is_inference():

@@ -32,7 +32,7 @@ class Call:
     definition: str | None = None
     """For a bare expression, the source of the function that was made from it."""
     usage: str | None = None
-    """And that function's arguments, as they are typed."""
+    """For a bare expression, the arguments of the function made from it, as they are typed."""
     is_target: bool = False
     """Whether it is compiled as it stands, although it is a method that runs modules."""
 
@@ -53,11 +53,11 @@ class WithLoss:
     source: Source | None = None
     """The step's lines with a call of the new function, if its body was cut from those."""
     caller: str | None = None
-    """Or else the definition of the user's function that it was cut from, likewise."""
+    """If it was cut from a user's function, that one's definition with a call of the new one."""
     bind: Bind
-    """Takes a stand-in for the new function, after those for the step's own calls."""
+    """Like ``Step.bind``, with one more stand-in at the end, for the new function."""
     inside: frozenset[int] = frozenset()
-    """The step's own calls that it makes."""
+    """The indexes of the step's own calls that the new function makes."""
     is_one_call: bool = False
 
 
@@ -71,7 +71,7 @@ class Step:
     code: str
     """The lines that are timed."""
     source: Source | None = None
-    """Those lines as they are typed, with any between them."""
+    """The timed lines as they are typed, with any between them."""
     precision: str | None = None
     """What ``--precision`` has changed its modes to."""
     inputs: list[Any]
@@ -101,9 +101,9 @@ class Step:
     own_run: OwnRun | None = None
     """What the world outside the process answered in the plain run."""
     narrowed: Step | None = None
-    """Only its model's first call, for when the whole cannot be repeated without an effect."""
+    """A step of only the model's first call, for when the whole cannot repeat without an effect."""
     narrowed_for: Position | None = None
-    """In such a step, the line of that effect."""
+    """In a narrowed step, the line of the effect that kept the whole from being repeated."""
     unplaced_write: Position | None = None
     """A line under which native code wrote in the plain run, in a call that could not be told."""
     needs_backward: bool = False

@@ -19,7 +19,7 @@ Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
 def _outermost_only(function: Callable[..., Any], around: Around) -> Callable[..., Any]:
-    """Checkpointing nests backward passes, and a wrapped optimizer nests steps."""
+    """Wrap outermost calls only: checkpointing nests backwards, a wrapped optimizer nests steps."""
     inside = False
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -124,7 +124,7 @@ def cut_out(
     source: Source,
     taken: Container[str],
 ) -> Cut | None:
-    """Put a call of ``stand_in`` in those lines' place.
+    """Replace the lines from the model's call to the loss with a call of ``stand_in``.
 
     ``around`` is all of the user's code, ``source`` the text of ``body``, and ``taken`` the names
     that the new function cannot have.
@@ -171,7 +171,7 @@ def cut_out(
 
 
 def _source_of(function: Any) -> ast.FunctionDef | None:
-    """Of a plain function of the user's, with its own line numbers."""
+    """The syntax tree of a plain function of the user's, with its own line numbers."""
     if not isinstance(function, types.FunctionType) or function.__closure__:
         return None
     code = function.__code__
@@ -188,7 +188,7 @@ def _source_of(function: Any) -> ast.FunctionDef | None:
 
 
 def in_a_function(step: Step, index: int, models: Collection[str]) -> WithLoss | None:
-    """For a step whose call ``index`` is a function such as ``train_step``."""
+    """Cut the model and loss out of the step's call ``index``, a function like ``train_step``."""
     function: Any = step.calls[index].callee
     if (node := _source_of(function)) is None or (around := _source_of(function)) is None:
         return None

@@ -12,7 +12,7 @@ from compile_magic.step.definition import Call
 
 
 def name_of(target: Any, variables: Mapping[str, Any]) -> str:
-    """What the caller calls it, so that the code to paste fits their script."""
+    """The caller's name for a target, so that the code to paste fits their script."""
     for name, value in variables.items():
         if value is target and not name.startswith("_"):
             return name
@@ -25,7 +25,7 @@ def name_of(target: Any, variables: Mapping[str, Any]) -> str:
 def others_in(
     given: Sequence[Any], variables: Mapping[str, Any], evaluate: Callable[[str], Any]
 ) -> list[Call]:
-    """For ``--vs``. Text is an expression, which may give a list. Each gets a name of its own."""
+    """The ``--vs`` implementations, named apart. Text is an expression, which may give a list."""
     others: dict[str, Call] = {}
     for item in given:
         value = evaluate(item) if isinstance(item, str) else item

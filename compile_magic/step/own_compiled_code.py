@@ -20,7 +20,7 @@ class OwnCompiledCode:
     wrappers: list[Any]
     """The compiled modules and functions that it can reach."""
     is_the_target: bool
-    """False where only parts inside the target, or beside it, are compiled."""
+    """Whether the target itself is compiled, and not only parts inside it or beside it."""
 
 
 def _owner(callee: Any) -> Any:

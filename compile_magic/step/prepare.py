@@ -49,7 +49,7 @@ class LongLoop:
     profiled: int
     """How many of them a profile covers."""
     eager_s: float
-    """What it took as they were counted."""
+    """How long the eager step took while its turns were counted."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +69,7 @@ class PreparedStep:
     is_random: bool
     own_compiled: OwnCompiledCode | None
     changes_state: bool
-    """On any rank."""
+    """Whether the step changes its own state, on any rank."""
     scaler_skips: bool
     """Whether gradients overflow, so that a ``GradScaler`` skips the optimizer."""
     unavailable: list[Unavailable]
@@ -78,7 +78,7 @@ class PreparedStep:
     watched_s: float = 0.0
     """What the watched run took, or 0 if watching was much of that."""
     shares_state: bool = False
-    """With another of the user's threads."""
+    """Whether the step shares state with another of the user's threads."""
     long_loop: LongLoop | None = None
 
     @property
@@ -93,7 +93,7 @@ class PreparedStep:
 
     @property
     def eps(self) -> float:
-        """Of the coarsest dtype in the step."""
+        """The machine epsilon of the coarsest dtype in the step."""
         dtypes = self.eager_run.float_dtypes or {torch.float32}
         return max(torch.finfo(dtype).eps for dtype in dtypes)
 
@@ -135,7 +135,7 @@ class PreparedStep:
 
 
 def _looked_up_late(callee: Callable[..., Any]) -> Callable[..., Any]:
-    """Tokens are counted, and optimizers timed, by replacing these methods on their owners."""
+    """Look ``generate`` or ``step`` up at each call: we swap them to count tokens and to time."""
     if not isinstance(callee, types.MethodType) or callee.__name__ not in ("generate", "step"):
         return callee
     own, name = getattr(callee.__self__, "__dict__", {}), callee.__name__
@@ -153,7 +153,7 @@ def _scales(objects: list[Any]) -> list[float]:
 
 
 def _is_only_called(target: Target, eager_run: EagerRun) -> bool:
-    """If so, compiling its call is the same as compiling its ``forward``."""
+    """Whether a module is only called and has no hooks, so its call is the same as ``forward``."""
     is_called = target.call is None and id(target.callee) not in eager_run.forwards_called
     return (
         is_called
@@ -176,7 +176,7 @@ def _with_prefill(target: Target, step: Step, guard: StateGuard) -> Target:
 def prepare(
     step: Step, differences: list[Difference], *, train: bool, ranks: Ranks
 ) -> Iterator[PreparedStep]:
-    """When the block ends the user's state is put back, or else added to ``differences``.
+    """Prepare a step for a block. Then the user's state is put back, or added to ``differences``.
 
     A step that cannot go on without one of its effects is narrowed to its model's call.
     """
@@ -204,7 +204,7 @@ def prepare(
 
 @contextlib.contextmanager
 def _blaming_effects(barrier: Barrier) -> Iterator[None]:
-    """A first repeat that fails after something was left out is taken to have needed that."""
+    """Blame a first repeat's failure on the last effect that was left out of it, if any was."""
     try:
         yield
     except EffectError:

@@ -18,7 +18,7 @@ from compile_magic.step.watch import watch_repeat, watch_with_room
 
 
 def call_others_once(step: Step, guard: StateGuard) -> None:
-    """All that the step reaches without them is put back. One that fails is reported later."""
+    """Call each once, and restore what the step reaches without it. Failures are reported later."""
     others = [original(other.callee) for other in step.others]
     own = (root for root in step.state if not any(root is other for other in others))
     shared = reachable([*step.inputs, *own, *(original(call.callee) for call in step.calls)])

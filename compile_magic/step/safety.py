@@ -47,7 +47,7 @@ class Safety:
 
     @contextlib.contextmanager
     def new_path(self) -> Iterator[None]:
-        """Around eager steps that may do what none before them did."""
+        """Guard a block of eager steps that may do what none before them did."""
         before = self.barrier.changes.moment()
         with self.barrier.new_path(), self.native.unplaced() as wrote:
             yield
@@ -56,7 +56,7 @@ class Safety:
             self.barrier.met[Effect.NATIVE, (line.filename, line.number)] = Outcome.HAPPENED
 
     def settle_threads(self, ranks: Ranks) -> bool:
-        """Says whether the step shares any state with another thread."""
+        """Settle what the step shares with other threads, and say whether it shares any state."""
         objects = reachable([*self.step.inputs, *self.step.state])
         if (position := self.sharing.first_line_to_feed_a_thread(objects)) is not None:
             self.barrier.refuse(Effect.MESSAGE, position)
@@ -77,7 +77,7 @@ class Safety:
 
 @contextlib.contextmanager
 def audited(step: Step, barrier: Barrier, differences: list[Difference]) -> Iterator[Safety]:
-    """When the block ends, ``differences`` gains whatever is not as it was."""
+    """Give a step's ``Safety``. Afterwards, ``differences`` gains whatever is not as it was."""
     objects = reachable([*step.inputs, *step.state])
     with threads.settled() as sharing, standing.around(barrier, objects) as native:
         safety = Safety(step, Audit(step.names, step.roots), sharing, barrier, native)

@@ -31,7 +31,7 @@ class Source:
         return textwrap.dedent(self.text)
 
     def with_lines(self, first: Any, last: Any, lines: Sequence[str]) -> Source:
-        """With other code in place of all from the start of one node to the end of another."""
+        """A copy with ``lines`` in place of all from the start of one node to another's end."""
         rows = self.text.encode().split(b"\n")  # a node's columns count bytes
         top, bottom = first.lineno - self.first_line, last.end_lineno - self.first_line
         before, after = rows[top][: first.col_offset], rows[bottom][last.end_col_offset :]
@@ -40,7 +40,7 @@ class Source:
         return replace(self, text=b"\n".join(rows).decode())
 
     def with_expression(self, old: str, new: str) -> Source:
-        """With ``new`` wherever the expression ``old`` is read."""
+        """A copy with ``new`` wherever the expression ``old`` is read."""
         source, wanted = Source(str(self)), ast.dump(ast.parse(f"({old})", mode="eval").body)
         nodes = (node for node in ast.walk(ast.parse(source.text)) if isinstance(node, ast.expr))
         found = (node for node in nodes if ast.dump(node) == wanted)

@@ -24,7 +24,7 @@ def _is_librarys(value: Any) -> bool:
 
 
 def _held(step: Step) -> Iterator[Any]:
-    """A library's own strings, such as a layer's ``padding_mode``, are no part of it."""
+    """The values that a step holds, less a library's own, such as a layer's ``padding_mode``."""
     yield from step.inputs
     objects = reachable(
         [*step.inputs, *step.state],
@@ -37,7 +37,7 @@ def _held(step: Step) -> Iterator[Any]:
 
 
 def strings_given(step: Step) -> frozenset[str]:
-    """The nearest ones, and the environment's keys and tokens."""
+    """The strings nearest to the step's inputs and state, and the environment's keys and tokens."""
     found = (item for item in _held(step) if isinstance(item, str | bytes) and item)
     texts = (
         t if isinstance(t, str) else t.decode("latin-1") for t in itertools.islice(found, _MOST)

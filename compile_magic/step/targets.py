@@ -32,7 +32,7 @@ class Target:
     eager_prefill: bool = False
     """Whether the call that makes a static cache stays eager, as transformers requires."""
     is_called: bool = False
-    """For a module in place: whether it has no hooks, and the step never goes past its call."""
+    """For a module in place: whether it has no hooks, and ``forward`` is never called directly."""
     plain: Callable[..., Any] | None = None
     """In a variant: the target with what the variant's code put on it, less the compiling."""
 
@@ -81,7 +81,7 @@ def _targets_of(
 
 
 def choose(step: Step, activities: Sequence[Activity], names: Mapping[int, str]) -> list[Target]:
-    """``activities`` says what each of the step's calls did in an eager run."""
+    """Choose what to compile. ``activities`` says what each call did in an eager run."""
     if step.only is not None:
         wanted = original(step.only.callee)
         for index, call in enumerate(step.calls):

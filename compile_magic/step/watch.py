@@ -45,7 +45,7 @@ def _watch(
 def watch_with_room(
     step: Step, guards: list[StateGuard], unavailable: list[Unavailable]
 ) -> tuple[EagerRun, list[Activity], Any]:
-    """If our copies are what leaves the step no room, move them to the host and try again."""
+    """Watch one run. If our copies leave it no room, move them to the host and try again."""
     try:
         return _watch(step, guards[-1], unavailable)
     except torch.OutOfMemoryError:
