@@ -65,8 +65,8 @@ def trained(case: tuner.Case, target: str) -> Pair:
 
 TOKENS = "x = torch.randint(2000, 9000, (8, 128), device=device)"
 PAIRS = {
-    "resnet18, frozen": frozen('timm.create_model("resnet18")', tuner.IMAGES.format(32)),
-    "resnet50, frozen": frozen('timm.create_model("resnet50")', tuner.IMAGES.format(16)),
+    "resnet18, frozen": frozen('timm.create_model("resnet18")', tuner.IMAGES.format(64)),
+    "resnet50, frozen": frozen('timm.create_model("resnet50")', tuner.IMAGES.format(32)),
     "BERT-base, frozen": frozen("transformers.BertModel(transformers.BertConfig())", TOKENS),
     "6-layer GPT-2, frozen": frozen(
         "transformers.GPT2Model(transformers.GPT2Config(n_layer=6, use_cache=False))", TOKENS

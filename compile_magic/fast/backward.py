@@ -10,17 +10,23 @@ from torch.utils._pytree import tree_leaves
 from compile_magic.fast.installing import Function
 
 
-def call_with_nodes(function: Function, /, *args: Any, **kwargs: Any) -> tuple[Any, list[Any]]:
-    """Call a function. Returns its result, and the autograd nodes that it made for that."""
+def call_with_nodes(
+    function: Function, ends_at: Function = lambda node: False
+) -> tuple[Any, list[Any]]:
+    """Call a function. Returns its result, and the autograd nodes that it made for that.
+
+    Nothing is looked for beyond a node that it ``ends_at``.
+    """
     first = torch._C._autograd._get_sequence_nr()
-    result = function(*args, **kwargs)
+    result = function()
     nodes: dict[Any, None] = {}
-    if torch._C._autograd._get_sequence_nr() > first:
+    if (last := torch._C._autograd._get_sequence_nr()) > first:
         waiting = [getattr(value, "grad_fn", None) for value in tree_leaves(result)]
         while waiting:
             node = waiting.pop()
-            is_weights = hasattr(node, "variable")
-            if node and not is_weights and node not in nodes and node._sequence_nr() >= first:
+            if node and node not in nodes and first <= node._sequence_nr() < last:
                 nodes[node] = None
-                waiting += [earlier for earlier, _ in node.next_functions]
+                waiting += [
+                    earlier for earlier, _ in (() if ends_at(node) else node.next_functions)
+                ]
     return result, list(nodes)

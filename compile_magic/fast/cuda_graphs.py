@@ -47,6 +47,10 @@ def unless_backward_is_owed(compiled: Function, plain: Function) -> Function:
     return call
 
 
+def _is_a_graph(node: Any) -> bool:
+    return bool(node.name().startswith("CompiledFunction"))
+
+
 def _memory_of(node: Any) -> int | None:
     value = getattr(node, "meta", {}).get("example_value")
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
@@ -76,10 +80,9 @@ def with_own_outputs(graph: torch.fx.GraphModule) -> Layer:
 
     def layer(compiled: Function) -> Function:
         def call(*inputs: Any) -> list[Any]:
-            result, nodes = call_with_nodes(compiled, *inputs)
-            for node in nodes:
-                if node.name().startswith("CompiledFunction"):
-                    node.register_hook(_OwedBackward())
+            result, nodes = call_with_nodes(lambda: compiled(*inputs), ends_at=_is_a_graph)
+            for node in filter(_is_a_graph, nodes):
+                node.register_hook(_OwedBackward())
             outputs = list(result)
             for places in made.values():
                 for place, copy in zip(places, _copies([outputs[p] for p in places]), strict=True):

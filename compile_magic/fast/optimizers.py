@@ -2,62 +2,85 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+import functools
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
 from compile_magic.fast.installing import MISSING, Function, Stage, holding, method_of
 
 _FUSING_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
-def _is_fusible(weight: torch.Tensor, gradient: Any) -> bool:
-    is_plain = gradient.layout == torch.strided and gradient.stride() == weight.stride()
-    is_packed = weight.is_contiguous() or (
-        weight.is_cuda and weight.is_contiguous(memory_format=torch.channels_last)
+def _are_alike(weights: list[torch.Tensor], gradients: list[Any]) -> bool:
+    """Whether a fused kernel can walk through each weight and its gradient together."""
+    if set(map(attrgetter("layout"), gradients)) != {torch.strided}:
+        return False
+    if all(map(torch.Tensor.is_contiguous, (*weights, *gradients))):
+        return True
+    return all(
+        (weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last))
+        and weight.is_cuda
+        and weight.stride() == gradient.stride()
+        for weight, gradient in zip(weights, gradients, strict=True)
     )
-    is_served = weight.is_floating_point() and weight.device.type in _FUSING_DEVICES
-    return is_plain and is_packed and is_served
 
 
-def _fusible_groups(optimizer: Any) -> Iterator[tuple[dict[str, Any], list[torch.Tensor]]]:
-    """Each with the weights that have a gradient. The plain step is left to make their state."""
-    for group in optimizer.param_groups:
+class _Fused:
+    """Runs an optimizer's own step with ``fused`` turned on, for the groups that allow it."""
+
+    def __init__(self, optimizer: Any, step: Function) -> None:
+        self._optimizer, self._step = optimizer, step
+        self._counts: dict[Any, tuple[torch.Tensor, Sequence[torch.Tensor]]] = {}
+        self._one = torch.ones((), device="cpu")
+
+    def _fuse(self, group: dict[str, Any], undo: contextlib.ExitStack) -> Function | None:
+        """Returns what to do once the step has been made. The plain step makes the first state."""
+        if group.get("fused", True) or group.get("differentiable"):
+            return None
         weights = [weight for weight in group["params"] if weight.grad is not None]
-        has_state = group.get("momentum") == 0 or all(map(optimizer.state.get, weights))
-        is_usual = not (group.get("fused", True) or group.get("differentiable"))
-        if is_usual and has_state and all(_is_fusible(weight, weight.grad) for weight in weights):
-            yield group, weights
-
-
-def _fusing(optimizer: Any, step: Function) -> Function:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if any(value is not None for value in (*args, *kwargs.values())):
-            return step(*args, **kwargs)  # a closure has yet to make the gradients
-        entries: list[tuple[Any, str, Any]] = []
-        updated: list[torch.Tensor] = []
-        counted: dict[torch.device, list[dict[str, Any]]] = {}
-        for group, weights in _fusible_groups(optimizer):
-            entries += [(group, "fused", True), (group, "foreach", None)]
-            updated += weights
-        for weight in updated:
-            state = optimizer.state.get(weight, ())
-            if not weight.is_cpu and "step" in state and state["step"].is_cpu:
-                counted.setdefault(weight.device, []).append(state)
+        states = list(map(self._optimizer.state.get, weights))
+        if len(devices := set(map(attrgetter("device"), weights))) != 1:
+            return None
+        device, dtypes = devices.pop(), set(map(attrgetter("dtype"), weights))
+        is_served = device.type in _FUSING_DEVICES and all(d.is_floating_point for d in dtypes)
+        has_state = group.get("momentum") == 0 or all(states)
+        if not (is_served and has_state and _are_alike(weights, [w.grad for w in weights])):
+            return None
+        undo.enter_context(holding([(group, "fused", True), (group, "foreach", None)]))
+        on_host = [state["step"] for state in states] if "step" in (states[0] or ()) else []
+        if device.type == "cpu" or not on_host or not on_host[0].is_cpu:
+            return functools.partial(increment_version, weights)  # as the plain step does
         # A fused kernel counts its steps on the device, and the plain optimizer on the host.
-        for device, states in counted.items():
-            counts = torch.stack([state["step"] for state in states]).float()
-            on_device = counts.to(device, non_blocking=True).unbind()
-            entries += [(state, "step", n) for state, n in zip(states, on_device, strict=True)]
-        with holding(entries):
-            result = step(*args, **kwargs)
-        for states in counted.values():
-            torch._foreach_add_([state["step"] for state in states], 1)
-        torch.autograd.graph.increment_version(updated)  # as the plain step does
+        if (key := (id(group), device, len(states))) not in self._counts:
+            buffer = torch.zeros(len(states), dtype=torch.float32, device=device)
+            self._counts[key] = buffer, buffer.unbind()
+        self._counts[key][0].copy_(torch.stack(on_host), non_blocking=True)
+        undo.callback(_set_counts, states, on_host)
+        _set_counts(states, self._counts[key][1])
+        return lambda: (
+            increment_version(weights),
+            torch._foreach_add_(on_host, self._one, alpha=1),
+        )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if any(value is not None for value in (*args, *kwargs.values())):
+            return self._step(*args, **kwargs)  # a closure has yet to make the gradients
+        with contextlib.ExitStack() as undo:
+            afterwards = [self._fuse(group, undo) for group in self._optimizer.param_groups]
+            result = self._step(*args, **kwargs)
+        for finish in filter(None, afterwards):
+            finish()
         return result
 
-    return call
+
+def _set_counts(states: list[Any], counts: Sequence[torch.Tensor]) -> None:
+    for state, count in zip(states, counts, strict=True):
+        state["step"] = count
 
 
 def fuse_optimizer(optimizer: Any) -> Any:
@@ -65,12 +88,19 @@ def fuse_optimizer(optimizer: Any) -> Any:
 
     Unlike ``fused=True``, this leaves no trace in a checkpoint, and loading one does not undo it.
     """
-    method_of(optimizer, "step").add(Stage.COMPILE, lambda step: _fusing(optimizer, step))
+    method_of(optimizer, "step").add(Stage.COMPILE, functools.partial(_Fused, optimizer))
     return optimizer
 
 
 def _compiled_step(optimizer: Any, step: Function) -> Function:
-    compiled, first = torch.compile(step), list[Any]()
+    compiled, first, wanted = torch.compile(step), list[Any](), dict[int, Any]()
+
+    def capturable(index: int, group: dict[str, Any]) -> Any:
+        """On a GPU some versions of Dynamo turn it on for good, and then depend on that."""
+        state = optimizer.state.get(group["params"][0], {})
+        is_on_gpu = all(value.is_cuda for value in state.values() if torch.is_tensor(value))
+        own = group.get("capturable", MISSING)
+        return wanted.get(index, own) if is_on_gpu else own
 
     def call(*args: Any, **kwargs: Any) -> Any:
         groups = optimizer.param_groups
@@ -81,9 +111,10 @@ def _compiled_step(optimizer: Any, step: Function) -> Function:
         first[:] = first or settings
         if settings != first:
             return step(*args, **kwargs)
-        # On a GPU, some versions of Dynamo turn this on for good.
-        with holding((g, "capturable", g.get("capturable", MISSING)) for g in groups):
-            return compiled(*args, **kwargs)
+        with holding((g, "capturable", capturable(i, g)) for i, g in enumerate(groups)):
+            result = compiled(*args, **kwargs)
+            wanted.update((i, True) for i, group in enumerate(groups) if group.get("capturable"))
+        return result
 
     return call
 

@@ -58,7 +58,7 @@ def in_tf32() -> Iterator[None]:
 def _with_tf32(function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         with in_tf32():
-            result, nodes = call_with_nodes(function, *args, **kwargs)
+            result, nodes = call_with_nodes(lambda: function(*args, **kwargs))
         switch = _TF32Switch()
 
         def before_node(_: Any) -> None:
