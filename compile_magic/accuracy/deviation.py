@@ -10,7 +10,7 @@ import collections
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -138,12 +138,18 @@ def _generating(answer: Answer, generate: Callable[..., Any], *args: Any, **kwar
     return result
 
 
-def answer_of(runner: Runner, within: contextlib.AbstractContextManager[Any]) -> Answer:
+def answer_of(
+    runner: Runner,
+    within: contextlib.AbstractContextManager[Any],
+    leaves: Sequence[torch.Tensor] | None = None,
+) -> Answer:
     """Run one step, ``within`` a context, and put the state back."""
     prepared, answer = runner.prepared, Answer()
     generator: Any = prepared.eager_run.whole.generator
     trains = prepared.kind == "training"
-    weights = [t for t in prepared.guard.tensors if trains and t.is_leaf and t.requires_grad]
+    weights = [
+        t for t in leaves or prepared.guard.tensors if trains and t.is_leaf and t.requires_grad
+    ]
     with contextlib.ExitStack() as stack:
         stack.callback(prepared.guard.restore)
         run = stack.enter_context(runner.active(functools.partial(_watching, answer, runner)))

@@ -15,6 +15,7 @@ from compile_magic.state.reach import is_in
 
 COMPILERS = (
     *("torch._dynamo", "torch._export", "torch._inductor", "torch._logging", "torch._native"),
+    *("torch._functorch._aot_autograd.autograd_cache", "torch.compiler._cache"),
     *("torch.utils.cpp_extension", "cupy", "cutlass", "flashinfer", "helion", "jax", "numba"),
     *("pykeops", "taichi", "tilelang", "triton", "tvm", "warp"),
 )

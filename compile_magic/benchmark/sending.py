@@ -17,7 +17,8 @@ from typing import Any
 import psutil
 import torch
 
-from compile_magic.accuracy.deviation import answer_of, deviation
+from compile_magic.accuracy.check import held_in_eval
+from compile_magic.accuracy.deviation import Answer, answer_of, deviation
 from compile_magic.barrier.standing import standing
 from compile_magic.benchmark.experiment import Experiment, experiment_on
 from compile_magic.compiler import hooks
@@ -100,6 +101,17 @@ def _set_state(module: Any, method: str, state: Any) -> None:
     getattr(module, method)(state)
 
 
+def _answer(experiment: Experiment, leaves: list[torch.Tensor]) -> Answer:
+    """With dropout off, since a kernel's masks can depend on more than the generator's state."""
+    held = experiment.prepared.guard.objects if experiment.prepared.is_random else []
+    return answer_of(experiment.eager.runner, held_in_eval(held), leaves)
+
+
+def _distance(one: Answer, other: Answer) -> float:
+    found = deviation(one, other)
+    return max(found.error, found.update_error) if found else 0.0
+
+
 def pack(experiment: Experiment, folder: Path, extra: Any = None) -> Parcel:
     """``extra`` is sent by value too, and may share objects with the step."""
     prepared = experiment.prepared
@@ -117,7 +129,8 @@ def pack(experiment: Experiment, folder: Path, extra: Any = None) -> Parcel:
         results=[],
     )
     leaves = [t for t in prepared.guard.tensors if t.is_leaf and t.requires_grad]
-    answer = answer_of(experiment.eager.runner, contextlib.nullcontext())
+    answer = _answer(experiment, leaves)
+    noise = _distance(_answer(experiment, leaves), answer)
     content = {
         "step": step,
         "extra": extra,
@@ -129,7 +142,7 @@ def pack(experiment: Experiment, folder: Path, extra: Any = None) -> Parcel:
         "sources": {
             n: entry for n, entry in list(linecache.cache.items()) if entry[1:2] == (None,)
         },
-        "seen": (prepared.eager_run.whole.ops, answer),
+        "seen": (prepared.eager_run.whole.ops, answer, noise),
     }
     try:
         interrupts.allowed(lambda: by_value.save(content, folder / "step.pt"))
@@ -180,14 +193,18 @@ def unpacked(parcel: Parcel, progress: Progress = silent) -> Iterator[tuple[Expe
                     _restore(content), parcel.settings, progress, content["added_backward"]
                 )
             )
-            prepared, (ops, answer) = experiment.prepared, content["seen"]
-            apart = deviation(answer_of(experiment.eager.runner, contextlib.nullcontext()), answer)
+            prepared, (ops, answer, noise) = experiment.prepared, content["seen"]
+            leaves = [leaf for leaf, *_ in content["gradients"]]
+            apart = _distance(_answer(experiment, leaves), answer)
         except Exception as error:
             raise CannotBeSent(f"it fails there with {first_line(error)}") from error
-        is_apart = apart and max(apart.error, apart.update_error) > max(1e-3, 4 * prepared.eps)
+        if apart > max(1e-3, 4 * prepared.eps, 3 * noise):
+            raise CannotBeSent(f"its answer there is another, by {apart:.2g} of its size")
         # A library may fill a cache of its own in its first call here.
-        if is_apart or abs(prepared.eager_run.whole.ops - ops) > 10 + ops / 10:
-            raise CannotBeSent("it does not do the same there")
+        if abs(prepared.eager_run.whole.ops - ops) > 10 + ops / 10:
+            raise CannotBeSent(
+                f"it runs {prepared.eager_run.whole.ops:,} ops there and {ops:,} here"
+            )
         yield experiment, content["extra"]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -155,6 +155,14 @@ def distinct_bytes(tensor: torch.Tensor) -> int:
     for length, step in zip(tensor.shape, tensor.stride(), strict=True):
         size *= hint(length) if hint(step) else 1
     return size
+
+
+def bytes_beyond(values: Iterable[torch.Tensor], known: list[torch.Tensor]) -> int:
+    """The memory that some tensors hold and the ``known`` ones do not."""
+    values, shared = list(values), storages_of(known)
+    sizes = {storage_id(p): p.untyped_storage().nbytes() for v in values for p in dense_parts(v)}
+    packed = sum(value.numel() * value.element_size() for value in values if value.is_mkldnn)
+    return packed + sum(size for key, size in sizes.items() if key not in shared)
 
 
 def hint(size: Any) -> int:

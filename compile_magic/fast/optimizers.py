@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Sequence
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
 
-from compile_magic.fast.installing import MISSING, Function, Stage, holding, method_of
+from compile_magic.fast.installing import Function, Stage, holding, method_of
 
 _FUSING_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
@@ -30,57 +29,79 @@ def _are_alike(weights: list[torch.Tensor], gradients: list[Any]) -> bool:
     )
 
 
-class _Fused:
-    """Runs an optimizer's own step with ``fused`` turned on, for the groups that allow it."""
+class _CountsOnDevice:
+    """Fused and compiled steps count on the device, and the plain step on the host.
 
-    def __init__(self, optimizer: Any, step: Function) -> None:
-        self._optimizer, self._step = optimizer, step
-        self._counts: dict[Any, tuple[torch.Tensor, Sequence[torch.Tensor]]] = {}
-        self._one = torch.ones((), device="cpu")
+    The counts on the host stay the true ones, so a checkpoint is as ever, and so is loading one.
+    """
 
-    def _fuse(self, group: dict[str, Any], undo: contextlib.ExitStack) -> Function | None:
-        """Returns what to do once the step has been made. The plain step makes the first state."""
-        if group.get("fused", True) or group.get("differentiable"):
-            return None
-        weights = [weight for weight in group["params"] if weight.grad is not None]
-        states = list(map(self._optimizer.state.get, weights))
-        if len(devices := set(map(attrgetter("device"), weights))) != 1:
-            return None
-        device, dtypes = devices.pop(), set(map(attrgetter("dtype"), weights))
-        is_served = device.type in _FUSING_DEVICES and all(d.is_floating_point for d in dtypes)
-        has_state = group.get("momentum") == 0 or all(states)
-        if not (is_served and has_state and _are_alike(weights, [w.grad for w in weights])):
-            return None
-        undo.enter_context(holding([(group, "fused", True), (group, "foreach", None)]))
-        on_host = [state["step"] for state in states] if "step" in (states[0] or ()) else []
-        if device.type == "cpu" or not on_host or not on_host[0].is_cpu:
-            return functools.partial(increment_version, weights)  # as the plain step does
-        # A fused kernel counts its steps on the device, and the plain optimizer on the host.
-        if (key := (id(group), device, len(states))) not in self._counts:
-            buffer = torch.zeros(len(states), dtype=torch.float32, device=device)
-            self._counts[key] = buffer, buffer.unbind()
-        self._counts[key][0].copy_(torch.stack(on_host), non_blocking=True)
-        undo.callback(_set_counts, states, on_host)
-        _set_counts(states, self._counts[key][1])
-        return lambda: (
-            increment_version(weights),
-            torch._foreach_add_(on_host, self._one, alpha=1),
+    def __init__(self, *, apart: bool) -> None:
+        """With ``apart`` they share no memory, as the compiler needs."""
+        self._apart, self._one = apart, torch.ones((), device="cpu")
+        self._made: dict[Any, tuple[torch.Tensor, list[torch.Tensor], list[torch.Tensor]]] = {}
+
+    @contextlib.contextmanager
+    def of(self, group: dict[str, Any], states: list[Any], device: torch.device) -> Iterator[None]:
+        """For a block that makes one step, put these states' counts on the device."""
+        on_host: list[Any] = (
+            [state.get("step") for state in states] if states and states[0] else [None]
         )
+        if device.type == "cpu" or not (torch.is_tensor(on_host[0]) and on_host[0].is_cpu):
+            yield
+            return
+        if (key := (id(group["params"]), device, len(states))) not in self._made:
+            views = list(
+                (whole := torch.zeros(len(states), dtype=torch.float32, device=device)).unbind()
+            )
+            self._made[key] = whole, views, [v.clone() for v in views] if self._apart else views
+        whole, views, counts = self._made[key]
+        whole.copy_(torch.stack(on_host), non_blocking=True)
+        if self._apart:
+            torch._foreach_copy_(counts, views)
+        try:
+            for state, count in zip(states, counts, strict=True):
+                state["step"] = count
+            yield
+        finally:
+            for state, count in zip(states, on_host, strict=True):
+                state["step"] = count
+        torch._foreach_add_(on_host, self._one, alpha=1)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if any(value is not None for value in (*args, *kwargs.values())):
-            return self._step(*args, **kwargs)  # a closure has yet to make the gradients
+
+def _due(optimizer: Any, group: dict[str, Any]) -> tuple[list[Any], list[Any], Any]:
+    """A group's weights that have a gradient, their states, and their device if they have one."""
+    weights = [weight for weight in group["params"] if weight.grad is not None]
+    devices = set(map(attrgetter("device"), weights))
+    return (
+        weights,
+        list(map(optimizer.state.get, weights)),
+        devices.pop() if len(devices) == 1 else None,
+    )
+
+
+def _fusing(optimizer: Any, step: Function) -> Function:
+    counts = _CountsOnDevice(apart=False)
+
+    def fuse(group: dict[str, Any], undo: contextlib.ExitStack) -> None:
+        """Unless the plain step has yet to make the state."""
+        weights, states, device = _due(optimizer, group)
+        is_real = all(dtype.is_floating_point for dtype in set(map(attrgetter("dtype"), weights)))
+        is_served = device is not None and device.type in _FUSING_DEVICES and is_real
+        has_state = group.get("momentum") == 0 or all(states)
+        if is_served and has_state and _are_alike(weights, [weight.grad for weight in weights]):
+            undo.enter_context(holding([(group, "fused", True), (group, "foreach", None)]))
+            undo.enter_context(counts.of(group, states, device))
+            undo.callback(increment_version, weights)  # as the plain step does
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        has_closure = any(value is not None for value in (*args, *kwargs.values()))
         with contextlib.ExitStack() as undo:
-            afterwards = [self._fuse(group, undo) for group in self._optimizer.param_groups]
-            result = self._step(*args, **kwargs)
-        for finish in filter(None, afterwards):
-            finish()
-        return result
+            for group in () if has_closure else optimizer.param_groups:  # which makes the gradients
+                if not (group.get("fused", True) or group.get("differentiable")):
+                    fuse(group, undo)
+            return step(*args, **kwargs)
 
-
-def _set_counts(states: list[Any], counts: Sequence[torch.Tensor]) -> None:
-    for state, count in zip(states, counts, strict=True):
-        state["step"] = count
+    return call
 
 
 def fuse_optimizer(optimizer: Any) -> Any:
@@ -88,19 +109,12 @@ def fuse_optimizer(optimizer: Any) -> Any:
 
     Unlike ``fused=True``, this leaves no trace in a checkpoint, and loading one does not undo it.
     """
-    method_of(optimizer, "step").add(Stage.COMPILE, functools.partial(_Fused, optimizer))
+    method_of(optimizer, "step").add(Stage.COMPILE, lambda step: _fusing(optimizer, step))
     return optimizer
 
 
 def _compiled_step(optimizer: Any, step: Function) -> Function:
-    compiled, first, wanted = torch.compile(step), list[Any](), dict[int, Any]()
-
-    def capturable(index: int, group: dict[str, Any]) -> Any:
-        """On a GPU some versions of Dynamo turn it on for good, and then depend on that."""
-        state = optimizer.state.get(group["params"][0], {})
-        is_on_gpu = all(value.is_cuda for value in state.values() if torch.is_tensor(value))
-        own = group.get("capturable", MISSING)
-        return wanted.get(index, own) if is_on_gpu else own
+    compiled, counts, first = torch.compile(step), _CountsOnDevice(apart=True), list[Any]()
 
     def call(*args: Any, **kwargs: Any) -> Any:
         groups = optimizer.param_groups
@@ -109,12 +123,16 @@ def _compiled_step(optimizer: Any, step: Function) -> Function:
             for group in groups
         ]
         first[:] = first or settings
-        if settings != first:
+        due = [(group, *_due(optimizer, group)) for group in groups]
+        # If Dynamo made the state, it would make that of another optimizer: a capturable one.
+        has_state = all(all(states) or "capturable" not in group for group, _, states, _ in due)
+        has_closure = any(value is not None for value in (*args, *kwargs.values()))
+        if settings != first or has_closure or not has_state:
             return step(*args, **kwargs)
-        with holding((g, "capturable", capturable(i, g)) for i, g in enumerate(groups)):
-            result = compiled(*args, **kwargs)
-            wanted.update((i, True) for i, group in enumerate(groups) if group.get("capturable"))
-        return result
+        with contextlib.ExitStack() as stack:
+            for group, _, states, device in due:
+                stack.enter_context(counts.of(group, states, device or torch.device("cpu")))
+            return compiled(*args, **kwargs)
 
     return call
 

@@ -36,14 +36,14 @@ def peak_memory_bytes(runner: Runner, pooled_bytes: Callable[[], int] = int) -> 
             peak = devices.peak_bytes(prepared.device, lambda: interrupts.allowed(run))
             if peak is None:
                 return None
-            peak += pooled_bytes() - prepared.copies_bytes()
+            peak -= prepared.copies_bytes()
         else:
             peak = _bytes_of([*held, *results]) + most_allocated(lambda: interrupts.allowed(run))
         # A rerun would free these: the last run's results, and the gradients that it drops.
         stale = [*results, *(old for weight, old in before if weight.grad is not old)]
         stale_ids = set(map(id, stale))
         needed = [t for t in held if id(t) not in stale_ids]
-        return peak - (_bytes_of([*needed, *stale]) - _bytes_of(needed))
+        return peak + pooled_bytes() - (_bytes_of([*needed, *stale]) - _bytes_of(needed))
 
 
 def _bytes_of(values: Iterable[torch.Tensor]) -> int:

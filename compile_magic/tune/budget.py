@@ -9,6 +9,8 @@ from compile_magic.benchmark.experiment import Experiment
 _FINAL_ROUNDS, _FINAL_S, _FINALISTS = 20, 3.0, 4
 _CHECK_STEPS = 30
 """About what the check of several steps in a row takes, in eager steps. Dropout doubles it."""
+_SECOND_COMPILE = 0.15
+"""The share of its trial's time that a variant takes to compile again with dropout off."""
 _REPORT_S, _REPORT_SHARE = 2.0, 0.02
 """For ending the workers, putting the user's state back, and wording the report."""
 
@@ -21,6 +23,8 @@ class Budget:
         self.whole_s = experiment.settings.budget
         self.profiling_s = 1.0
         """What the latest profile of a trial took."""
+        self.best_s = 0.0
+        """What the best trial took."""
 
     def spent_s(self) -> float:
         return time.monotonic() - self._start_s
@@ -34,7 +38,8 @@ class Budget:
         """For the winner's longer check, where the step changes state."""
         prepared = self._experiment.prepared
         checks = (2 if prepared.is_random else 1) if prepared.changes_state else 0
-        return checks * _CHECK_STEPS * self._experiment.eager.measured.guess_s
+        again_s = _SECOND_COMPILE * self.best_s if checks == 2 else 0.0
+        return checks * _CHECK_STEPS * self._experiment.eager.measured.guess_s + again_s
 
     def _timing_s(self, share: float) -> float:
         round_s = _FINALISTS * self._experiment.eager.measured.guess_s

@@ -148,6 +148,7 @@ class Search:
         elif outcome.ending is TrialState.TIMED:
             attempt = replace(attempt, took_over=True)
         self._note(attempt)
+        self._budget.best_s = seat.busy_s if attempt.took_over else self._budget.best_s
         is_compilers_fault = outcome.ending is TrialState.REJECTED and not candidate.config.rewrites
         if run is not None and (attempt.took_over or (is_compilers_fault and not self._runs)):
             self._runs = {label: run}

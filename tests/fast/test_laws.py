@@ -190,8 +190,7 @@ class Life:
         assert all(weight.is_contiguous() for weight in model.state_dict().values())
         want = self.twin.opt.state_dict()
         assert state["param_groups"] == want["param_groups"]
-        is_compiled = "compiled optimizer" in self.names  # whose counts may stay on the GPU
-        torch.testing.assert_close(state["state"], want["state"], check_device=not is_compiled)
+        torch.testing.assert_close(state["state"], want["state"])
         ours.opt.load_state_dict(state)
 
     def on_deepcopy(self):

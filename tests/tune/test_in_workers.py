@@ -102,5 +102,5 @@ def test_a_step_that_is_another_there_is_tuned_here(shell, search, monkeypatch):
     monkeypatch.setattr("torch.nn.functional.silu", lambda x, inplace: x.cos())
     shell.run("model, x = nn.Sequential(nn.Linear(4, 4), nn.SiLU()), torch.ones(4)")
     report, _ = search("model(x)", in_workers=True)
-    assert "it does not do the same there" in notes(report)
+    assert "its answer there is another" in notes(report)
     assert report.variants[0].accuracy.passed

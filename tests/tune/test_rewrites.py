@@ -63,6 +63,8 @@ def test_a_lossy_rung_gives_its_error_and_its_code_keeps_to_it(shell, device, se
     assert "outputs match" not in variant.summary
     assert "the same top class" in variant.summary
     assert shell["model"][0].weight is weight
+    if (move, device) == ("int8", "cpu"):  # its copies are held beside the weights
+        assert variant.peak_memory_bytes > 1.2 * (64 * 128 + 128 * 16) * 4
     assert "forward" not in vars(shell["model"])
     shell.run(f"{variant.snippet}\nwith torch.no_grad():\n    got = model(x)")
     assert shell["got"].dtype == torch.float32

@@ -171,6 +171,11 @@ class Sandbox:
             if tuple(segment["segment_pool_id"]) in pools and segment["device"] == device.index
         )
 
+    def frozen_weights(self) -> list[torch.Tensor]:
+        """The constants that this variant's generated code holds."""
+        held = (value for module in self._modules for value in vars(module).values())
+        return [value for value in held if isinstance(value, torch.Tensor)]
+
     def _managers(self) -> list[Any]:
         return [pool.tree_manager for pool in self._graph_pools.values() if pool.tree_manager]
 
