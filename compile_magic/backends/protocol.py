@@ -52,7 +52,7 @@ class CompiledRunner(Runner, Protocol):
         """The compiled graphs that are seen to run in ``run``. Call this while it is active."""
 
     def pooled_bytes(self) -> int:
-        """The memory that it keeps and a peak would miss: a GPU's graph pools, or a CPU's copies."""
+        """The memory that a peak would miss: a GPU's graph pools, or a CPU's weight copies."""
 
     @property
     def code(self) -> Code:

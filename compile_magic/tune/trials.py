@@ -242,7 +242,8 @@ class Trials:
         variants = [first, *(variant for variant in others if variant.measured.can_win)]
         variants = self._timed_afresh(variants, timing_s, spare_s)
         yield Found(experiment.measurements(variants))
-        self._profile_as_timed(variants)
+        if not checks_s or spare_s() + 2 * self._profiling_s > 0:  # the check matters more
+            self._profile_as_timed(variants)
         yield Found(experiment.measurements(variants))
         checked, needed_s = [], 0.0
         for variant in variants:  # as a trial, each was checked on its first step alone
