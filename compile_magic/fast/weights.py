@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
 import threading
@@ -50,7 +51,6 @@ class Weights:
         self._objects = self._present_objects()
         self._tensors = list({id(t): t for t in self._objects if _has_values(t)}.values())
         self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
-        self._on_gpu: _ComparisonOnGpu | None = None
         self._views: dict[Any, list[torch.Tensor]] = {}
         with _unobserved():
             for tensor in self._tensors:
@@ -83,51 +83,19 @@ class Weights:
             return not all(map(torch.equal, self._present_values(), self._values))
 
     def had_other_values_before(self, work: Callable[[], Any]) -> tuple[bool, Any]:
-        """The same, and the result of some work, which a GPU gets before we wait for the answer."""
-        devices = {device for device, _ in self._views}
-        if len(devices) != 1 or (device := devices.pop()).type != "cuda":
-            return self.have_other_values(), work()
-        with _unobserved():
-            self._on_gpu = self._on_gpu or _ComparisonOnGpu(
-                self._present_values, self._values, device
-            )
-            self._on_gpu.start()
+        """The same, and the result of some work. A GPU is given that first, so it never idles."""
+        for device, stream in self._streams.items():
+            stream.wait_stream(torch.cuda.current_stream(device))
         result = work()
-        return self._on_gpu.differs(), result
+        with contextlib.ExitStack() as stack:
+            for stream in self._streams.values():
+                stack.enter_context(torch.cuda.stream(stream))
+            return self.have_other_values(), result
 
-
-class _ComparisonOnGpu:
-    """Compares values in one launch, as a CUDA graph, and has its answer copied to the host."""
-
-    def __init__(
-        self,
-        read: Callable[[], list[torch.Tensor]],
-        known: list[torch.Tensor],
-        device: torch.device,
-    ) -> None:
-        self._graph, self._done, self._device = torch.cuda.CUDAGraph(), torch.cuda.Event(), device
-        with torch.inference_mode(False), torch.cuda.stream(torch.cuda.Stream(device)):
-            self._on_host = torch.zeros((), dtype=torch.bool, device="cpu").pin_memory()
-            torch.cuda.synchronize(device)
-            self._known = torch.cat(known)
-            torch.cat(read()).ne(
-                self._known
-            ).any().item()  # kernels must be loaded before a capture
-            self._graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self._answer = torch.cat(read()).ne(self._known).any()
-            finally:
-                self._graph.capture_end()
-
-    def start(self) -> None:
-        self._graph.replay()
-        self._on_host.copy_(self._answer, non_blocking=True)
-        self._done.record(torch.cuda.current_stream(self._device))
-
-    def differs(self) -> bool:
-        self._done.synchronize()
-        with _unobserved():
-            return bool(self._on_host)
+    @functools.cached_property
+    def _streams(self) -> dict[torch.device, Any]:
+        gpus = (device for device, _ in self._views if device.type == "cuda")
+        return {device: torch.cuda.Stream(device, priority=-1) for device in gpus}
 
 
 def once_per_generate(
