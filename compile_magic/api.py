@@ -28,7 +28,8 @@ from compile_magic.step.naming import name_of, others_in
 
 def _callers_variables() -> Mapping[str, Any]:
     frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") in (__name__, "contextlib"):
+    ours = (__name__, "contextlib", "compile_magic.pytest_plugin")
+    while frame is not None and frame.f_globals.get("__name__") in ours:
         frame = frame.f_back
     return dict(collections.ChainMap(dict(frame.f_locals), frame.f_globals)) if frame else {}
 

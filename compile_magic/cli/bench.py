@@ -6,6 +6,7 @@ import argparse
 import os
 
 from compile_magic.cli import flags
+from compile_magic.cli.for_programs import Answer, add_json_flag
 from compile_magic.errors import SettingsError
 from compile_magic.models.spec import ModelSpec
 from compile_magic.report.files import check_destination
@@ -23,10 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_model_flags(parser)
     flags.add_settings(parser, without=("keep", "output", "use"))
+    add_json_flag(parser)
     parser.epilog = "The exit status is 1 if nothing compiled and gave eager's answer."
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> Answer:
     settings, target = Settings.parse(flags.typed_settings(arguments)), arguments.target
     if settings.save is not None:
         check_destination(settings.save)
@@ -44,15 +46,14 @@ def run(arguments: argparse.Namespace) -> int:
         from compile_magic.cli.named import bench_named
 
         result = bench_named(spec, flags.setup_of(arguments), settings)
-    if result is None:
-        return 1
+    from compile_magic.render.brief import brief_of
     from compile_magic.render.text import render_brief
 
     report = result.report
     try:
-        if not settings.quiet and result.rank == 0:
+        if not (settings.quiet or arguments.json) and result.rank == 0:
             print(report if settings.full else render_brief(report))
     finally:
         if settings.save is not None and result.rank == 0:
             report.save(settings.save)
-    return 0 if report.variants[0].speedup is not None else 1
+    return Answer(0 if report.variants[0].speedup is not None else 1, brief_of(report))

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from compile_magic import __version__
+from compile_magic.cli.for_programs import Answer, add_json_flag
 from compile_magic.settings import Settings
 
 SUMMARY = "Check the installation by compiling a tiny function on each device."
@@ -84,6 +85,7 @@ def _front_ends() -> Iterator[Diagnosis]:
         yield Diagnosis("note", "Viewer", text)
     for package, use in (
         ("jupyterlab", "the side panel"),
+        ("onnxruntime", "--export PATH.onnx, with onnx and onnxscript"),
         ("timm", "timm: models"),
         ("torchvision", "torchvision: models"),
         ("transformers", "hf: models"),
@@ -154,14 +156,20 @@ def checks() -> Iterator[Diagnosis]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_json_flag(parser)
     parser.epilog = "The exit status is 1 if anything fails."
 
 
-def run(arguments: argparse.Namespace) -> int:
-    failed = []
+def run(arguments: argparse.Namespace) -> Answer:
+    found = []
     for check in checks():
+        found.append(check)
         lead = f"{check.state:<5} {check.subject:<18} "
-        print(lead + textwrap.indent(check.text, " " * len(lead)).lstrip(), flush=True)
-        failed += [check.subject] if check.state == "FAIL" else []
-    print(f"\nTo mend: {', '.join(failed)}." if failed else "\ntorch.compile works here.")
-    return 1 if failed else 0
+        if not arguments.json:
+            print(lead + textwrap.indent(check.text, " " * len(lead)).lstrip(), flush=True)
+    failed = [check.subject for check in found if check.state == "FAIL"]
+    summary = f"To mend: {', '.join(failed)}." if failed else "torch.compile works here."
+    if not arguments.json:
+        print(f"\n{summary}")
+    data = [{**vars(check), "state": check.state.lower()} for check in found]
+    return Answer(int(bool(failed)), {"summary": summary, "passed": not failed, "checks": data})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from compile_magic.cli import vscode
+from compile_magic.cli.for_programs import Answer
 
 SUMMARY = "Install the VS Code extension that ships in this package."
 
@@ -18,6 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> Answer:
     print(vscode.install(arguments.editor))
-    return 0
+    return Answer()

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
-from compile_magic.errors import CompileMagicError, StepError
+from compile_magic.cli.for_programs import ScriptFailed
+from compile_magic.errors import CompileMagicError, StepError, first_line
 from compile_magic.runtime.progress_line import load_compiler, progress_line
 from compile_magic.settings import Settings
 
@@ -62,8 +63,8 @@ def _show(error: BaseException, filename: str) -> None:
     traceback.print_exception(type(error), error, frames)
 
 
-def bench_script(path: str, settings: Settings) -> Result | None:
-    """Run and benchmark a script. If the script fails, show its traceback and return None."""
+def bench_script(path: str, settings: Settings) -> Result:
+    """Run and benchmark a script. If the script fails, its traceback is shown."""
     source, filename = _source(path), os.path.abspath(path)
     load_compiler(quiet=settings.quiet)
     from compile_magic.cell.plain_run import PlainRun
@@ -77,9 +78,9 @@ def bench_script(path: str, settings: Settings) -> Result | None:
             raise
         except SystemExit as stop:  # as in sys.exit(main())
             if stop.code:
-                raise
+                raise ScriptFailed.by_exit(stop) from None
         except Exception as error:
             _show(error, filename)
-            return None
+            raise ScriptFailed(first_line(error), 1) from None
         with progress_line(quiet=settings.quiet) as progress:
             return bench.measure(progress)

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from compile_magic.cli import flags
+from compile_magic.cli.for_programs import Answer
 from compile_magic.errors import SettingsError
 from compile_magic.models.spec import ModelSpec
 from compile_magic.settings import Settings
@@ -70,7 +71,7 @@ def _interrupt_once(number: int, frame: object) -> None:
     raise KeyboardInterrupt
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> Answer:
     typed, specs = flags.typed_settings(arguments), _specs(arguments)
     Settings.parse(typed)
     if not 1 <= arguments.jobs <= MAX_JOBS:
@@ -81,7 +82,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if arguments.list:
         print("\n".join(spec.as_line() for spec in specs))
-        return 0
+        return Answer()
     from compile_magic.suite.run import Suite
 
     folder, start_s = Path(arguments.out).expanduser(), time.monotonic()
@@ -106,4 +107,4 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         signal.signal(signal.SIGTERM, before)
     print(f"{as_text(suite.results)}\n\nWrote suite.html, suite.json and suite.csv in {folder}.")
-    return 0 if all(row.passed for row in suite.results.rows) else 1
+    return Answer(0 if all(row.passed for row in suite.results.rows) else 1)

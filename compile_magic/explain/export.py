@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from compile_magic.explain.accuracy import accuracy_of, reason_of
 from compile_magic.explain.places import Places, without_home
-from compile_magic.measure.exported import Exported, Problem
+from compile_magic.measure.exported import MOST_ONNX_BYTES, Exported, Problem
 from compile_magic.measure.measurements import Measurements
 from compile_magic.report.headline import joined
 from compile_magic.report.model import Export
@@ -16,12 +16,14 @@ from compile_magic.report.units import percent, seconds, size
 _CACHES = "The caches, under a name that ends in .bin, have no such limit."
 _PROBLEMS = {
     Problem.NO_RIGHT_VARIANT: "No configuration compiled and gave eager's answer.",
-    Problem.NOT_ONE_CALL: "A package holds the forward pass of one module or function, not "
+    Problem.NOT_ONE_CALL: "Such a file holds the forward pass of one module or function, not "
     f"training, generation or several targets. {_CACHES}",
-    Problem.CHANGES_STATE: "The step changes its inputs or the model's tensors, and a package has "
+    Problem.CHANGES_STATE: "The step changes its inputs or the model's tensors, and the file has "
     f"copies of its own. Call .eval() first. {_CACHES}",
-    Problem.DEPENDS_ON_DATA: "A package is one graph, and here Python needs a tensor's value. Use "
-    f"torch.where or torch.cond. {_CACHES}",
+    Problem.DEPENDS_ON_DATA: "Such a file is one graph, and here Python needs a tensor's value. "
+    f"Use torch.where or torch.cond. {_CACHES}",
+    Problem.TOO_LARGE: f"An ONNX file holds at most {size(MOST_ONNX_BYTES)} of weights. A "
+    "package, under a name that ends in .pt2, has no such limit.",
     Problem.FAILED: "{}",
     Problem.TOO_LONG: "It was stopped at its time limit. Raise --compile-timeout.",
     Problem.INTERRUPTED: "It was interrupted.",
@@ -51,7 +53,8 @@ def _snippet(found: Exported, run: Measurements, path: str) -> str:
         return found.snippet
     name = " ".join(next(iter(run.step.targets)).split())
     returns = " It returns plain dicts and tuples of tensors." if found.is_plainer else ""
-    return f"{found.snippet}\n\n# Call exported as you call {name}.{returns}"
+    arrays = ", with tensors or NumPy arrays" if found.kind == "onnx" else ""
+    return f"{found.snippet}\n\n# Call exported as you call {name}{arrays}.{returns}"
 
 
 def export_of(run: Measurements, places: Places) -> Export | None:
@@ -74,7 +77,8 @@ def export_of(run: Measurements, places: Places) -> Export | None:
     if found.size_bytes is None:
         return export
     answer, variant = "outputs not checked", run.variants[0]
-    if accuracy and accuracy.passed and variant.rewrites.is_lossy and variant.deviation:
+    is_lossy = variant.rewrites.is_lossy and found.kind != "onnx"
+    if accuracy and accuracy.passed and is_lossy and variant.deviation:
         own = max(output.relative_error or 0.0 for output in accuracy.outputs)
         accuracy = replace(
             accuracy, traded_error=own if found.kind == "package" else variant.deviation.error
@@ -85,7 +89,8 @@ def export_of(run: Measurements, places: Places) -> Export | None:
     parts = [f"Wrote {path} ({size(found.size_bytes)})"]
     if found.first_answer_s is not None and found.median_s is not None:
         parts.append(f"a fresh process has its first answer in {seconds(found.first_answer_s)}")
-        parts.append(f"then {seconds(found.median_s)} a call")
+        where = " on the CPU, for want of onnxruntime-gpu" if found.runs_on_the_host else ""
+        parts.append(f"then {seconds(found.median_s)} a call{where}")
     return replace(
         export,
         summary=joined(*parts, answer),

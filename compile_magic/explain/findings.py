@@ -9,7 +9,16 @@ from dataclasses import dataclass, field
 from compile_magic.explain.notes import is_disturbed
 from compile_magic.measure.measurements import Abilities
 from compile_magic.report.labels import NO_BACKEND
-from compile_magic.report.model import Finding, Kernel, LineTime, Timing, Variant
+from compile_magic.report.model import (
+    Finding,
+    GraphBreak,
+    Kernel,
+    LineTime,
+    Origin,
+    Recompile,
+    Timing,
+    Variant,
+)
 from compile_magic.report.units import count, place, seconds, size
 
 _MOST = 3
@@ -56,11 +65,24 @@ class Facts:
         return "" if self.tuned else suggestion
 
 
+def _origin_of(found: GraphBreak | Recompile) -> Origin | None:
+    if found.file is None or found.line is None:
+        return None
+    return Origin(file=found.file, line=found.line, code=found.code or "", cell_id=found.cell_id)
+
+
+def _blamed(variant: Variant) -> Origin | None:
+    """The line that ``--locate`` found."""
+    return next(iter(variant.fault.origins), None) if variant.fault else None
+
+
 def _wrong_answer(facts: Facts) -> Finding | None:
     accuracy = facts.variant.accuracy
     if accuracy is None or accuracy.passed is not False:
         return None
-    return Finding(text=accuracy.reason, suggestion=facts.on_a_wrong_answer)
+    return Finding(
+        text=accuracy.reason, suggestion=facts.on_a_wrong_answer, origin=_blamed(facts.variant)
+    )
 
 
 def _wrong_other(facts: Facts) -> Finding | None:
@@ -72,6 +94,7 @@ def _wrong_other(facts: Facts) -> Finding | None:
         suggestion=wrong.fault.summary
         if wrong.fault
         else facts.unless_tuned("Add `--locate` to find the line." if not facts.has_others else ""),
+        origin=_blamed(wrong),
     )
 
 
@@ -97,7 +120,7 @@ def _graph_break(facts: Facts) -> Finding | None:
     )
     more = f" There {'is' if others == 1 else 'are'} {others} more." if others else ""
     text = f"A graph break at {place(first.file, first.line)} {effect}. {first.reason}{more}"
-    return Finding(text=text, suggestion=first.hint)
+    return Finding(text=text, suggestion=first.hint, origin=_origin_of(first))
 
 
 def _recompiles(facts: Facts) -> Finding | None:
@@ -107,6 +130,7 @@ def _recompiles(facts: Facts) -> Finding | None:
     return Finding(
         text=f"{count(len(recompiles), 'recompile')}, because a guard failed: `{first.guard}`.",
         suggestion=first.hint or "Keep that value the same from call to call.",
+        origin=_origin_of(first),
     )
 
 
@@ -158,6 +182,7 @@ def _unfused_attention(facts: Facts, line: LineTime) -> Finding | None:
         "makes only when it is compiled. "
         + facts.unless_tuned("`--tune` tries compiling the layers alone, which leaves that out. ")
         + "Or call it with and without `attention_mask`: which is better depends on the versions.",
+        origin=line.origin,
     )
 
 
@@ -183,12 +208,12 @@ def _slower_line(facts: Facts) -> Finding | None:
     is_frozen = bool(variant.options.get("freezing"))
     if kernel.category == "convolution" and not (facts.on_gpu or facts.training or is_frozen):
         cure = "Try `--tune`: with freezing, the weights are laid out once, not on every call."
-        return Finding(text=text, suggestion=facts.unless_tuned(cure))
+        return Finding(text=text, suggestion=facts.unless_tuned(cure), origin=origin)
     cure = "that part eager with `torch.compiler.disable`."
     if "max-autotune" in (variant.mode or "") or not facts.abilities.autotunes_products:
-        return Finding(text=text, suggestion=f"Leave {cure}")
+        return Finding(text=text, suggestion=f"Leave {cure}", origin=origin)
     advice = facts.unless_tuned(f"Try `--mode max-autotune`, or else leave {cure}")
-    return Finding(text=text, suggestion=advice)
+    return Finding(text=text, suggestion=advice, origin=origin)
 
 
 def _overhead(facts: Facts) -> Finding | None:

@@ -26,10 +26,10 @@ def run_afresh(job: Job, folder: Path) -> Any:
     return run_alone(job, caches)
 
 
-def try_package(
+def try_loading_lines(
     snippet: str, folder: Path, threads: int, accelerators: list[torch.device], channel: Channel
 ) -> tuple[float, float]:
-    """A job: run the lines that load a package, and call it. Its outputs are left in ``folder``.
+    """A job: run the lines that load an export, and call it. Its outputs are left in ``folder``.
 
     Returns the time to the first answer, and that of a call.
     """

@@ -17,6 +17,7 @@ from compile_magic.compiler.inductor.recovery import surviving_interrupts
 from compile_magic.errors import RankError, first_line
 from compile_magic.export.caches import caches
 from compile_magic.export.module import module
+from compile_magic.export.onnx import onnx
 from compile_magic.export.package import package
 from compile_magic.measure.compiles import CompileTooLong
 from compile_magic.measure.exported import Exported, Problem
@@ -28,7 +29,7 @@ from compile_magic.runtime.progress import RunStage, Update
 from compile_magic.runtime.user_code import OUR_FOLDER, is_users, library_root
 from compile_magic.workers.worker import Lost
 
-_WRITERS = {"module": module, "package": package, "caches": caches}
+_WRITERS = {"module": module, "package": package, "caches": caches, "onnx": onnx}
 
 
 def _line_of(error: BaseException) -> Position | None:
@@ -49,7 +50,7 @@ def export(
     """Whatever goes wrong, the benchmark's own result is not lost."""
     varies = variant.check is not None and len(variant.check.shapes) > 1
     result = Exported(path=path, is_dynamic=varies if config.dynamic is None else config.dynamic)
-    if not variant.is_correct:
+    if not variant.is_correct and result.kind != "onnx":  # which holds no compiled code
         return replace(result, problem=Problem.NO_RIGHT_VARIANT)
     experiment.progress(Update(RunStage.EXPORTING, path))
     try:

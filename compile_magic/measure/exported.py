@@ -9,7 +9,9 @@ from typing import Literal
 from compile_magic.compiler.captured import Position
 from compile_magic.measure.checked import Check
 
-Kind = Literal["module", "package", "caches"]
+Kind = Literal["module", "package", "caches", "onnx"]
+MOST_ONNX_BYTES = 2 * 10**9
+"""The weights that fit in one file, by the limit of its format."""
 
 
 class Problem(Enum):
@@ -18,6 +20,7 @@ class Problem(Enum):
     NO_RIGHT_VARIANT = auto()
     NOT_ONE_CALL = auto()
     CHANGES_STATE = auto()
+    TOO_LARGE = auto()
     DEPENDS_ON_DATA = auto()
     FAILED = auto()
     TOO_LONG = auto()
@@ -49,6 +52,8 @@ class Exported:
     is_dynamic: bool = False
     is_plainer: bool = False
     """Whether a package returns a dict or tuple, where the target returns an object."""
+    runs_on_the_host: bool = False
+    """Whether ONNX Runtime uses the CPU, although the step is on an accelerator."""
 
     @property
     def kind(self) -> Kind:
@@ -56,5 +61,5 @@ class Exported:
 
 
 def kind_of(path: str) -> Kind:
-    kinds: dict[str, Kind] = {"py": "module", "pt2": "package", "bin": "caches"}
+    kinds: dict[str, Kind] = {"py": "module", "pt2": "package", "bin": "caches", "onnx": "onnx"}
     return kinds[path.lower().rpartition(".")[2]]

@@ -17,7 +17,7 @@ from compile_magic.render.blocks import (
     fold,
 )
 from compile_magic.render.budget import Budget, excerpt, left_out
-from compile_magic.render.results import as_typed_text, is_valid, result_text, result_tone
+from compile_magic.render.results import as_typed_text, result_text, result_tone
 from compile_magic.report import labels
 from compile_magic.report.headline import parts_of
 from compile_magic.report.model import Note, Report, Variant
@@ -90,7 +90,7 @@ def _headline(report: Report) -> list[Block]:
     for variant in report.variants[:1]:
         # The headline of a sweep, a search or a kernel list need not be this variant's verdict.
         is_own = report.kind == "kernels" or report.sweep is not None or _stays_eager(report)
-        if not (is_own and is_valid(variant)):
+        if not (is_own and variant.is_valid):
             tone = result_tone(variant)
     blocks: list[Block] = [Headline(lead, rest[:8], tone)]
     if report.step and report.step.description:
@@ -145,21 +145,21 @@ def _timings(report: Report, budget: Budget) -> list[Block]:
         tone: Tone = "error" if is_wrong else "muted"
         series.append(Series(name, tone, typed.median_s, typed.samples_s, said))
     for variant in variants:
-        ran = is_valid(variant) or variant.status == "mismatch"
+        ran = variant.is_valid or variant.status == "mismatch"
         series.append(
             Series(
                 variant.label,
                 result_tone(variant),
                 variant.median_s if ran else None,
                 variant.samples_s if ran else (),
-                result_text(variant) if len(variants) > 1 or not is_valid(variant) else "",
+                result_text(variant) if len(variants) > 1 or not variant.is_valid else "",
             )
         )
     return [Distributions(series), *left_out(len(report.variants) - len(variants), "timing")]
 
 
 def _snippet(variant: Variant) -> list[Block]:
-    if not (variant.snippet and is_valid(variant)):
+    if not (variant.snippet and variant.is_valid):
         return []
     limits: list[Block] = [Paragraph(variant.holds_for, "muted")] if variant.holds_for else []
     blocks = excerpt(variant.snippet, "python", "For the same result", room=4000)
@@ -200,7 +200,7 @@ def _other_variant(report: Report, variant: Variant, budget: Budget) -> list[Blo
         blocks += run_sections.recompiles(variant, brief)
         blocks += run_sections.time_split(report.eager, variant, brief)
     blocks += run_sections.compiling(variant, brief) + _notes(variant.notes, "info", brief)
-    if is_valid(variant) and budget.show_code:
+    if variant.is_valid and budget.show_code:
         blocks.append(Paragraph("More detail is left out here: the viewer has it.", "muted"))
     return fold(variant.label, variant.summary or result_text(variant), blocks)
 

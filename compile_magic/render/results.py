@@ -8,32 +8,21 @@ from compile_magic.report.headline import joined, parts_of
 from compile_magic.report.model import Report, SweepResult, Variant
 
 
-def is_valid(result: Variant | SweepResult) -> bool:
-    """Tell whether compiled code ran and was not found wrong."""
-    return result.status in ("ok", "partial")
-
-
-def is_unchecked(result: Variant | SweepResult) -> bool:
-    if isinstance(result, SweepResult):
-        return result.checked is False
-    return result.accuracy is not None and result.accuracy.passed is None
-
-
 def result_text(result: Variant | SweepResult) -> str:
     """Return the verdict in a few words, as the report words it."""
-    if not is_valid(result):
+    if not result.is_valid:
         return labels.STATUS[result.status]
     lead = parts_of(result.summary)[0] or ratio(result.speedup)
     flags = [labels.STATUS["partial"]] if result.status == "partial" else []
-    flags += [labels.CHECK[None]] if isinstance(result, Variant) and is_unchecked(result) else []
+    flags += [labels.CHECK[None]] if isinstance(result, Variant) and result.is_unchecked else []
     return joined(lead, *flags)
 
 
 def result_tone(result: Variant | SweepResult) -> Tone:
     """Return the verdict's colour. Green is for a gain whose answer was not in doubt."""
-    if not is_valid(result):
+    if not result.is_valid:
         return "error"
-    if result.verdict == "faster" and not is_unchecked(result):
+    if result.verdict == "faster" and not result.is_unchecked:
         return "good"
     return "warning" if result.verdict == "slower" or result.hits_recompile_limit else "plain"
 

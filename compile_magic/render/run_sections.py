@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from compile_magic.render.blocks import Block, Column, Paragraph, fold, table
 from compile_magic.render.budget import Budget, excerpt
-from compile_magic.render.results import duration, is_valid, listed, ratio, result_text
+from compile_magic.render.results import duration, listed, ratio, result_text
 from compile_magic.report import labels, units
 from compile_magic.report.model import (
     GraphBreak,
@@ -113,13 +113,13 @@ def _figures(timing: Timing) -> dict[str, str]:
 
 
 def _compiled_title(variant: Variant) -> str:
-    return "Compiled" if is_valid(variant) else f"Compiled ({result_text(variant)})"
+    return "Compiled" if variant.is_valid else f"Compiled ({result_text(variant)})"
 
 
 def time_split(eager: Timing | None, variant: Variant, budget: Budget) -> list[Block]:
     """Eager beside compiled: kernels and overhead, training's parts, memory, and each rank."""
     eager = eager or Timing()
-    compiled = variant if is_valid(variant) or variant.status == "mismatch" else Timing()
+    compiled = variant if variant.is_valid or variant.status == "mismatch" else Timing()
     before, after = _figures(eager), _figures(compiled)
     rows = [[name, before[name], after[name]] for name in before if before[name] or after[name]]
     eager_ranks = {rank.rank: rank for rank in eager.ranks}
@@ -137,7 +137,7 @@ def time_split(eager: Timing | None, variant: Variant, budget: Budget) -> list[B
             labels.FIGURE["launches"],
             labels.FIGURE["peak_memory"],
         )
-        if before[name] and after[name] and is_valid(variant)
+        if before[name] and after[name] and variant.is_valid
     ]
     return fold("Where the time goes", listed(*hints), table(columns, rows) + more)
 
@@ -151,7 +151,7 @@ def _gains(
     columns += [Column(_compiled_title(variant), "number"), Column("Gain", "number")]
     cells = []
     for names, time in rows:
-        comparable = is_valid(variant) and time.eager_s > 0 and time.compiled_s > 0
+        comparable = variant.is_valid and time.eager_s > 0 and time.compiled_s > 0
         gain = ratio(time.eager_s / time.compiled_s) if comparable else ""
         cells.append([*names, duration(time.eager_s), duration(time.compiled_s), gain])
     return table(columns, cells)
@@ -200,7 +200,7 @@ def compiling(variant: Variant, budget: Budget) -> list[Block]:
     phases, more = budget.first(list(variant.compile_phases_s.items()), "phase")
     rows = [[name, duration(time_s)] for name, time_s in phases]
     blocks += table([Column("Phase"), Column("Time", "number")], rows) + more
-    pays_back = variant.break_even_calls if is_valid(variant) else None
+    pays_back = variant.break_even_calls if variant.is_valid else None
     hint = listed(
         duration(variant.compile_s),
         "from the cache" if variant.cache_hit else None,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from compile_magic.render.blocks import Block, Column, Curves, Paragraph, fold, table
 from compile_magic.render.budget import Budget, excerpt
-from compile_magic.render.results import duration, is_valid, listed, ratio, result_text
+from compile_magic.render.results import duration, listed, ratio, result_text
 from compile_magic.report import labels, units
 from compile_magic.report.model import Report, Sweep, Trial
 
@@ -22,7 +22,7 @@ def _curves(result: Sweep, baseline: str) -> list[Block]:
     for index, point in enumerate(points):
         for item in point.results:
             room = item.label in chart.curves or len(chart.curves) < _MOST_CURVES
-            if room and is_valid(item) and item.speedup is not None:
+            if room and item.is_valid and item.speedup is not None:
                 low, high = item.speedup_interval or (item.speedup, item.speedup)
                 chart.curves.setdefault(item.label, {})[index] = (low, item.speedup, high)
     return [chart] if chart.curves else []
@@ -38,7 +38,7 @@ def sweep(report: Report, budget: Budget) -> list[Block]:
         if point.error or not point.results:
             rows.append([value, "", eager, "", point.error or "", "", ""])
         for item in point.results:
-            ran = is_valid(item) or item.status == "mismatch"
+            ran = item.is_valid or item.status == "mismatch"
             time = duration(item.median_s) if ran else ""
             cost = [duration(item.compile_s), "" if item.compiles is None else str(item.compiles)]
             rows.append([value, item.label, eager, time, result_text(item), *cost])

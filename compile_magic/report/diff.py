@@ -20,7 +20,7 @@ def diff_reports(before: Report, after: Report) -> Report:
     new = _adopt_kernels(after, sources)
     old = _adopt_kernels(before, sources)
     changes = match_kernels(old, new)
-    summary = _summary(changes, old, new)
+    summary = summary_of(changes, old, new)
     return Report(
         **stamp(),
         kind="kernels",
@@ -88,7 +88,8 @@ def _title(report: Report) -> str:
     return f"{run} ({report.variants[0].label})" if report.variants else run
 
 
-def _summary(changes: list[KernelChange], old: list[Kernel], new: list[Kernel]) -> str:
+def summary_of(changes: list[KernelChange], old: list[Kernel], new: list[Kernel]) -> str:
+    """How many kernels changed, and the time of all of them on each side."""
     if not changes:
         return "Neither run has kernels"
     counts = Counter(change.change for change in changes)

@@ -20,6 +20,7 @@ Phase = Literal["forward", "backward"]
 Category = Literal["pointwise", "reduction", "matmul", "convolution", "attention", "copy", "other"]
 FaultStage = Literal["dynamo", "aot_autograd", "inductor", "backend"]
 Scalar = str | bool | int | float | None
+_VALID = ("ok", "partial")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,8 @@ class Finding:
 
     text: str
     suggestion: str
+    origin: Origin | None = None
+    """The line that it is about, if it is about one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -408,6 +411,15 @@ class Variant(Timing):
     fault: Fault | None = None
     notes: list[Note] = field(default_factory=list)
 
+    @property
+    def is_valid(self) -> bool:
+        """Whether compiled code ran and was not found wrong."""
+        return self.status in _VALID
+
+    @property
+    def is_unchecked(self) -> bool:
+        return self.accuracy is not None and self.accuracy.passed is None
+
 
 @dataclass(frozen=True, kw_only=True)
 class SweepResult:
@@ -426,6 +438,15 @@ class SweepResult:
     checked: bool | None = None
     """False if it has a speed-up although its answer could not be checked."""
     hits_recompile_limit: bool = False
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether compiled code ran and was not found wrong."""
+        return self.status in _VALID
+
+    @property
+    def is_unchecked(self) -> bool:
+        return self.checked is False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -491,7 +512,7 @@ class Export:
     """What ``--export`` wrote, as a fresh process found it."""
 
     path: str
-    kind: Literal["package", "caches", "module"]
+    kind: Literal["package", "caches", "module", "onnx"]
     written: bool
     summary: str = ""
     """Its parts are joined by `` · ``."""

@@ -111,7 +111,7 @@ class Settings:
     )
     export: str | None = setting(
         None,
-        "Write the result as a module (.py), a package (.pt2) or the caches (.bin), and try it.",
+        "Write and try the result: a module (.py), a package (.pt2), .onnx, or the caches (.bin).",
         parse_export,
         metavar="PATH",
         one_run=True,
@@ -244,5 +244,6 @@ class Settings:
             )
         if self.export and self.sweep:
             raise SettingsError("A sweep has no one result to export. Leave out --sweep.")
-        if self.export and self.backend != ("inductor",):
+        is_inductors = self.export and not self.export.lower().endswith(".onnx")
+        if is_inductors and self.backend != ("inductor",):
             raise SettingsError("--export writes Inductor's code. Leave out --backend.")

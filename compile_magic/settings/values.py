@@ -6,6 +6,7 @@ A parser raises ValueError with what it expected.
 from __future__ import annotations
 
 import ast
+import importlib.util
 import itertools
 import keyword
 import math
@@ -202,9 +203,15 @@ def parse_memory(value: Any) -> MemoryLimit:
 def parse_export(value: Any) -> str:
     path = parse_text(value)
     name, _, suffix = os.path.basename(path).rpartition(".")
-    if suffix.lower() not in ("pt2", "bin") and suffix != "py":
+    if suffix.lower() not in ("pt2", "bin", "onnx") and suffix != "py":
         raise ValueError(
-            "a path that ends in .py for a module, .pt2 for a package or .bin for the caches"
+            "a path that ends in .py for a module, .pt2 for a package, .onnx, or .bin for the "
+            "caches"
+        )
+    needs = ("onnx", "onnxscript", "onnxruntime") if suffix.lower() == "onnx" else ()
+    if missing := [name for name in needs if importlib.util.find_spec(name) is None]:
+        raise SettingsError(
+            f"An ONNX file needs the extra onnx. Run: pip install {' '.join(missing)}"
         )
     is_taken = name in (*sys.stdlib_module_names, "torch", "compile_magic") or keyword.iskeyword(
         name

@@ -34,7 +34,7 @@ FLAGS = "--repeat 3 --no-profile --export"
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--export net.onnx", ".pt2"),
+        ("--export net.engine", ".pt2"),
         ("--export my-net.py", "speedups.py"),
         ("--export random.py", "speedups.py"),
         ("--export missing/net.pt2", "no folder"),

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from compile_magic.backends.code import Code
 from compile_magic.explain.lab import gains_of_edits
 from tests.explain.measured import measurements, samples
 
@@ -11,7 +12,9 @@ from tests.explain.measured import measurements, samples
 def gains(edited_s, **fields):
     run = measurements(0.5)
     (plain,) = run.variants
-    other_mode = replace(plain, mode="max-autotune", samples=samples(0.1))
+    other_mode = replace(
+        plain, mode="max-autotune", code=Code(lines=("another",)), samples=samples(0.1)
+    )
     edited = replace(plain, edits=("mine",), samples=samples(edited_s), **fields)
     return [f.text for f in gains_of_edits(replace(run, variants=[other_mode, edited, plain]))]
 

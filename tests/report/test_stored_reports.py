@@ -8,7 +8,6 @@ import jsonschema
 import pytest
 
 from compile_magic.render.bundle import mime_bundle
-from compile_magic.render.results import is_unchecked
 from compile_magic.report.files import load
 from compile_magic.report.schema import json_schema
 
@@ -43,5 +42,5 @@ def test_a_stored_report_opens_whole_validates_and_renders(path: Path) -> None:
 
 def test_an_older_sweep_learns_which_results_were_not_checked() -> None:
     empty, full = load(STORED[0].with_name("v1-cpu-sweep.json")).sweep.points
-    assert [is_unchecked(result) for result in empty.results] == [True, True]
-    assert [is_unchecked(result) for result in full.results] == [False, False]
+    assert [result.is_unchecked for result in empty.results] == [True, True]
+    assert [result.is_unchecked for result in full.results] == [False, False]

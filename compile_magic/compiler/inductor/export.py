@@ -1,4 +1,4 @@
-"""Write a function as an AOTInductor package, and gather the caches that a compile fills."""
+"""Export a function, write it as an AOTInductor package, and gather a compile's caches."""
 
 from __future__ import annotations
 
@@ -66,32 +66,35 @@ def _condition_on_sizes(program: torch.export.ExportedProgram) -> str:
     return " and ".join(f"({text})" if " or " in text else text for text in dict.fromkeys(texts))
 
 
-def write_package(
+def program_of(
     function: Callable[..., Any],
     modules: Sequence[torch.nn.Module],
     inputs: tuple[tuple[Any, ...], dict[str, Any]],
-    path: str,
-    options: Mapping[str, Any],
     *,
     dynamic: bool,
-) -> str:
-    """Export a function, whose weights ``modules`` hold, as a package at ``path``.
+) -> tuple[torch.export.ExportedProgram, str]:
+    """Export a function, whose weights ``modules`` hold.
 
-    Returns the condition under which the package is right. It is on ``n``, the list of all the
+    With it comes the condition under which it is right. That is on ``n``, the list of all the
     sizes of its tensors: first those given by position, and then by the order of their keywords.
     """
-    from torch._inductor import aoti_compile_and_package
-
     given = inputs[0], dict(sorted(inputs[1].items()))
     inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.contiguous().detach(), given)
     named = {f"input_{index}": value for index, value in enumerate(inputs[0])} | inputs[1]
     shapes = tree_map(_varying, named) if dynamic else None
     module = _as_module(function, modules, list(named))
     program = torch.export.export(module, *inputs, dynamic_shapes=shapes, strict=False)
+    return program, _condition_on_sizes(program)
+
+
+def write_package(
+    program: torch.export.ExportedProgram, path: str, options: Mapping[str, Any]
+) -> None:
+    """Compile an exported program with AOTInductor."""
+    from torch._inductor import aoti_compile_and_package
+
     configs = {name: value for name, value in options.items() if name not in _NOT_IN_A_PACKAGE}
-    sizes = _condition_on_sizes(program)
     aoti_compile_and_package(program, package_path=path, inductor_configs=configs)
-    return sizes
 
 
 @contextlib.contextmanager

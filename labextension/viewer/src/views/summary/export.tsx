@@ -9,6 +9,7 @@ import { Python } from '../../code/python';
 import { AccuracyDetails } from './accuracy';
 
 const TITLES: Record<Export['kind'], string> = {
+  onnx: 'ONNX file',
   module: 'Exported module',
   package: 'Exported package',
   caches: 'Exported caches',
