@@ -25,7 +25,8 @@ def no_feature_is_lost(request, monkeypatch):
     lost, usual = [], features.Unavailable.__init__
 
     def noting(self, feature, error):
-        lost.extend([f"{feature}: {error}"] if feature else [])
+        is_torchs_limit = "no rule registered for HOP cond" in error  # in torch 2.8
+        lost.extend([f"{feature}: {error}"] if feature and not is_torchs_limit else [])
         usual(self, feature, error)
 
     monkeypatch.setattr(features.Unavailable, "__init__", noting)

@@ -63,6 +63,15 @@ class Listener:
             stack.callback(self.native.close)
             yield
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a block that is no part of the run."""
+        own_run, THREAD.own_run = THREAD.own_run, None
+        try:
+            yield
+        finally:
+            THREAD.own_run = own_run
+
     def follow_imports(self) -> None:
         """Apply rules to newly imported modules. Call this between the cell's statements."""
         (STANDING[-1].tool(_stand_ins) if STANDING else self._stand_ins).add()

@@ -26,6 +26,8 @@ class Result:
     rank: int = 0
     kept: Any = None
     """For ``--keep``: the fastest correct variant, compiled and warm."""
+    config: Config | None = None
+    """That of the first variant."""
 
     @property
     def report(self) -> Report:

@@ -7,23 +7,27 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from compile_magic.cell.instrument import (
     LOOPS,
     SIMPLE,
     TESTS,
     called_name,
+    names_changed,
     names_written,
     own_parts,
 )
-from compile_magic.cell.recorder import CallSite, Recorder, Statement
+from compile_magic.cell.recorder import CallSite, Recorder, Statement, is_users_code
 from compile_magic.compiler.dynamo.frames import original
 from compile_magic.errors import StepError
+from compile_magic.runtime.asked import Asked
 from compile_magic.state.nested import holds_tensor
 from compile_magic.state.reach import reachable
 from compile_magic.step.definition import Call, is_state
 from compile_magic.step.refusals import refuse_trainer_call
 
-_OPTIMIZING = ("zero_grad", "step", "update", "unscale_", "clip_grad_norm_", "clip_grad_value_")
+OPTIMIZING = ("zero_grad", "step", "update", "unscale_", "clip_grad_norm_", "clip_grad_value_")
 _OPERATIONS = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare)
 _NOT_WORK = ("to", "cuda", "cpu", "numpy", "detach", "clone", "requires_grad_", "load")
 
@@ -44,10 +48,26 @@ def _with_role(statement: Statement, *roles: str) -> list[CallSite]:
 
 
 def optimizes(statement: Statement) -> bool:
-    named_so = any(called_name(site.node) in _OPTIMIZING for site in statement.calls)
-    return named_so and any(
-        is_state(value) and not isinstance(value, type) for value in statement.reads.values()
+    sites = [site for site in statement.calls if called_name(site.node) in OPTIMIZING]
+    owners = (getattr(site.callee, "__self__", None) for site in sites)
+    return bool(sites) and any(
+        is_state(value) and not isinstance(value, type)
+        for value in (*statement.reads.values(), *owners)
     )
+
+
+def _steers_training(statement: Statement) -> bool:
+    """Whether it clips, or changes a tensor or a model, itself or through a user's helper."""
+    if any(called_name(site.node).startswith("clip_grad") for site in statement.calls):
+        return True
+    changed = names_changed(statement.node)
+    if any(isinstance(statement.reads.get(name), torch.Tensor) for name in changed):
+        return True
+    if isinstance(statement.node, ast.Expr) and any(
+        is_users_code(s.callee) for s in statement.calls
+    ):
+        changed = set(statement.reads)
+    return any(isinstance(statement.reads.get(name), torch.nn.Module) for name in changed)
 
 
 def _ancestry(statement: Statement) -> set[Statement]:
@@ -91,6 +111,16 @@ class Chooser:
         if work:
             return self._around(work, sites)
         return None if only else self._optimizer_alone() or self._without_model(defines_model)
+
+    def whole_pass(self) -> Choice | None:
+        """Choose all the work of statements that are known to be one step."""
+        if not (sites := self.model_sites()):
+            return self.choose(None, defines_model=False)
+        roles = "model", "backward", "optimizer"
+        core = [
+            s for s in self._ran if _with_role(s, *roles) or optimizes(s) or _steers_training(s)
+        ]
+        return Choice(core, sites)
 
     def _optimizer_alone(self) -> Choice | None:
         """Choose ``opt.step()``, or a function around it, if the cell works out no gradient."""
@@ -171,9 +201,9 @@ class Chooser:
     def _ambiguous(self, sites: list[CallSite]) -> StepError:
         names = list(dict.fromkeys(self._cell.text(site.node.func) for site in sites))
         return StepError(
-            f"The cell calls {' and '.join(names)} apart from each other, so there is no telling "
-            f"which to compile. Name one:\n\n    %%compile_bench --module {names[-1]}\n"
-            f"    {self._cell.text(sites[-1].node)}"
+            f"The {Asked.subject()} calls {' and '.join(names)} apart from each other, so there is "
+            "no telling which to compile. Name one:\n\n"
+            + Asked.example(flags=["--module", names[-1]], before=self._cell.text(sites[-1].node))
         )
 
     def _without_model(self, defines_model: bool) -> Choice | None:

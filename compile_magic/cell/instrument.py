@@ -32,6 +32,8 @@ class Cell:
     source: str
     filename: str
     tree: ast.Module
+    around: ast.AST | None = None
+    """The function or module that its statements were taken from, if they are only a part."""
     nodes: list[ast.AST] = field(default_factory=list)
     parents: dict[int, ast.AST] = field(default_factory=dict)
 
@@ -180,6 +182,7 @@ def _with_recorder(code: types.CodeType, recorder: object) -> types.CodeType:
 def instrumented(cell: Cell, recorder: object, flags: int = 0) -> types.CodeType:
     """The cell's code, reporting to ``recorder``. ``flags`` are those of ``compile``."""
     tree = copy.deepcopy(cell.tree)
-    tree.body = _Instrument().statements(tree.body)
+    docstring = 0 if ast.get_docstring(tree) is None or len(tree.body) == 1 else 1
+    tree.body[docstring:] = _Instrument().statements(tree.body[docstring:])
     code = compile(tree, cell.filename, "exec", flags, dont_inherit=True)
     return _with_recorder(code, recorder)

@@ -8,6 +8,7 @@ from typing import Any
 
 from compile_magic.barrier.native import suspects_among
 from compile_magic.cell.recorder import CallSite
+from compile_magic.cell.watch import ModuleCall
 from compile_magic.state.reach import reachable
 from compile_magic.step.definition import Line, Step, call_step
 from compile_magic.step.names import module_names
@@ -20,6 +21,10 @@ def narrowed(sites: Sequence[CallSite], names: Mapping[str, Any]) -> Step | None
         return None
     if any(site.wrote_natively for site in sites) and suspects_among(reachable([call.module])):
         return None  # the write may be the model's own
+    return call_alone(call, names)
+
+
+def call_alone(call: ModuleCall, names: Mapping[str, Any]) -> Step:
     name = module_names(names).get(id(call.module), "model")
     step = call_step(name, call.module, call.args, call.kwargs, code=f"{name}(...)")
     has_trained = any(weight.grad is not None for weight in call.module.parameters())

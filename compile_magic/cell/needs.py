@@ -22,7 +22,7 @@ from compile_magic.cell.instrument import (
 from compile_magic.cell.recorder import Recorder, is_users_code
 from compile_magic.state.nested import holds_tensor
 
-_WAITS = ("item", "tolist", "cpu", "numpy", "float", "int")
+WAITS = ("item", "tolist", "cpu", "numpy", "float", "int")
 _ON_A_GRADIENT = ("retain_grad", "register_hook")
 _NOT_ALWAYS_RUN = (
     ast.BoolOp,
@@ -112,7 +112,7 @@ class Needs:
         """The waits for the device, such as ``loss.item()`` in ``log.write(f"{loss.item()}")``."""
 
         def found(part: ast.AST) -> Iterator[ast.expr]:
-            if isinstance(part, ast.Call) and called_name(part) in _WAITS:
+            if isinstance(part, ast.Call) and called_name(part) in WAITS:
                 live = names_read(part) & self.live
                 calls = (self._recorder.sites.get(number(inner)) for inner in ast.walk(part))
                 is_plain = all(site is None or site.role == "other" for site in calls)

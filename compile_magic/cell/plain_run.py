@@ -11,7 +11,7 @@ from typing import Any
 
 from compile_magic.barrier.own_run import OwnRun
 from compile_magic.cell import unused
-from compile_magic.cell.choose import Chooser
+from compile_magic.cell.choose import Choice, Chooser
 from compile_magic.cell.instrument import Cell, instrumented, names_written, number
 from compile_magic.cell.narrowed import narrowed
 from compile_magic.cell.recorder import Recorder
@@ -39,16 +39,17 @@ class PlainRun:
         local: dict[str, Any] | None = None,
         tree: ast.Module | None = None,
         timed: Sequence[range] = (),
+        around: ast.AST | None = None,
     ) -> None:
         tree = tree or ast.parse(source, filename)
         awaits = compile(tree, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
         if awaits.co_flags & 0x80:
             raise StepError("A timed cell cannot use await. Move that line to a cell before it.")
-        self.cell = Cell(source, filename, tree)
-        self._namespace, self._local = namespace, namespace if local is None else local
+        self.cell = Cell(source, filename, tree, around)
+        self.namespace, self._local = namespace, namespace if local is None else local
         self._names: Mapping[str, Any] = collections.ChainMap(self._local, namespace)
         self._recorder = Recorder(self.cell, self._names, timed)
-        self._own_compiles = Capture()
+        self.own_compiles = Capture()
         self.value: Any = None
         """The value of the cell's last line, if that is an expression."""
 
@@ -56,11 +57,11 @@ class PlainRun:
         """Run the cell. Its errors pass through. ``flags`` are those of ``compile``."""
         try:
             with (
-                capture.present_or_new() as self._own_compiles,
+                capture.present_or_new() as self.own_compiles,
                 surviving_interrupts([]),
                 self._recorder.listener.listening(),
             ):
-                exec(instrumented(self.cell, self._recorder, flags), self._namespace, self._local)
+                exec(instrumented(self.cell, self._recorder, flags), self.namespace, self._local)
         finally:
             self._recorder.end()
         body, last = self.cell.tree.body, self._recorder.last_result
@@ -71,6 +72,30 @@ class PlainRun:
     def own_run(self) -> OwnRun:
         return self._recorder.listener.own_run
 
+    @property
+    def ran_a_trainer(self) -> bool:
+        return self._recorder.training is not None
+
+    def recording_s(self) -> float:
+        """How much of the run so far was our recording of it."""
+        return self._recorder.own_s
+
+    def stop_recording(self) -> None:
+        """Let the rest run at full speed. There is then no reading it as a cell."""
+        self._recorder.retire()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a block in the middle of the run that is no part of it."""
+        with self._recorder.paused():
+            yield
+
+    def step_of_a_pass(self, stack: contextlib.ExitStack) -> Step:
+        """The step of statements that are one pass of a loop, until ``stack`` is closed."""
+        if (choice := Chooser(self._recorder).whole_pass()) is None:
+            raise StepError("It calls no model.")
+        return replace(self._replayed(choice, None, stack), taken=self._recorder.taken)
+
     @contextlib.contextmanager
     def step(self, settings: Settings) -> Iterator[Step]:
         """The cell's step. In the block, its model and inputs are as the step first saw them."""
@@ -78,7 +103,7 @@ class PlainRun:
             stack.enter_context(interrupts.deferred())
             yield replace(
                 self._read(settings, stack),
-                own_compiles=self._own_compiles,
+                own_compiles=self.own_compiles,
                 taken=self._recorder.taken,
                 own_run=self.own_run,
                 others=others_in(settings.vs, self._names, lambda t: self._evaluate("--vs", t)),
@@ -86,7 +111,7 @@ class PlainRun:
 
     def _evaluate(self, flag: str, text: str) -> Any:
         try:
-            return eval(text, self._namespace, self._local)
+            return eval(text, self.namespace, self._local)
         except Exception as error:
             raise SettingsError(f"{flag} {text} cannot be read: {first_line(error)}") from None
 
@@ -123,6 +148,9 @@ class PlainRun:
             )
         if choice is None:
             return unused.only_reading(models, defined, **details)
+        return self._replayed(choice, only, stack)
+
+    def _replayed(self, choice: Choice, only: Call | None, stack: contextlib.ExitStack) -> Step:
         replay = Replay(self._recorder, choice, self._names)
         moments = [site.state for site in reversed(choice.sites)] + [self._recorder.schedules]
         for site in reversed(choice.sites):

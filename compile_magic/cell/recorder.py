@@ -7,10 +7,11 @@ import builtins
 import collections
 import contextlib
 import functools
+import time
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -48,6 +49,7 @@ _TRAINED = (torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, torch.am
 _TENSOR_METHOD = torch.empty(0, device="cpu").clone
 """Stands for any tensor's method, since the real one would keep its tensor alive."""
 
+T = TypeVar("T")
 Role = Literal["model", "function", "backward", "optimizer", "other"]
 
 
@@ -123,6 +125,20 @@ class Values:
     """False once too much was seen to keep."""
 
 
+def _hook(method: Callable[..., T]) -> Callable[..., T]:
+    """Count the time of a method that the cell calls, which a loop's account leaves out."""
+
+    @functools.wraps(method)
+    def timed(self: Recorder, *args: Any) -> T:
+        start_s = time.perf_counter()
+        try:
+            return method(self, *args)
+        finally:
+            self.own_s += time.perf_counter() - start_s
+
+    return timed
+
+
 class Recorder:
     """Records the run. The instrumented cell calls its methods, each with a node's number."""
 
@@ -147,9 +163,11 @@ class Recorder:
         self._derived: set[str] = set()
         self._parts: dict[int, tuple[list[int], set[str]]] = {}
         self._counted: set[int] = set()
+        self.own_s, self._is_retired = 0.0, False
         self.schedules = Snapshot.of([])
         """The learning-rate schedules before any work: one may refuse to step past its end."""
 
+    @_hook
     def before(self, key: int) -> None:
         self._end_call()
         self.last_result = None
@@ -182,6 +200,7 @@ class Recorder:
         self._keep(node, value)
         return value
 
+    @_hook
     def result(self, key: int, value: Any) -> Any:
         statement = self.statements[key]
         node: Any = statement.node
@@ -230,6 +249,7 @@ class Recorder:
         in_place = called_name(site.node).endswith("_")
         return not (is_whole_line or in_place or any(isinstance(item, _TRAINED) for item in used))
 
+    @_hook
     def callee(self, key: int, callee: Any) -> Any:
         site = self.sites.get(key)
         if site is None:
@@ -245,6 +265,7 @@ class Recorder:
         site.times += 1
         return self.listener.native.watched(callee)
 
+    @_hook
     def argument(self, key: int, value: Any) -> Any:
         self._arguments[key], node = value, self.cell.nodes[key]
         if isinstance(node, ast.Name) and iterators.is_consumable(value):
@@ -253,6 +274,7 @@ class Recorder:
                 return Noting(self.taken.setdefault(id(value), Taken(value)))
         return value
 
+    @_hook
     def ready(self, key: int) -> dict[str, Any]:
         site = self.sites[key]
         nodes = arguments_of(site.node)
@@ -332,6 +354,7 @@ class Recorder:
         elif watch.optimizes:
             site.role = "optimizer"
 
+    @_hook
     def returned(self, key: int, value: Any) -> Any:
         site, watch = self.sites[key], self._watch
         self._end_call()
@@ -368,7 +391,7 @@ class Recorder:
         seen: list[Any] = []
         values.items.append(seen)
         for item in iterable:
-            if values.is_whole and self._has_room(values, len(seen), item):
+            if values.is_whole and not self._is_retired and self._has_room(values, len(seen), item):
                 seen.append(item)
             yield item
 
@@ -403,6 +426,38 @@ class Recorder:
             self._watch.stop()
         self._watch = None
         self._stand_ins.close()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a block in the middle of a call, whose step will not be read from this record."""
+        self._end_call()
+        for taken in self.taken.values():
+            taken.is_over, taken.items = True, None
+        with self.listener.paused():
+            yield
+
+    def retire(self) -> None:
+        """Record no more. Each method becomes built-in code that only hands its value on."""
+        if self._is_retired:
+            return
+        self._is_retired = True
+        self.end()
+        self.values.clear()
+        self.sites.clear()
+        self.statements.clear()
+        self._writers.clear()
+        passing = (
+            "before",
+            "decided",
+            "subject",
+            "result",
+            "callee",
+            "argument",
+            "returned",
+            "items",
+        )
+        vars(self).update(dict.fromkeys(passing, dict[int, Any]().get))
+        vars(self)["ready"] = collections.defaultdict(dict).__getitem__
 
     def end(self) -> None:
         """Stop recording, however the cell has ended."""

@@ -446,7 +446,7 @@ class Replay(ast.NodeTransformer):
             return name.id if name.id in values or not hasattr(builtins, name.id) else None
 
         count = len(self._calls)
-        around, taken = self._cell.tree, {*self._names, *values}
+        around, taken = self._cell.around or self._cell.tree, {*self._names, *values}
         cut = cut_out(body, f"__call_{count}__", calls_model, typed, around, self._source, taken)
         if cut is None:
             return None

@@ -11,15 +11,15 @@ import torch
 from compile_magic.compiler.dynamo.frames import original
 from compile_magic.errors import StepError
 from compile_magic.integrations.losses import is_auxiliary
+from compile_magic.runtime.asked import Asked
 from compile_magic.state.nested import holds_tensor
 from compile_magic.step.definition import Call, Step, call_step, split_inputs
 
 EXAMPLE = """\
-    %%compile_bench
-    model = torch.nn.Linear(64, 64)
-    x = torch.randn(32, 64)
-    with torch.no_grad():
-        model(x)"""
+model = torch.nn.Linear(64, 64)
+x = torch.randn(32, 64)
+with torch.no_grad():
+    model(x)"""
 
 
 def models_in(variables: Mapping[str, Any]) -> list[Call]:
@@ -66,8 +66,8 @@ def only_reading(models: list[Call], variables: Mapping[str, Any], **details: An
     ]
     if not models:
         raise StepError(
-            "The cell calls no model and does no tensor work, so there is nothing to time. "
-            f"A cell that works:\n\n{EXAMPLE}"
+            f"The {Asked.subject()} calls no model and does no tensor work, so there is nothing "
+            f"to time. A {Asked.subject()} that works:\n\n{Asked.example(EXAMPLE)}"
         )
     required = _required(models[0].callee)
     if len(models) == 1 and len(required) > 1 and set(required) <= set(inputs):
@@ -82,7 +82,7 @@ def ambiguous(models: list[Call], inputs: list[str]) -> StepError:
     names = [model.name for model in models]
     model, first = names[0] if names else "model", inputs[0] if inputs else "x"
     return StepError(
-        f"The cell does not say what to call. Modules: {', '.join(names) or 'none'}. "
+        f"The {Asked.subject()} does not say what to call. Modules: {', '.join(names) or 'none'}. "
         f"Inputs: {', '.join(inputs) or 'none'}. End it with a call such as {model}({first}), "
-        f"or name them:\n\n    %%compile_bench --module {model} --inputs {first}"
+        f"or name them:\n\n{Asked.example(flags=['--module', model, '--inputs', first])}"
     )

@@ -49,7 +49,7 @@ class Training:
     """A trainer's loop, and a step that it made."""
 
     trainer: Any
-    call: ast.Call
+    call: ast.Call | ast.stmt
     modes: Modes = field(default_factory=Modes.current)
     step: SeenStep | None = None
     moment: Snapshot | None = None
@@ -59,8 +59,8 @@ class Training:
 class Watch:
     """Watches what one call runs. Call ``start`` just before it, and ``stop`` after it."""
 
-    def __init__(self, call: ast.Call) -> None:
-        self._call, self._outer, self._is_on = call, sys.getprofile(), False
+    def __init__(self, call: ast.Call | ast.stmt) -> None:
+        self.call, self._outer, self._is_on = call, sys.getprofile(), False
         self.sight: Sight | None = None
         self.module: torch.nn.Module | None = None
         self.first_call: ModuleCall | None = None
@@ -96,7 +96,7 @@ class Watch:
         elif name == "step":
             self.optimizes |= isinstance(frame.f_locals.get("self"), torch.optim.Optimizer)
         elif name in trainers.TRAINING_LOOPS and trainers.is_trainer(frame.f_locals.get("self")):
-            self.training = Training(frame.f_locals["self"], self._call)
+            self.training = Training(frame.f_locals["self"], self.call)
         elif is_compiled_entry(frame.f_code):
             self.sight = Sight.COMPILED_CODE
         if self.sight is not None:

@@ -7,6 +7,7 @@ import io
 import itertools
 import os
 import re
+import shlex
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -52,12 +53,16 @@ def _refused(kind: str, message: str, status: int) -> Answer:
     return failure(kind, message, status)
 
 
-def _answer(words: Sequence[str]) -> Answer:
+def _answer(words: list[str]) -> Answer:
     try:
-        arguments, extra = _parser().parse_known_args(words)
+        end = words.index("--") if words[:1] == ["bench"] and "--" in words else len(words)
+        arguments, extra = _parser().parse_known_args(words[:end])
+        arguments.rest = words[end + 1 :]
         if extra:
-            known = re.findall(r"--[\w-]+", arguments.usage())
-            raise SettingsError(_not_understood(extra[0], known))
+            message = _not_understood(extra[0], re.findall(r"--[\w-]+", arguments.usage()))
+            if words[0] == "bench" and (arguments.m or arguments.target.endswith(".py")):
+                message += f" The script's own arguments go after --, as in: -- {shlex.join(extra)}"
+            raise SettingsError(message)
         answer: Answer = arguments.run(arguments)
     except CompileMagicError as error:
         return _refused("input", str(error), USAGE_ERROR)
@@ -68,7 +73,7 @@ def _answer(words: Sequence[str]) -> Answer:
     return answer
 
 
-def _answer_in_json(words: Sequence[str], *, ends_the_process: bool) -> Answer:
+def _answer_in_json(words: list[str], *, ends_the_process: bool) -> Answer:
     with output_kept_for_json(for_good=ends_the_process) as show:
         try:
             answer = _answer(words)

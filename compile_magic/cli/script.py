@@ -1,20 +1,27 @@
-"""Benchmark a script as if it were the body of a ``%%compile_bench`` cell."""
+"""Run a script or a module once, as Python would, and benchmark its step."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib.util
 import os
+import shlex
 import sys
 import tokenize
 import traceback
 import types
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from typing import TYPE_CHECKING
 from unittest.mock import patch
 
 from compile_magic.cli.for_programs import ScriptFailed
 from compile_magic.errors import CompileMagicError, StepError, first_line
+from compile_magic.runtime.asked import Asked
 from compile_magic.runtime.progress_line import load_compiler, progress_line
+from compile_magic.runtime.user_code import drop_our_frames
 from compile_magic.settings import Settings
 
 if TYPE_CHECKING:
@@ -42,17 +49,49 @@ def _source(path: str) -> str:
     return source
 
 
+@dataclass(frozen=True)
+class Program:
+    """A script's path, or with ``is_module`` the name that ``python -m`` would take."""
+
+    target: str
+    arguments: Sequence[str] = ()
+    is_module: bool = False
+
+
+def _spec_of(name: str) -> ModuleSpec:
+    """Find a module as ``python -m`` does, which imports the packages above it."""
+    try:
+        spec = importlib.util.find_spec(name)
+        if spec is not None and spec.submodule_search_locations is not None:
+            spec = importlib.util.find_spec(f"{name}.__main__")
+    except (ImportError, ValueError) as error:
+        raise StepError(f"Cannot find the module {name}: {error}.") from None
+    if spec is None or not (spec.origin or "").endswith(".py"):
+        raise StepError(f"No module {name!r} can be run from here. Give a name as for python -m.")
+    return spec
+
+
 @contextlib.contextmanager
-def _as_main(filename: str) -> Iterator[dict[str, Any]]:
-    """Set up what ``python script.py`` does: ``__main__``, ``argv`` and imports from beside it."""
-    module = types.ModuleType("__main__")
-    module.__file__ = filename
+def _as_main(program: Program) -> Iterator[types.ModuleType]:
+    """Set up what Python does: ``__main__``, ``argv``, and imports from beside the script."""
+    module, path = types.ModuleType("__main__"), program.target
+    folder = os.getcwd() if program.is_module else os.path.dirname(os.path.realpath(path))
+    command = shlex.join(["compile-magic", "bench", *(["-m"] if program.is_module else []), path])
     with contextlib.ExitStack() as stack:
+        stack.enter_context(patch.object(Asked, "command", command))
+        stack.enter_context(patch.object(sys, "path", [folder, *sys.path]))
+        if program.is_module:
+            module.__spec__ = spec = _spec_of(path)
+            module.__package__, module.__loader__, path = (
+                spec.parent,
+                spec.loader,
+                spec.origin or "",
+            )
+        module.__file__ = os.path.abspath(path)
         stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
         sys.modules["__main__"] = module
-        stack.enter_context(patch.object(sys, "argv", [filename]))
-        stack.enter_context(patch.object(sys, "path", [os.path.dirname(filename), *sys.path]))
-        yield vars(module)
+        stack.enter_context(patch.object(sys, "argv", [path, *program.arguments]))
+        yield module
 
 
 def _show(error: BaseException, filename: str) -> None:
@@ -60,19 +99,22 @@ def _show(error: BaseException, filename: str) -> None:
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_code.co_filename != filename:
         frames = frames.tb_next
+    drop_our_frames(frames)
     traceback.print_exception(type(error), error, frames)
 
 
-def bench_script(path: str, settings: Settings) -> Result:
+def bench_script(program: Program, settings: Settings, deliver: Callable[[Result], None]) -> None:
     """Run and benchmark a script. If the script fails, its traceback is shown."""
-    source, filename = _source(path), os.path.abspath(path)
-    load_compiler(quiet=settings.quiet)
-    from compile_magic.cell.plain_run import PlainRun
-    from compile_magic.running.cell import CellBench
+    with _as_main(program) as module:
+        source, filename, namespace = _source(sys.argv[0]), module.__file__ or "", vars(module)
+        load_compiler(quiet=settings.quiet)
+        from compile_magic.cell.plain_run import PlainRun
+        from compile_magic.running.cell import CellBench
 
-    with _as_main(filename) as namespace:
+        progress = functools.partial(progress_line, quiet=settings.quiet)
         try:
-            bench = CellBench(PlainRun(source, filename, namespace), settings, namespace, namespace)
+            plain = PlainRun(source, filename, namespace)
+            bench = CellBench(plain, settings, namespace, progress, deliver, os.getcwd())
             bench.execute()
         except CompileMagicError:
             raise
@@ -82,5 +124,4 @@ def bench_script(path: str, settings: Settings) -> Result:
         except Exception as error:
             _show(error, filename)
             raise ScriptFailed(first_line(error), 1) from None
-        with progress_line(quiet=settings.quiet) as progress:
-            return bench.measure(progress)
+        bench.finish()

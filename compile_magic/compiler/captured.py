@@ -193,6 +193,8 @@ class Capture:
     compiles: int = 0
     cache_hits: int = 0
     cache_misses: int = 0
+    saved_s: float = 0.0
+    """How long the compiles that the cache spared had taken."""
     phases_s: dict[str, float] = field(default_factory=dict)
     unavailable: list[Unavailable] = field(default_factory=list)
 

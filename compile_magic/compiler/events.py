@@ -84,6 +84,8 @@ def _output_code(event: _Event, capture: Capture) -> None:
 
 def _cache_hit(event: _Event, capture: Capture) -> None:
     capture.cache_hits += 1
+    if found := re.search(r'"time_saved_ns": (\d+)', event.payload):
+        capture.saved_s += int(found[1]) / 1e9
 
 
 def _cache_miss(event: _Event, capture: Capture) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from compile_magic.explain import left_out, notes, timeline, tuning
+from compile_magic.explain import left_out, loop, notes, timeline, tuning
 from compile_magic.explain.accuracy import accuracy_of, advice_on
 from compile_magic.explain.export import export_of
 from compile_magic.explain.failures import can_be_located
@@ -19,8 +19,9 @@ from compile_magic.explain.texts import Texts
 from compile_magic.explain.variant import Described, described, time_split, timing_fields
 from compile_magic.measure.measurements import EagerMeasurements, Measurements
 from compile_magic.report.headline import joined
-from compile_magic.report.model import AsTyped, Report, StepInfo, Timing, Tuning, Variant
+from compile_magic.report.model import AsTyped, Loop, Report, StepInfo, Timing, Tuning, Variant
 from compile_magic.report.stamp import stamp
+from compile_magic.report.units import place
 
 _PRODUCTS = ("matmul", "convolution", "attention")
 
@@ -47,12 +48,17 @@ def _step_info(run: Measurements, places: Places) -> StepInfo:
         timed = f"one of the training steps of {timed}"
     if step.added_backward:
         timed += " and a backward pass"
+    if lines and (len(files := {line.file for line in lines}) == 1) and run.code_before:
+        timed += f" of {files.pop()}"
+    description = f"Compiled {what}; timed {timed}, on {run.environment.device}."
+    if run.code_before is not None:
+        description += f" The code goes before {place(*places.name_of(run.code_before))}."
     return StepInfo(
         compiled=list(step.targets),
         lines=lines,
         code=without_home(step.code),
         kind=step.kind,
-        description=f"Compiled {what}; timed {timed}, on {run.environment.device}.",
+        description=description,
     )
 
 
@@ -104,10 +110,13 @@ def _facts(
     )
 
 
-def _headline(run: Measurements, first: Described, search: Tuning | None) -> str:
+def _headline(
+    run: Measurements, first: Described, search: Tuning | None, looped: Loop | None
+) -> str:
     lead, *details = first.summary_parts
     if search is not None and search.winner is None:
         return tuning.no_winner(search, first.variant, lead, run)
+    lead, *details = loop.headline_with(looped, first.variant, first.summary_parts)
     is_a_choice = len(run.variants) > 1 or run.tuning is not None
     wrong = [f"wrong answer from {v.label}" for v in run.variants[1:] if v.status == "mismatch"]
     return joined(lead, first.variant.label if is_a_choice else None, *wrong[:3], *details)
@@ -126,15 +135,18 @@ def explain(run: Measurements) -> Run:
     if typed is not None and typed.samples is not None:
         as_typed = AsTyped(accuracy=accuracy_of(typed.check), **timing_fields(typed))
     search = run.tuning and tuning.summed_up(run.tuning, variants, run)
+    looped = loop.loop_of(run, first.variant, texts.places)
     report = Report(
         **stamp(),
         kind="bench",
         name=run.name,
         environment=run.environment,
-        summary=_headline(run, first, search),
+        summary=_headline(run, first, search, looped),
         findings=[
             *gains_of_edits(run),
+            *(loop.findings_on(run, looped) if first.variant.is_valid else ()),
             *findings(_facts(run, eager, first, variants[1:], texts.places)),
+            *loop.wait_finding(run, texts.places),
         ],
         notes=[
             *notes.of_as_typed(run),
@@ -149,6 +161,8 @@ def explain(run: Measurements) -> Run:
         as_typed=as_typed,
         baseline=run.baseline_name,
         variants=variants,
+        loop=looped,
+        patch=loop.patch_of(run.patched),
         tuning=search,
         export=export_of(run, texts.places),
         sources=texts.sources,

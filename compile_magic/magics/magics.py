@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -64,7 +65,7 @@ class CompileMagics(_Configurable):  # type: ignore[misc]
     def _names(self, local: dict[str, Any]) -> Mapping[str, Any]:
         return collections.ChainMap(local, self.shell.user_global_ns)
 
-    def deliver(self, report: Report, settings: Settings | ShowSettings, value: Any) -> Any:
+    def _show(self, report: Report, settings: Settings | ShowSettings) -> None:
         from IPython.display import display
         from IPython.terminal.interactiveshell import TerminalInteractiveShell
 
@@ -78,6 +79,12 @@ class CompileMagics(_Configurable):  # type: ignore[misc]
             ):
                 bundle["text/plain"] = render_brief(report)
             display(bundle, raw=True)
+
+    def deliver(self, report: Report, settings: Settings | ShowSettings, value: Any) -> Any:
+        self._show(report, settings)
+        return self._value(report, settings, value)
+
+    def _value(self, report: Report, settings: Settings | ShowSettings, value: Any) -> Any:
         if not settings.output:
             return value
         self.just_returned = report if self._cells.ends_with_magic else None
@@ -103,11 +110,9 @@ class CompileMagics(_Configurable):  # type: ignore[misc]
             load_compiler(self.shell, quiet=settings.quiet, may_clear=is_first)
             from compile_magic.magics.bench import bench_cell
 
-            report, value = bench_cell(self.shell, source, settings, local)
-            value = self.deliver(report, settings, value)
-            if settings.save is not None:
-                report.save(settings.save)
-            return value
+            show = functools.partial(self._show, settings=settings)
+            report, value = bench_cell(self.shell, source, settings, local, show)
+            return self._value(report, settings, value)
 
     @line_cell_magic
     @needs_local_scope

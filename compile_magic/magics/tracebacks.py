@@ -12,6 +12,7 @@ from IPython.core.error import UsageError
 
 from compile_magic.errors import CompileMagicError
 from compile_magic.runtime import interrupts
+from compile_magic.runtime.user_code import drop_our_frames
 
 
 def _show_as(error: BaseException, lines: list[str]) -> None:
@@ -51,6 +52,7 @@ def users_errors(shell: Any, filename: str) -> Iterator[None]:
         while frames is not None and frames.tb_frame.f_code.co_filename != filename:
             frames = frames.tb_next
         _drop_signal_handler(frames)
+        drop_our_frames(frames)
         if frames is not None and not hasattr(error, "_render_traceback_"):
             render = shell.InteractiveTB.structured_traceback
             _show_as(error, render(type(error), error, frames, tb_offset=0))

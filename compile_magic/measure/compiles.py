@@ -99,7 +99,10 @@ def same_code(
     if own is None or used.isdisjoint(made) or (wholly and not used <= made):
         return None
     return Capture(
-        phases_s=dict(own.phases_s), cache_hits=own.cache_hits, cache_misses=own.cache_misses
+        phases_s=dict(own.phases_s),
+        cache_hits=own.cache_hits,
+        cache_misses=own.cache_misses,
+        saved_s=own.saved_s,
     )
 
 

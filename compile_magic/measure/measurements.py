@@ -20,6 +20,7 @@ from compile_magic.integrations.trainers import Trainer
 from compile_magic.measure.checked import Check, Deviation
 from compile_magic.measure.exported import Exported
 from compile_magic.measure.located import Located
+from compile_magic.measure.looped import Looped, Patched
 from compile_magic.measure.statistics import Comparison, break_even_calls, compare
 from compile_magic.measure.timing import Samples, WarmUp
 from compile_magic.report.labels import NO_BACKEND
@@ -258,6 +259,10 @@ class Measurements:
     exported: Exported | None = None
     precision_alone: tuple[Samples, Samples, Comparison] | None = None
     """Eager's samples without ``--precision``, its samples with it, and the gain."""
+    loop: Looped | None = None
+    code_before: Position | None = None
+    """The line before which the code to paste belongs, where a new cell would not do."""
+    patched: Patched | None = None
 
     @property
     def baseline(self) -> Costs:

@@ -15,7 +15,7 @@ _NEVER_CUT = {"snippet", "step", "workaround", "variants", "points", "results", 
 _FIGURES = "label status verdict median_s speedup speedup_interval hits_recompile_limit"
 _FIELDS: Mapping[type, str] = {
     model.Report: "summary findings notes environment step baseline eager as_typed variants "
-    "sweep tuning export",
+    "loop patch sweep tuning export",
     model.Environment: "torch device device_name threads world_size compile_magic",
     model.StepInfo: "compiled kind description",
     model.Origin: "file line code",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import ParamSpec
 
-from compile_magic.render import kernel_sections, run_sections, search_sections
+from compile_magic.render import kernel_sections, loop_sections, run_sections, search_sections
 from compile_magic.render.blocks import (
     Block,
     Distributions,
@@ -49,10 +49,12 @@ def outline(report: Report, budget: Budget) -> list[Block]:
         for variant in report.variants[:1]:
             blocks += _part("the accuracy", run_sections.accuracy, variant, budget)
         return blocks + _part("the run's details", _about, report, budget)
+    blocks += _part("the loop", loop_sections.loop, report, budget)
     blocks += _part("the sweep", search_sections.sweep, report, budget)
     blocks += _part("the timings", _timings, report, budget)
     blocks += _part("the ladder", search_sections.ladder, report, budget)
     blocks += _part("the code to paste", _winning_snippet, report)
+    blocks += _part("the patch", loop_sections.patch, report)
     blocks += _part("the export", search_sections.export, report)
     blocks += _part("the search", search_sections.tuning, report, budget)
     for variant in report.variants[:1]:

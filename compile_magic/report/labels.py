@@ -11,6 +11,7 @@ _ALL: dict[str, dict[str, str]] = json.loads(
 STATUS, LANGUAGE, BASELINE, STAY, FIGURE = (
     _ALL[key] for key in ("status", "language", "baseline", "stay", "figure")
 )
+PART, RECOMPILE = _ALL["part"], _ALL["recompile"]
 CHECK = {
     True: _ALL["check"]["passed"],
     False: _ALL["check"]["failed"],

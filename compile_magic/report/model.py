@@ -19,6 +19,8 @@ Language = Literal["triton", "cpp", "metal", "extern"]
 Phase = Literal["forward", "backward"]
 Category = Literal["pointwise", "reduction", "matmul", "convolution", "attention", "copy", "other"]
 FaultStage = Literal["dynamo", "aot_autograd", "inductor", "backend"]
+PartKind = Literal["data", "copy", "step", "wait", "other"]
+RecompileCause = Literal["last_batch", "shapes", "evaluation"]
 Scalar = str | bool | int | float | None
 _VALID = ("ok", "partial")
 
@@ -534,6 +536,79 @@ class Export:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoopPart:
+    """A part of a pass, as the host spent it. The step's origin is its first line."""
+
+    kind: PartKind
+    seconds: float
+    origin: Origin
+
+
+@dataclass(frozen=True, kw_only=True)
+class Latencies:
+    """How long the step took for a request."""
+
+    median_s: float
+    p99_s: float
+    worst_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stream:
+    """A loop's requests, replayed in order. The compiled side starts from its first compile."""
+
+    requests: int
+    eager: Latencies
+    status: Status = "ok"
+    """That of the first variant over all of the requests."""
+    compiled: Latencies | None = None
+    speedup: float | None = None
+    """Over all of the requests once warm, where their shapes vary."""
+    restart_s: float | None = None
+    """What compiling adds in a new process, whose disk caches are warm."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderTrial:
+    """A loader of our own making, on the user's dataset."""
+
+    num_workers: int
+    pin_memory: bool
+    batch_s: float
+    """The time from one batch to the next, with nothing else running."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loop:
+    """The loop around the step."""
+
+    seconds: float
+    """One pass as it ran, with its share of the time between two runs of the loop."""
+    passes: int
+    """How many that is the mean of."""
+    origin: Origin
+    parts: list[LoopPart]
+    speedup: float | None = None
+    """Of a pass with the first variant, worked out from the step's."""
+    recompiles: list[RecompileCause] = field(default_factory=list)
+    """What the real run will compile again for."""
+    cold_compile_s: float | None = None
+    """The compile with empty caches, and as much again for each of ``recompiles``."""
+    break_even_passes: int | None = None
+    stream: Stream | None = None
+    loaders: list[LoaderTrial] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patch:
+    """What ``--patch`` did."""
+
+    path: str
+    written: bool
+    summary: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class KernelChange:
     """A kernel of either run, and its counterpart if it has one."""
 
@@ -581,6 +656,8 @@ class Report:
     """
     variants: list[Variant] = field(default_factory=list)
     """The fastest correct one comes first."""
+    loop: Loop | None = None
+    patch: Patch | None = None
     sweep: Sweep | None = None
     tuning: Tuning | None = None
     export: Export | None = None

@@ -64,4 +64,4 @@ def run_step(
             edited = (pair for pair in ranking if pair[1].edits and pair[1].is_correct)
             kept, how = keep(experiment, *next(edited, ranking[0]))
             run = replace(run, kept=(settings.keep, how))
-        return replace(concluded(experiment, run), kept=kept)
+        return replace(concluded(experiment, run), kept=kept, config=ranking[0][0])

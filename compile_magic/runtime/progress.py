@@ -28,6 +28,8 @@ class RunStage(Enum):
     EXPORTING = "Exporting {}"
     LOADING_EXPORT = "Trying {} in a fresh process"
     KEEPING = "Warming the module to keep"
+    REPLAYING = "Replaying the requests"
+    TRYING_LOADERS = "Trying the loader with workers"
     REPORTING = "Writing the report"
 
 

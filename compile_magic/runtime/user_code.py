@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import sysconfig
+import types
 from importlib import metadata
 from pathlib import PurePath
 from typing import Any
@@ -68,3 +69,11 @@ def home_of(kind: type) -> str:
 
 def is_users_class(value: Any) -> bool:
     return isinstance(value, type) and is_users_module(home_of(value))
+
+
+def drop_our_frames(frames: types.TracebackType | None) -> None:
+    """Take our own frames out of a traceback, where the user's program has run through them."""
+    while frames is not None:
+        while frames.tb_next and frames.tb_next.tb_frame.f_code.co_filename.startswith(OUR_FOLDER):
+            frames.tb_next = frames.tb_next.tb_next
+        frames = frames.tb_next

@@ -26,6 +26,7 @@ from compile_magic.settings.values import (
     parse_modes,
     parse_number,
     parse_options,
+    parse_patch,
     parse_precision,
     parse_stages,
     parse_sweep,
@@ -115,6 +116,17 @@ class Settings:
         parse_export,
         metavar="PATH",
         one_run=True,
+    )
+    patch: str | None = setting(
+        None,
+        "Write a diff that puts the result into your own files, for git apply.",
+        parse_patch,
+        metavar="PATH",
+        notebook_only=True,
+        one_run=True,
+    )
+    stop: bool = setting(
+        False, "End the program once its step has been measured.", notebook_only=True, one_run=True
     )
     vs: tuple[str | Callable[..., Any], ...] = setting(
         (),
@@ -242,6 +254,8 @@ class Settings:
                 "--vs compares implementations. Use --tune, --locate or --export on the one that "
                 "you choose."
             )
+        if self.patch and (self.sweep or self.use):
+            raise SettingsError("--patch needs one result to paste. Leave out --sweep and --use.")
         if self.export and self.sweep:
             raise SettingsError("A sweep has no one result to export. Leave out --sweep.")
         is_inductors = self.export and not self.export.lower().endswith(".onnx")

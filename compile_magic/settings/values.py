@@ -200,6 +200,12 @@ def parse_memory(value: Any) -> MemoryLimit:
     return MemoryLimit(size_bytes=size_bytes)
 
 
+def parse_patch(value: Any) -> str:
+    if (path := parse_text(value)).lower().endswith((".py", ".ipynb")):
+        raise ValueError("a path for the diff, such as fast.diff")
+    return path
+
+
 def parse_export(value: Any) -> str:
     path = parse_text(value)
     name, _, suffix = os.path.basename(path).rpartition(".")

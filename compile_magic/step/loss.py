@@ -147,8 +147,13 @@ def cut_out(
             parameters.visit(ast.copy_location(ast.Name(line.target.id, ast.Load()), line))
         parameters.visit(line)
         parameters.own.update(_names([line], ast.Store))
-    outside = (n for n in ast.walk(around) if isinstance(n, ast.Name) and n.lineno > last)
+    first = lines[0].lineno
+    loops = (node for node in ast.walk(around) if isinstance(node, ast.For | ast.While))
+    repeats = any(node.lineno <= first <= (node.end_lineno or 0) for node in loops)
+    names = (node for node in ast.walk(around) if isinstance(node, ast.Name))
+    outside = (node for node in names if node.lineno > last or (repeats and node.lineno < first))
     read = {*_names(outside, ast.Load), *(["loss"] if following else [])}
+    read.update(parameters.found if repeats else ())  # the next pass starts from these
     results = ", ".join(name for name in _names(lines, ast.Store) if name in read)
     if not results:
         return None

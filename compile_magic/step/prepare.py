@@ -22,6 +22,7 @@ from compile_magic.compiler.features import Unavailable
 from compile_magic.errors import EffectError, RankError, StepError, first_line
 from compile_magic.integrations import fsdp, transformers
 from compile_magic.runtime import interrupts
+from compile_magic.runtime.asked import Asked
 from compile_magic.runtime.devices import CPU
 from compile_magic.runtime.patching import replaced_item
 from compile_magic.runtime.ranks import Ranks
@@ -287,7 +288,7 @@ def _prepared(
         if not targets:
             raise StepError(
                 f"{step.code} does no tensor work, so there is nothing to compile. Try:\n\n"
-                "    %%compile_bench\n    x = torch.randn(1000)\n    torch.sin(x) + torch.cos(x)"
+                + Asked.example("x = torch.randn(1000)\ntorch.sin(x) + torch.cos(x)")
             )
         targets = [replace(t, is_called=_is_only_called(t, eager_run)) for t in targets]
         if eager_run.whole.generator is not None:

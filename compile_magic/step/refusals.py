@@ -1,10 +1,9 @@
-"""Steps that cannot be timed truly or repeated safely. Each error shows a cell that can."""
+"""Steps that cannot be timed truly or repeated safely. Each error shows code that can."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -12,20 +11,21 @@ import torch
 
 from compile_magic.errors import StepError
 from compile_magic.integrations import accelerate, trainers
+from compile_magic.runtime.asked import Asked
 from compile_magic.runtime.patching import replaced
 from compile_magic.step.definition import Step
 from compile_magic.step.names import names_of
 
 
 def _cell(*lines: str) -> str:
-    return textwrap.indent("\n".join(["%%compile_bench", *lines]), "    ")
+    return Asked.example("\n".join(lines))
 
 
 def _refuse_trainer(trainer: Any, name: str, /, *_: Any, **__: Any) -> NoReturn:
     lines = trainers.one_call(trainer, name)
     raise StepError(
         "A Trainer's loop cannot be repeated: it reads data, and writes logs and checkpoints. "
-        "Under %%compile_bench, train() and fit() run once, and one step that they make is timed. "
+        "Its train() and fit() run once, and one step that they make is timed. "
         f"For inference, time one call:\n\n{_cell(*lines)}"
     )
 

@@ -11,6 +11,7 @@ import { KernelEdit } from './edit';
 import { Exported } from './export';
 import { Facts } from './facts';
 import { Located } from './fault';
+import { LoopAccount } from './loop';
 import { Ranks } from './ranks';
 import { SweepChart } from './sweep';
 import { TimingChart } from './timing';
@@ -41,6 +42,7 @@ export function Summary({ report, variant, onVariant, onKernel }: Props) {
         <Findings findings={report.findings} said={variant?.accuracy?.reason} />
       )}
       {variant?.fault && <Located report={report} fault={variant.fault} />}
+      {report.loop && <LoopAccount report={report} loop={report.loop} />}
       {report.sweep && <SweepChart sweep={report.sweep} report={report} />}
       <TimingChart report={report} chosen={variant} onChoose={onVariant} />
       {report.baseline === 'original' && edit && <KernelEdit report={report} change={edit} />}
@@ -59,6 +61,11 @@ export function Summary({ report, variant, onVariant, onKernel }: Props) {
             </small>
           )}
         </div>
+      )}
+      {report.patch && (
+        <p>
+          <Sentence text={report.patch.summary} />
+        </p>
       )}
       {report.export && <Exported report={report} result={report.export} />}
       {report.tuning && <Trials report={report} tuning={report.tuning} />}

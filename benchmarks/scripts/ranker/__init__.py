@@ -1,0 +1,1 @@
+"""A trainer class in a package, which is run by -m."""
