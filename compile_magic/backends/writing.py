@@ -209,13 +209,26 @@ class Writer:
         if (techniques or config.blocks) and not handle.is_new:
             is_forward = target.call is None and handle.text.endswith(".forward")
             whole = Handle(handle.text.removesuffix(".forward"), None, handle.owner)
-            self._apply(whole if is_forward else handle, f"{self._fast}.undo", [])
+            undone = whole if is_forward else handle
+            if f"{undone.text} = {self._fast}.undo({undone.text})" not in self._lines:
+                self._apply(undone, f"{self._fast}.undo", [])
         for name, arguments in techniques:
             self._apply(handle, f"{self._fast}.{name}", arguments)
         return handle if techniques or config.other else None
 
+    def _undo_compiled_functions(self) -> None:
+        """A function that the user compiled is measured plain, around the models that it calls."""
+        targets = {target.call for target in self._prepared.targets}
+        for index, call in enumerate(self._prepared.step.calls):
+            is_compiled = original(call.callee) is not call.callee and call.name.isidentifier()
+            is_function = not isinstance(call.callee, torch.nn.Module)
+            if self._config.is_compiled and is_compiled and is_function and index not in targets:
+                self.variables.scope[call.name] = call.callee
+                self.add(f"{call.name} = {self._fast}.undo({call.name})")
+
     def write(self) -> Code:
         prepared, config, name = self._prepared, self._config, self.variables.name
+        self._undo_compiled_functions()
         for target in prepared.targets:
             self.handles.append(self._speed_up(in_place_of(target, config.other), target.name))
         stacks = list(map(name, blocks.stacks_of(prepared) if config.blocks else ()))

@@ -112,14 +112,16 @@ class Chooser:
             return self._around(work, sites)
         return None if only else self._optimizer_alone() or self._without_model(defines_model)
 
-    def whole_pass(self) -> Choice | None:
+    def whole_pass(self) -> Choice:
         """Choose all the work of statements that are known to be one step."""
-        if not (sites := self.model_sites()):
-            return self.choose(None, defines_model=False)
+        sites, has_model = self.model_sites(), bool(self.model_sites())
         roles = "model", "backward", "optimizer"
         core = [
             s for s in self._ran if _with_role(s, *roles) or optimizes(s) or _steers_training(s)
         ]
+        if not has_model:
+            sites = [site for statement in self._ran for site in _functions(statement)]
+            core = [s for s in self._ran if s in core or s.gives_tensor]
         return Choice(core, sites)
 
     def _optimizer_alone(self) -> Choice | None:

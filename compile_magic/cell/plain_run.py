@@ -92,9 +92,13 @@ class PlainRun:
 
     def step_of_a_pass(self, stack: contextlib.ExitStack) -> Step:
         """The step of statements that are one pass of a loop, until ``stack`` is closed."""
-        if (choice := Chooser(self._recorder).whole_pass()) is None:
-            raise StepError("It calls no model.")
-        return replace(self._replayed(choice, None, stack), taken=self._recorder.taken)
+        choice = Chooser(self._recorder).whole_pass()
+        for site in choice.sites:  # the model is as the pass found it, which is better still
+            site.state = None
+        step = replace(self._replayed(choice, None, stack), taken=self._recorder.taken)
+        if not step.calls and (loss := step.with_loss):  # its weights are plain tensors
+            step = replace(step, calls=[loss.call], bind=loss.bind)
+        return step
 
     @contextlib.contextmanager
     def step(self, settings: Settings) -> Iterator[Step]:

@@ -41,7 +41,7 @@ from compile_magic.compiler.dynamo.frames import original
 from compile_magic.compiler.dynamo.switches import eagerly
 from compile_magic.errors import StepError
 from compile_magic.state.iterators import is_consumable, stand_in_for
-from compile_magic.state.nested import holds_tensor
+from compile_magic.state.nested import holds_tensor, tensors_in
 from compile_magic.step.definition import (
     Bind,
     Call,
@@ -430,6 +430,9 @@ class Replay(ast.NodeTransformer):
         inside: set[int] = set()
 
         def calls_model(node: ast.AST) -> bool:
+            if not indexes:  # the weights are plain tensors
+                read = tensors_in(values.get(node.id)) if isinstance(node, ast.Name) else ()
+                return any(tensor.requires_grad and tensor.is_leaf for tensor in read)
             return isinstance(node, ast.Call) and getattr(node.func, "id", None) in indexes
 
         def typed(node: ast.expr) -> str | None:

@@ -59,6 +59,7 @@ class _Hooks:
 
     def close(self) -> None:
         self._is_open, self._entry.__code__ = False, self._usual
+        del self._ours, self._observer  # Python collects no cycle through a code object
 
     @property
     def _sees(self) -> bool:

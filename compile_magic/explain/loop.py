@@ -15,7 +15,7 @@ from compile_magic.report.units import count, place, seconds
 
 DATA_BOUND = 0.25
 """The share of a pass spent waiting for data, from which that is the first thing to mend."""
-_WORTH_NAMING, _WORTH_A_ROW = 0.1, 0.02
+_WORTH_NAMING, _WORTH_A_ROW, _MOST_ROWS = 0.1, 0.02, 4
 _NO_PATCH = {
     NoPatch.NOT_RIGHT: "no configuration compiled for good and gave eager's answer",
     NoPatch.NO_WINNER: "nothing was shown to be faster",
@@ -30,7 +30,9 @@ def _rows(looped: Looped) -> list[Part]:
     rows: list[Part] = []
     for kind in labels.PART:
         own = sorted((p for p in looped.parts if p.kind == kind), key=lambda part: -part.time_s)
-        apart = [part for part in own[1:] if part.time_s >= _WORTH_A_ROW * looped.time_s()]
+        apart = [
+            part for part in own[1:_MOST_ROWS] if part.time_s >= _WORTH_A_ROW * looped.time_s()
+        ]
         if own:
             rest_s = sum(part.time_s for part in own) - sum(part.time_s for part in apart)
             rows += [replace(own[0], time_s=rest_s), *apart]
@@ -112,17 +114,18 @@ def _loader_advice(looped: Looped, on_gpu: bool) -> str:
     settings = [f"num_workers={workers}"] if workers > loader.workers else []
     settings += [] if loader.keeps_workers else ["persistent_workers=True"]
     settings += ["pin_memory=True"] if on_gpu and not loader.pins_memory else []
+    busy = f"With `num_workers={loader.workers}` the cores are in use: make each item cheaper."
     if not settings:
-        return f"With `num_workers={loader.workers}` the cores are in use: make each item cheaper."
+        return busy
     advice = f"Give the `DataLoader` `{', '.join(settings)}`"
     advice += ", and copy with `non_blocking=True`." if on_gpu and looped.copies_block else "."
     if best is not None:
         advice += f" Ours, on your dataset, then gave a batch every {seconds(best.batch_s)}."
     if loader.is_iterable and workers > loader.workers:
         advice += " Each worker must then take its own share of an `IterableDataset`."
-    if workers > loader.workers:
-        advice += " Workers change the random draws of augmentations."
-    return advice
+    if workers <= loader.workers:
+        return f"{busy} {advice}"
+    return f"{advice} Workers change the random draws of augmentations."
 
 
 def findings_on(run: Measurements, loop: Loop | None) -> Iterator[Finding]:
@@ -146,8 +149,8 @@ def findings_on(run: Measurements, loop: Loop | None) -> Iterator[Finding]:
         )
         yield finding("data", text, _loader_advice(looped, on_gpu))
     if _share(loop, "other") >= 0.5:
-        text = "Other work than the step takes {share} of a pass, most of it under {where}."
-        yield finding("other", text, "Compiling the step leaves that as it is.")
+        text = "Other work than the step takes {share} of a pass, led by {where}."
+        yield finding("other", text, "A faster step leaves that as it is.")
     is_pinned = looped.loader is not None and looped.loader.pins_memory
     if on_gpu and _share(loop, "copy") >= _WORTH_NAMING and (looped.copies_block or not is_pinned):
         text = "Copies to the GPU hold up the loop for {share} of a pass ({where})."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Collection
 
 from compile_magic.compiler.captured import Position
 from compile_magic.loop import loaders
@@ -12,7 +13,10 @@ from compile_magic.measure.looped import Looped, Part
 from compile_magic.report.model import PartKind, RecompileCause
 
 
-def account_of(watch: Watched, *, evaluates: bool, on_accelerator: bool) -> Looped:
+def account_of(
+    watch: Watched, timed: Collection[int], *, evaluates: bool, on_accelerator: bool
+) -> Looped:
+    """``timed`` has the lines of the loop's file that the step's repeats run."""
     plan, passes, filename = watch.plan, watch.passes, watch.loop.scope.filename
     outer = next((loop for loop in watch.outer_loops if loop.is_users), watch.loop)
     callers = watch.kept.callers if watch.kept else []
@@ -29,6 +33,7 @@ def account_of(watch: Watched, *, evaluates: bool, on_accelerator: bool) -> Loop
     waits: dict[int, float] = {}
     for (kind, line), time_s in passes.mean_s(plan.kinds).items():
         kind = "other" if kind == "wait" and not on_accelerator else kind
+        kind = "other" if kind == "step" and line not in {*plan.work, *timed} else kind
         times_s[kind, position_of(kind, line)] += time_s
         if kind == "wait" and passes.share_with(line) == 1 and watch.trainer is None:
             waits[line] = time_s
@@ -42,7 +47,7 @@ def account_of(watch: Watched, *, evaluates: bool, on_accelerator: bool) -> Loop
         position=users[0] if watch.trainer is not None and users else watch.loop.position,
         passes=passes.counted,
         parts=[Part(kind, time_s, at) for (kind, at), time_s in times_s.items() if time_s > 0],
-        steps_per_pass=passes.share_with(plan.statements[0].lineno) if watch.keeps else None,
+        steps_per_pass=passes.share_with(min(plan.work)) if watch.keeps else None,
         recompiles=causes,
         loader=None if loader is None else loaders.facts_of(loader),
         copies_block=plan.copies_block,

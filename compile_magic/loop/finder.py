@@ -322,7 +322,9 @@ class Finder:
             self._close()
             self._is_over = True
             sys.call_tracing(self._on_found, (self._found(watch),))
-            self.forget()
+            self._watches.clear()  # they hold a batch, and the program has a long way to go
+            self._top_lines.clear()
+            self._lone = None
         elif watch.trains and not watch.keeps:
             self._close()
 
@@ -333,10 +335,8 @@ class Finder:
         )
 
     def forget(self) -> None:
-        """Let go of the program's batches and models."""
-        self._watches.clear()
-        self._top_lines.clear()
-        self._lone = self._only = None
+        """Let go of the program's objects, which our cycles would keep. It is of no more use."""
+        vars(self).clear()
 
     def at_the_end(self) -> Found | None:
         """Once the program has ended with no call of ``on_found``: the best that it had."""

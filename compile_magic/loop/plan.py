@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import inspect
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,7 @@ from compile_magic.cell.needs import WAITS
 from compile_magic.cell.recorder import is_users_code
 from compile_magic.loop.places import spans, statements_in
 from compile_magic.report.model import PartKind
+from compile_magic.state.nested import tensors_in
 from compile_magic.state.reach import names_in
 from compile_magic.step.definition import is_state
 
@@ -145,6 +147,11 @@ def _run_around(body: list[ast.stmt], lines: Collection[int]) -> list[ast.stmt]:
         body = inner[0]
 
 
+def _reads_a_weight(node: ast.stmt, variables: Mapping[str, Any]) -> bool:
+    held = tensors_in([variables.get(name) for name in names_read(node)])
+    return isinstance(node, ast.Assign) and any(tensor.requires_grad for tensor in held)
+
+
 def _is_fetch(node: ast.stmt, variables: Mapping[str, Any]) -> bool:
     if not isinstance(node, ast.Assign) or len(node.targets) > 1:
         return False
@@ -180,8 +187,14 @@ def plan_of(owner: Any, sighted: Sighted, variables: Mapping[str, Any]) -> Plan 
     models = [node for node in calling if node.lineno in sighted.models]
     work = models
     if backward:  # a model that feeds no gradient, and is not in training, is evaluation
-        work = [*backward, *(node for node in models if node.lineno in sighted.training_models)]
-        work += [node for node in _makers(work, every) if node in models]
+        branches = [spans(node) for node in every if isinstance(node, ast.If)]
+        asides = [own for own in branches if not any(node.lineno in own for node in backward)]
+        training = (node for node in models if node.lineno in sighted.training_models)
+        work = [*backward, *(n for n in training if not any(n.lineno in own for own in asides))]
+        makers = _makers(work, every)
+        work += [node for node in makers if node in models]
+        if not models:  # its weights are plain tensors
+            work += [node for node in makers if _reads_a_weight(node, variables)]
     if not work:
         return None
     renewed = names_written(owner) if isinstance(owner, ast.For) else set()
@@ -217,7 +230,7 @@ def plan_of(owner: Any, sighted: Sighted, variables: Mapping[str, Any]) -> Plan 
             is_work = any(isinstance(part, ast.Call | ast.Subscript) for part in own_parts(node))
             kind = "data" if is_work else "other"
         kinds[node.lineno] = kind
-    if isinstance(owner, ast.For) and not ast.unparse(owner.iter).startswith("range("):
+    if isinstance(owner, ast.For) and not re.search(r"(range|count)\(", ast.unparse(owner.iter)):
         kinds.setdefault(owner.lineno, "data")
     model_calls = [(n, call) for n in work if n in models for call in _model_calls(n, variables)]
     return Plan(

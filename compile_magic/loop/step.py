@@ -97,7 +97,7 @@ def _rehearsed(
                 raise
             except Exception as error:
                 raise StepError(
-                    f"It fails when it is repeated, with {first_line(error)}."
+                    f"The step fails when it is repeated: {first_line(error)}"
                 ) from error
     yield run
 
@@ -141,5 +141,6 @@ def call_of(kept: Kept, program: PlainRun, only: Call | None, cause: StepError) 
         raise cause
     with interrupts.deferred(), kept.moment.applied():
         step = call_alone(kept.call, kept.callers[0].variables)
-        note = f"Only `{step.code}` is timed, since the whole pass cannot be repeated. {cause}"
+        why = first_line(cause.__cause__) if cause.__cause__ else str(cause).partition("\n")[0]
+        note = f"Only `{step.code}` is timed, since the whole pass cannot be repeated. {why}"
         yield replace(step, only=only, notes=[note], own_run=program.own_run)

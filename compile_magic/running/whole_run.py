@@ -74,7 +74,7 @@ class WholeRun:
         if found.kept is None and timed.isdisjoint(watch.plan.work):
             return None
         on_device = run.step.on_accelerator
-        looped = account_of(watch, evaluates=found.evaluates, on_accelerator=on_device)
+        looped = account_of(watch, timed, evaluates=found.evaluates, on_accelerator=on_device)
         loader = loaders.main_one(watch)
         is_data_bound = looped.time_s("data") >= DATA_BOUND * looped.time_s()
         if self.settings.tune and loader is not None and is_data_bound:

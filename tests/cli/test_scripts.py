@@ -125,3 +125,33 @@ def test_scripts_of_the_shapes_that_people_write(name, tmp_path):
     assert result.is_harmless
     assert result.has_same_keys
     assert result.loss_error < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("start", "body"),
+    [
+        (
+            "weight = torch.randn(4, 4, requires_grad=True)",
+            "h = h.detach() @ weight\n    loss = h.tanh().sum()\n    weight.grad = None\n"
+            "    loss.backward()\n    weight.data -= 0.1 * weight.grad",
+        ),
+        (
+            "net = torch.nn.Linear(4, 4); weight = net.weight\n"
+            "opt = torch.optim.SGD(net.parameters(), 0.1)\n"
+            "@torch.compile(backend='eager')\n"
+            "def step(x): opt.zero_grad(); net(x).sum().backward(); opt.step()",
+            "step(h)",
+        ),
+    ],
+    ids=["plain tensors, with a value carried between passes", "a step that is compiled already"],
+)
+@pytest.mark.slow
+def test_a_flat_script_is_patched(command, start, body):
+    head = "import torch\ntorch.manual_seed(0)\nh = torch.ones(4)"
+    Path("t.py").write_text(f"{head}\n{start}\nfor _ in range(4):\n    {body}\n")
+    want = runpy.run_path("t.py")["weight"]
+    assert command("bench", "t.py", *QUICK, "--patch", "f.diff").status == 0
+    subprocess.run(["git", "apply", "f.diff"], check=True)
+    names = runpy.run_path("t.py")
+    assert (names["weight"] - want).abs().max() < 1e-6
+    assert not hasattr(names.get("step"), "_torchdynamo_orig_callable")

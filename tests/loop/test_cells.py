@@ -204,6 +204,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 def test_loops_of_many_shapes_are_measured_and_left_alone(shell, soon_known, shape):
     start = """
