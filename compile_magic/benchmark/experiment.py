@@ -19,6 +19,7 @@ from compile_magic.backends.choose import runner_for
 from compile_magic.backends.config import Config
 from compile_magic.backends.eager import Eager
 from compile_magic.backends.protocol import CompiledRunner, Runner
+from compile_magic.backends.rewrites import AppliesTo
 from compile_magic.benchmark.rehearsal import Rehearsal
 from compile_magic.compiler.captured import Break, scalars
 from compile_magic.compiler.dynamo import isolation
@@ -398,8 +399,9 @@ class Experiment:
             variant.note(profile=profile, binaries=built)
             variant.profiled_step_s = step_s
             config = variant.runner.config
-            # On an accelerator the trace shows what runs outside the graphs.
-            if step_s and config.rewrites.reach_outside and not prepared.accelerators:
+            # On an accelerator the trace shows what runs outside the graphs, but not its lines.
+            is_traced = prepared.accelerators and not config.rewrites.on(AppliesTo.OPTIMIZER)
+            if step_s and config.rewrites.reach_outside and not is_traced:
                 variant.note(uncompiled_ops=())
                 with optional(
                     "The ops outside the graphs", variant.runner.capture.unavailable, WHILE_RUNNING

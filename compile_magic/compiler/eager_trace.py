@@ -264,7 +264,11 @@ class OpTrace(_Watcher):
         finally:
             span = self._marks.end()
         if _touches_data(op, args, result):
-            self.ops.append(TracedOp(op.__name__.partition(".")[0], *place, backward, span))
+            name, in_optimizer = (
+                op.__name__.partition(".")[0],
+                not backward and self._in_optimizer(),
+            )
+            self.ops.append(TracedOp(name, *place, backward, span, in_optimizer=in_optimizer))
         else:
             self.idle_s.append(span.time_s)
         return result
@@ -275,6 +279,16 @@ class OpTrace(_Watcher):
         if launch.span is not None:
             op = launch.name, launch.position, module_id, in_target, launch.is_backward
             self.ops.append(TracedOp(*op, launch.span, is_users=True))
+
+    def _in_optimizer(self) -> bool:
+        """Whether an optimizer's ``step`` runs this op itself, and not through a closure."""
+        for frame in _callers(self.outer):
+            name = frame.f_code.co_name
+            if name in (*_MODULE_FRAMES, "closure"):
+                return False
+            if name == "step" and isinstance(frame.f_locals.get("self"), torch.optim.Optimizer):
+                return True
+        return False
 
     def _place_of_forward(self) -> tuple[Position | None, int | None, bool]:
         node = torch._C._current_autograd_node()

@@ -54,6 +54,7 @@ class TracedOp:
     span: Span
     is_users: bool = False
     """Whether it is no op, but the launch of a hand-written Triton kernel."""
+    in_optimizer: bool = False
 
     @property
     def label(self) -> str:

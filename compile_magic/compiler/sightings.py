@@ -88,6 +88,7 @@ class _Hooks:
                 self._observer.took_gradients()
             return self._unseen(usual, args, kwargs)
 
+        never_compile(seen)
         return seen
 
     def around_loading(self, usual: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -107,6 +108,7 @@ class _Hooks:
                     self._loaders[items[0]] = source
                     self._observer.loaded(source, items[0], [], time_s)
 
+        never_compile(seen)
         return seen
 
 

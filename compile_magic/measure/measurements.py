@@ -117,7 +117,7 @@ class VariantMeasurements(Costs):
     graphs_run: Sequence[Graph] = ()
     profile: CompiledProfile | None = None
     uncompiled_ops: Sequence[TracedOp] | None = None
-    """On a CPU, the rewritten step's ops, if those outside its graphs differ from eager's."""
+    """The rewritten step's ops, if those outside its graphs differ from eager's."""
     binaries: Mapping[tuple[str, str], Binary] = field(default_factory=dict)
     """The built kernels, by wrapper path and kernel name."""
     in_use: Recompiled | None = None
