@@ -1,5 +1,6 @@
 """Twelve scripts: run plainly, under ``compile-magic bench --patch``, and with the patch applied.
 
+    MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=99999999999 \\
     python -m benchmarks.whole_runs [NAME ...] [-- FLAGS OF BENCH]
 
 Each script prints one loss a pass, and the times between those lines are the passes.

@@ -112,6 +112,9 @@ def called_name(call: ast.Call) -> str:
 
 def _hook(method: str, node: ast.AST, *args: ast.expr) -> ast.expr:
     function = ast.Attribute(ast.Constant(_PLACEHOLDER), method, ast.Load())
+    # Python puts a method's call on its last line, which for a block would be a line of its body.
+    ast.copy_location(function, node)
+    function.end_lineno, function.end_col_offset = function.lineno, function.col_offset
     call = ast.Call(function, [ast.Constant(number(node)), *args], [])
     return ast.fix_missing_locations(ast.copy_location(call, node))
 

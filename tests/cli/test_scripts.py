@@ -155,3 +155,11 @@ def test_a_flat_script_is_patched(command, start, body):
     names = runpy.run_path("t.py")
     assert (names["weight"] - want).abs().max() < 1e-6
     assert not hasattr(names.get("step"), "_torchdynamo_orig_callable")
+
+
+def test_a_pass_of_a_while_loop_at_the_top_is_counted_once(command):
+    body = "time.sleep(0.02)\n    model(torch.ones(4)).sum().backward()\n    if (n := n + 1) > 5:\n        break"
+    start = "import time, torch\nmodel, n = torch.nn.Linear(4, 4), 0"
+    Path("t.py").write_text(f"{start}\nwhile True:\n    {body}\n")
+    loop = json.loads(command("bench", "t.py", *QUICK, "--json").out)["loop"]
+    assert (loop["passes"] in (3, 4), loop["seconds"] > 0.02) == (True, True)
