@@ -122,7 +122,7 @@ def row_of(name: str, result: Tried) -> list[str]:
     ]
 
 
-def watching_cost(rounds: int = 9) -> float:
+def watching_cost(rounds: int = 40) -> float:
     """A watched pass over a plain one, in turns, for a step of about 10 ms."""
     from compile_magic.cell.plain_run import PlainRun
     from compile_magic.loop.finder import Finder

@@ -36,6 +36,10 @@ class Config:
     """And that implementation, unless it is the step's own."""
     eager_places: tuple[Place, ...] = ()
     """What ``keeping_eager`` leaves uncompiled."""
+    eager_modules: tuple[Any, ...] = ()
+    """The modules that Dynamo is not to trace."""
+    switches: Mapping[str, Any] = field(default_factory=dict)
+    """Settings of torch's, each by its whole path."""
     library: types.ModuleType | None = None
     """``fast`` or an exported copy of it, if the code must use that even where torch would do."""
 

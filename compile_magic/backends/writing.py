@@ -150,6 +150,8 @@ class Writer:
             given = ", ".join([*map(self._place, config.eager_places), *texts])
             kept = (text for text in texts if text.startswith("dynamic="))
             return [f"backend={package}.keeping_eager({given})", *kept]
+        if config.switches:
+            texts.append(f"switches={variables.literal(dict(config.switches))}")
         if config.rewrites.memory_budget is not None:
             texts.append(f"activation_budget={config.rewrites.memory_budget}")
         return texts
@@ -171,7 +173,7 @@ class Writer:
     def _is_plain_enough(self, handle: Handle) -> bool:
         """Whether torch's own way to compile it keeps the laws."""
         config, value = self._config, handle.value
-        if config.library or config.freezes or config.wants_cuda_graphs:
+        if config.library or config.switches or config.freezes or config.wants_cuda_graphs:
             return False
         if config.rewrites.memory_budget is not None or self._prepared.own_compiled:
             return False
@@ -231,6 +233,8 @@ class Writer:
         self._undo_compiled_functions()
         for target in prepared.targets:
             self.handles.append(self._speed_up(in_place_of(target, config.other), target.name))
+        for module in config.eager_modules:
+            self.add(f"{self._fast}.leave_eager({name(module)})")
         stacks = list(map(name, blocks.stacks_of(prepared) if config.blocks else ()))
         if config.is_compiled and prepared.sharded and not stacks:
             stacks = [f"[{', '.join(map(name, prepared.sharded))}]"]

@@ -57,6 +57,7 @@ class History:
 
     def __init__(self) -> None:
         self._runs: list[_Slot] = []
+        self._kept: list[Capture] = []
         self._count = 0
         self._open: Capture | None = None
 
@@ -71,7 +72,12 @@ class History:
         self._open = None
 
     def own_captures(self) -> list[Capture]:
-        return [run.content for run in self._runs if isinstance(run.content, Capture)]
+        own = [run.content for run in self._runs if isinstance(run.content, Capture)]
+        return [*own, *self._kept]
+
+    def add_kept(self, capture: Capture) -> None:
+        """Remember what ``--keep`` compiled, which is no run but may be called in one."""
+        self._kept = [*self._kept, capture][-MOST_RUNS:]
 
     def _numbered(self) -> list[_Slot]:
         runs = [run for run in self._runs if not run.is_empty][-MOST_RUNS:]

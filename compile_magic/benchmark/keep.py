@@ -11,6 +11,7 @@ import torch
 from compile_magic.backends.choose import runner_for
 from compile_magic.backends.config import Config
 from compile_magic.benchmark.experiment import Experiment
+from compile_magic.benchmark.history import HISTORY
 from compile_magic.compiler.dynamo.frames import AROUND_HOOKS
 from compile_magic.measure.measurements import Kept, VariantMeasurements
 from compile_magic.runtime.progress import RunStage, Update
@@ -28,6 +29,7 @@ def keep(experiment: Experiment, config: Config, variant: VariantMeasurements) -
     runner = runner_for(experiment.prepared, config).for_keeping()
     runner.build()
     experiment.warm_up(runner, cuda_graphs=config.wants_cuda_graphs)
+    HISTORY.add_kept(runner.capture.snapshot())
     values = list(map(_kept, runner.prepared.targets, runner.functions, runner.installed))
     kept = Kept.PARTLY_EAGER if runner.capture.hit_limit else Kept.WHOLE
     return values[0] if len(values) == 1 else tuple(values), kept

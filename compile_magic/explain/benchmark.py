@@ -15,9 +15,13 @@ from compile_magic.explain.places import Places, without_home
 from compile_magic.explain.run import Run
 from compile_magic.explain.secrets import without_strings
 from compile_magic.explain.state import notes_on
+from compile_magic.explain.summary import verdict_text
 from compile_magic.explain.texts import Texts
-from compile_magic.explain.variant import Described, described, time_split, timing_fields
-from compile_magic.measure.measurements import EagerMeasurements, Measurements
+from compile_magic.explain.unrolled import unrolled_in
+from compile_magic.explain.variant import Described, described, launches_of_eager, timing_fields
+from compile_magic.measure.measurements import EagerMeasurements, Measurements, Stop
+from compile_magic.measure.statistics import compare
+from compile_magic.report import labels
 from compile_magic.report.headline import joined
 from compile_magic.report.model import AsTyped, Loop, Report, StepInfo, Timing, Tuning, Variant
 from compile_magic.report.stamp import stamp
@@ -63,12 +67,18 @@ def _step_info(run: Measurements, places: Places) -> StepInfo:
 
 
 def _eager(eager: EagerMeasurements) -> Timing:
-    split = None
+    launches, split = launches_of_eager(eager), None
     if eager.ops is not None and eager.samples is not None:
-        spans = [op.span for op in eager.ops]
-        launches = sum(len(span.device_kernels) or 1 for span in spans)
-        split = time_split(eager.samples.median_s, sum(s.time_s for s in spans), launches)
-    return Timing(split=split, timeline=timeline.of_eager(eager), **timing_fields(eager))
+        split = timeline.split_of(launches, eager.guess_s)
+    shown = timeline.timeline_of(launches.bars, eager.guess_s)
+    return Timing(split=split, timeline=shown, **timing_fields(eager))
+
+
+def _is_right_as_typed(run: Measurements) -> bool:
+    """Whether the cell's own compiled code is right where ours is not, as after a way round."""
+    typed = run.as_typed
+    is_right = bool(typed and typed.samples and typed.check and typed.check.passed)
+    return is_right and run.variants[0].status in ("mismatch", "failed")
 
 
 def _facts(
@@ -82,6 +92,7 @@ def _facts(
     }
     origins = [(places.origin(position), name) for position, name in attention.items()]
     float32 = "float32" in step.float_dtypes and not step.float_dtypes & {"float16", "bfloat16"}
+    failure, turns = run.variants[0].failure, unrolled_in(first.graphs)
     on_cuda = run.environment.device.startswith("cuda")
     return Facts(
         eager=eager,
@@ -106,6 +117,9 @@ def _facts(
         can_fuse_optimizer=step.can_fuse_optimizer,
         can_locate=can_be_located(run.variants[0]) and run.environment.world_size == 1,
         others=others,
+        stopped_at_break=bool(failure and failure.stop is Stop.GRAPH_BREAK),
+        is_right_as_typed=_is_right_as_typed(run),
+        unrolled=(places.origin(turns.position), turns.turns) if turns else None,
         tf32_off=float32 and step.matmul_precision == "highest" and on_cuda,
     )
 
@@ -114,6 +128,11 @@ def _headline(
     run: Measurements, first: Described, search: Tuning | None, looped: Loop | None
 ) -> str:
     lead, *details = first.summary_parts
+    if _is_right_as_typed(run) and run.as_typed and run.as_typed.samples and run.eager.samples:
+        gain = compare(run.eager.samples.times_s, run.as_typed.samples.times_s)
+        speed = verdict_text(gain.verdict, gain.speedup, gain.interval)
+        status = labels.STATUS[first.variant.status]
+        return joined("Right as typed", speed, f"plain {first.variant.label}: {status}")
     if search is not None and search.winner is None:
         return tuning.no_winner(search, first.variant, lead, run)
     lead, *details = loop.headline_with(looped, first.variant, first.summary_parts)

@@ -85,6 +85,13 @@ _IN_ANY_LIBRARY = (
     "without it, with --module."
 )
 
+_OPTIMIZERS_OWN = re.compile(
+    r"user code at \S*torch[/\\]optim[/\\]optimizer\.py"
+    r"|`\w+\.step` in file `\S*torch.optim|in _use_grad\b"
+)
+_LAYERS = re.compile(r"torch[/\\]nn[/\\]modules[/\\](?!module\.|container\.)")
+_IN_A_LAYER = "It comes of how that layer was made or called. Try other arguments, or leave it."
+
 _SIZES = r"size mismatch|\.size\(\)|stride mismatch"
 _DYNAMIC_ALREADY = (
     "Even dynamic shapes fix a size that is 1, or that equals another. Pad the inputs to one shape."
@@ -94,7 +101,8 @@ _GUARDS = (
     (r"len\(|LENGTH", "A list or cache grows. Keep it out of the model, or give it a fixed size."),
     (
         r"requires_grad|grad_mode|GLOBAL_STATE",
-        "Call the model in one grad mode and autocast state.",
+        "That is normal for a model that runs both with and without gradients or autocast. Each "
+        "way is compiled once, and nothing needs mending.",
     ),
     (r"dtype mismatch|dispatch key", "Give the inputs one dtype and device."),
     (r" == ", "A Python value changes between calls. Make it a tensor, or keep it fixed."),
@@ -130,12 +138,32 @@ class Explained:
     position: Position | None
 
 
+def _layer_in(text: str) -> str | None:
+    """The built-in layer whose own code a graph break is in, such as ``BatchNorm``."""
+    stack = re.split(r"User code traceback:|from user code:", text)[-1].strip()
+    frames = re.findall(r'File "(.+?)", line (\d+)', re.split(r"\n\n|Traceback \(most", stack)[0])
+    for file, line in reversed(frames):
+        if not is_plumbing(file):
+            break
+        if _LAYERS.search(file):
+            above = "".join(linecache.getlines(file)[: int(line)])
+            return next(reversed(re.findall(r"^class _?(\w+)", above, re.M)), None)
+    return None
+
+
 def explain_break(event: Break) -> Explained:
     """Explain a graph break of Dynamo's. Only for the user's own line is a rewrite suggested."""
     found = _read_break(event)
     for pattern, hint in _IN_LIBRARIES:
         if re.search(pattern, event.text):
             return replace(found, hint=hint)
+    if _OPTIMIZERS_OWN.search(event.text):
+        return replace(
+            found, reason="Torch always breaks the graph at an optimizer's step.", hint=""
+        )
+    if layer := _layer_in(event.text):
+        hint = "Give it a number for `momentum`." if layer == "BatchNorm" else _IN_A_LAYER
+        return replace(found, reason=f"It is inside torch's own {layer}. {found.reason}", hint=hint)
     if found.position is None or is_users(found.position[0]) or "ecompile" in found.reason:
         return found
     return replace(found, hint=_IN_ANY_LIBRARY)
@@ -185,7 +213,7 @@ def _traced_error(text: str) -> list[str]:
 def explain_failure(text: str) -> str:
     """A compiler's error in a few lines, and the usual fix."""
     text = re.split(r"\n\s*(Set TORCHDYNAMO_VERBOSE|Set TORCH_LOGS|You can suppress)", text)[0]
-    lines = [line.strip()[:300] for line in text.splitlines() if line.strip()]
+    lines = [line.strip()[:600] for line in text.splitlines() if line.strip()]
     built = [line for line in lines[3:] if "error:" in line]  # a C++ build's own complaint
     fix = [fix for pattern, fix in _FIXES if re.search(pattern, text)]
     said = [line for line in lines[: 1 if built else 3] if line != "User stack:"]

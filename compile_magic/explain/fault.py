@@ -22,6 +22,7 @@ _STAGES = {
 }
 _WAYS = {
     Way.OPTION: "With one option changed",
+    Way.SWITCH: "With the switch that the error names",
     Way.EAGER_LINES: "With that kept eager",
     Way.GRAPH_BREAKS: "Without `--fullgraph`",
 }

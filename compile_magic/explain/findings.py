@@ -22,6 +22,9 @@ from compile_magic.report.model import (
 from compile_magic.report.units import count, place, seconds, size
 
 _MOST = 3
+_KEEP_AS_TYPED = (
+    "That is with no way round. Your own compiled code gives the right answer: keep it."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +48,11 @@ class Facts:
     abilities: Abilities = field(default_factory=Abilities)
     can_fuse_optimizer: bool = True
     can_locate: bool = False
+    stopped_at_break: bool = False
+    """Whether a graph break under ``fullgraph`` is why the compile failed."""
+    is_right_as_typed: bool = False
+    unrolled: tuple[Origin, int] | None = None
+    """A line of a loop that the graph holds once for each turn, and the number of turns."""
     has_others: bool = False
     """Whether `--vs` gave other implementations."""
     others: Sequence[Variant] = ()
@@ -80,9 +88,8 @@ def _wrong_answer(facts: Facts) -> Finding | None:
     accuracy = facts.variant.accuracy
     if accuracy is None or accuracy.passed is not False:
         return None
-    return Finding(
-        text=accuracy.reason, suggestion=facts.on_a_wrong_answer, origin=_blamed(facts.variant)
-    )
+    advice = _KEEP_AS_TYPED if facts.is_right_as_typed else facts.on_a_wrong_answer
+    return Finding(text=accuracy.reason, suggestion=advice, origin=_blamed(facts.variant))
 
 
 def _wrong_other(facts: Facts) -> Finding | None:
@@ -100,7 +107,9 @@ def _wrong_other(facts: Facts) -> Finding | None:
 
 def _failure(facts: Facts) -> Finding | None:
     variant = facts.variant
-    if variant.status != "failed" or variant.fault or variant.graph_breaks or not facts.can_locate:
+    if variant.status == "failed" and facts.is_right_as_typed:
+        return Finding(text="The compile failed.", suggestion=_KEEP_AS_TYPED)
+    if variant.status != "failed" or variant.fault or not facts.can_locate:
         return None
     return Finding(
         text="The compile failed.", suggestion="Add `--locate` to find the line, and a way round."
@@ -109,9 +118,10 @@ def _failure(facts: Facts) -> Finding | None:
 
 def _graph_break(facts: Facts) -> Finding | None:
     variant = facts.variant
-    if not variant.graph_breaks:
+    to_mend = [found for found in variant.graph_breaks if found.hint or facts.stopped_at_break]
+    if not to_mend or (variant.status == "failed" and not facts.stopped_at_break):
         return None
-    first, others = variant.graph_breaks[0], len(variant.graph_breaks) - 1
+    first, others = to_mend[0], len(to_mend) - 1
     effect = {"failed": "stops `--fullgraph`", "not_compiled": "leaves nothing to compile"}.get(
         variant.status,
         f"splits the step into {variant.graphs} graphs"
@@ -131,6 +141,36 @@ def _recompiles(facts: Facts) -> Finding | None:
         text=f"{count(len(recompiles), 'recompile')}, because a guard failed: `{first.guard}`.",
         suggestion=first.hint or "Keep that value the same from call to call.",
         origin=_origin_of(first),
+    )
+
+
+def _unrolled(facts: Facts) -> Finding | None:
+    if facts.unrolled is None:
+        return None
+    origin, turns = facts.unrolled
+    return Finding(
+        text=f"The loop around {place(origin.file, origin.line)} is unrolled: the graph holds its "
+        f"body {turns:,} times. So it is slow to compile, and each other length compiles again.",
+        suggestion="Make the body a module or a function, and compile it alone with `--module`.",
+        origin=origin,
+    )
+
+
+def _idle_gpu(facts: Facts) -> Finding | None:
+    variant = facts.variant
+    split = variant.split if variant.is_valid and facts.on_gpu else None
+    if split is None or split.kernel_s is None or split.kernel_s > 0.6 * facts.compiled_s:
+        return None
+    share = split.kernel_s / facts.compiled_s
+    advice = "Try CUDA graphs, with `--mode reduce-overhead`, or a larger batch."
+    if variant.cuda_graphs is not None or facts.tuned or (split.launches or 0) <= 4:
+        advice = "Give each step more work, as with a larger batch: that is nearly free."
+    if variant.training and variant.training.optimizer_s and facts.can_fuse_optimizer:
+        advice += facts.unless_tuned(" An optimizer with `fused=True` launches less.")
+    return Finding(
+        text=f"The step is launch-bound: the GPU works for only {share:.0%} of "
+        f"it, and waits for Python to launch {count(split.launches or 0, 'kernel')}.",
+        suggestion=advice,
     )
 
 
@@ -194,7 +234,9 @@ def _slower_line(facts: Facts) -> Finding | None:
     least = 0.03 if variant.verdict == "slower" else 0.1
     if line is None or line.compiled_s - line.eager_s < least * facts.compiled_s:
         return None
-    if line.compiled_s < 1.3 * line.eager_s or not (kernels := _kernels_at(line, variant.kernels)):
+    if not 0 < 1.3 * line.eager_s <= line.compiled_s or not (
+        kernels := _kernels_at(line, variant.kernels)
+    ):
         return None
     if attention := _unfused_attention(facts, line):
         return attention
@@ -221,22 +263,13 @@ def _overhead(facts: Facts) -> Finding | None:
     split = variant.split
     if split is None or split.kernel_s is None or (split.other_s or 0) < 0.4 * facts.compiled_s:
         return None
-    share = split.kernel_s / facts.compiled_s
-    if (split.launches or 0) <= 4 and (variant.speedup or 0) < 1.02:
+    if (split.launches or 0) <= 4 and (variant.speedup or 0) < 1.02 and not facts.on_gpu:
         return Finding(
             text=f"The step is too small to gain: its kernels take {seconds(split.kernel_s)}, and "
             f"guards, wrappers and launches take {seconds(split.other_s or 0)} a call.",
             suggestion="Compile a larger piece of the program, or use larger inputs.",
         )
-    if not facts.on_gpu or variant.cuda_graphs is not None or (split.launches or 0) <= 4:
-        return None
-    return Finding(
-        text=f"The step is launch-bound: the GPU works for only {share:.0%} of it, and waits for "
-        f"Python to launch {count(split.launches or 0, 'kernel')}.",
-        suggestion=facts.unless_tuned(
-            "Try CUDA graphs, with `--mode reduce-overhead`, or a larger batch."
-        ),
-    )
+    return None
 
 
 def _optimizer(facts: Facts) -> Finding | None:
@@ -372,7 +405,7 @@ def _loss(facts: Facts) -> Finding | None:
     )
 
 
-_OF_ANY = (_wrong_answer, _wrong_other, _failure, _graph_break, _recompiles)
+_OF_ANY = (_wrong_answer, _wrong_other, _failure, _idle_gpu, _graph_break, _recompiles, _unrolled)
 _OF_A_SPEED_UP = (
     *(_precision, _cuda_graphs, _slower_line, _overhead, _memory),
     *(_optimizer, _tf32, _products, _gain),

@@ -12,7 +12,7 @@ from compile_magic.compiler.inductor.wrapper import Definition, body_line, parse
 from compile_magic.compiler.observed import Argument, Launched
 from compile_magic.explain.texts import Texts, digest
 from compile_magic.explain.work import Work
-from compile_magic.report.model import Category, Fusion, Kernel, Origin, Traffic
+from compile_magic.report.model import Category, Fusion, Kernel, Origin, Phase, Traffic
 from compile_magic.report.units import count
 
 _MOST_LAUNCHES = 2000
@@ -70,6 +70,10 @@ def _category(work: Work, definition: Definition | None, ops: Sequence[str]) -> 
 
 def _is_users(work: Work) -> bool:
     return bool(work.own or (work.launched and work.launched.launch.is_users))
+
+
+def _phase(work: Work) -> Phase:
+    return "backward" if work.is_backward else "optimizer" if work.in_optimizer else "forward"
 
 
 def _definition(work: Work) -> Definition | None:
@@ -164,11 +168,12 @@ def _kernel(
     return Kernel(
         name=first.name,
         language=definition.language if definition else "extern",
-        phase="backward" if first.is_backward else "forward",
+        phase=_phase(first),
         source_id=texts.add(code) if code else None,
         ops=ops,
         origins=_origins(group, names, texts),
         calls=len(group),
+        launches=sum(len(work.device_kernels) or 1 for work in group),
         time_s=time_s,
         share=min(time_s / step_s, 1.0) if time_s is not None and step_s else None,
         category=_category(first, definition, ops),
@@ -197,7 +202,7 @@ def listing(
     for item in work:
         definition = _definition(item)
         code = definition.source if definition else _shapes(item)
-        key = item.is_backward, item.name, code, item.own and repr(item.own.binary)
+        key = _phase(item), item.name, code, item.own and repr(item.own.binary)
         groups.setdefault(key, []).append(item)
         order.append(key)
     indexes: dict[Hashable, int] = {key: index for index, key in enumerate(groups)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from compile_magic.explain.unrolled import unrolled_in
 from compile_magic.measure.measurements import StepFacts, VariantMeasurements
 from compile_magic.report.labels import NO_BACKEND
 from compile_magic.report.units import seconds
@@ -39,5 +40,7 @@ def holds_for(variant: VariantMeasurements, step: StepFacts) -> str:
             f"It holds for the step's {len(shapes)} shapes, such as {given}. A change in a size "
             f"that did not vary {cost}.{graphs}"
         )
+    if unrolled_in(variant.graphs_run):
+        return f"It holds for inputs of {given}. Another shape {cost}.{graphs}"
     advice = " `--dynamic` compiles once for most sizes." if variant.dynamic is None else ""
     return f"It holds for inputs of {given}. Another shape {cost}.{graphs}{advice}"

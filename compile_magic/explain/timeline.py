@@ -1,52 +1,57 @@
-"""When each kernel of one profiled step ran, eager or compiled."""
+"""One account of a step's launches, from which its timeline, split and kernel times all come.
+
+Times are taken in a marked pass, and order and gaps in a trace of a plain one.
+"""
 
 from __future__ import annotations
 
 import collections
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from compile_magic.compiler.observed import CpuOp, DeviceKernel, Trace
 from compile_magic.explain.work import Work, short_name
-from compile_magic.measure.measurements import EagerMeasurements, VariantMeasurements
-from compile_magic.report.model import Timeline
+from compile_magic.report.model import Timeline, TimeSplit
 
 MOST_LAUNCHES = 2000
+_LOOK_AHEAD = 6
 
 
 @dataclass(frozen=True)
-class _Owner:
-    """The op or kernel that a launch is shown as in the timeline."""
+class Bar:
+    """A launch on the timeline."""
 
     name: str
-    kernel_index: int = -1
-    is_in_wrapper: bool = False
+    start_s: float
+    time_s: float
+    work_index: int | None = None
 
 
-def _owners(names: Sequence[str], known: Iterable[tuple[str, _Owner]]) -> Iterator[_Owner | None]:
-    """Match a trace with the marked pass: a name's n-th launch in one is its n-th in the other.
+@dataclass(frozen=True)
+class Launches:
+    work: Sequence[Work]
+    """Its times add up to those of ``bars``, if there are any."""
+    bars: Sequence[Bar] = ()
 
-    Where that could be wrong, a launch has no owner.
-    """
-    queues: dict[str, collections.deque[_Owner]] = collections.defaultdict(collections.deque)
-    for name, owner in known:
-        queues[name].append(owner)
+
+def _owners(kernels: Sequence[DeviceKernel], work: Sequence[Work]) -> list[int | None]:
+    """A name's n-th launch in the trace is its n-th in the marked pass, where that is sure."""
+    queues: dict[str, collections.deque[int]] = collections.defaultdict(collections.deque)
+    for index, item in enumerate(work):
+        for name in item.device_kernels:
+            queues[name].append(index)
     sure = {
         name
-        for name, times in collections.Counter(names).items()
-        if len(queues[name]) == times and len({o.is_in_wrapper for o in queues[name]}) == 1
+        for name, times in collections.Counter(kernel.name for kernel in kernels).items()
+        if len(queues[name]) == times and len({bool(work[i].launched) for i in queues[name]}) == 1
     }
-    return (queues[name].popleft() if name in sure else None for name in names)
+    return [queues[kernel.name].popleft() if kernel.name in sure else None for kernel in kernels]
 
 
-def _on_cpu(ops: Sequence[CpuOp], scale: float) -> list[CpuOp]:
-    """Scale CPU ops' starts and lengths alike: the profiler slows ops and Python equally."""
-    return [CpuOp(op.name, op.start_s * scale, op.time_s * scale) for op in ops[:MOST_LAUNCHES]]
-
-
-def _on_gpu(kernels: Sequence[DeviceKernel], traced_s: float, step_s: float) -> list[DeviceKernel]:
-    """Fit GPU kernels to ``step_s`` by scaling only the gaps: profiling slows only launches."""
+def _fitted(kernels: Sequence[DeviceKernel], traced_s: float, step_s: float) -> list[float]:
+    """GPU kernels' starts in ``step_s``. Only gaps are scaled, as profiling slows no kernel."""
     idle_s, reached_s = [0.0], min(kernels[0].start_s, 0.0)  # the two clocks may differ a little
     origin_s = reached_s
     for kernel in kernels:
@@ -55,61 +60,111 @@ def _on_gpu(kernels: Sequence[DeviceKernel], traced_s: float, step_s: float) -> 
     all_idle_s = idle_s[-1] + max(traced_s - reached_s, 0.0)
     excess_s = max(traced_s, reached_s) - origin_s - step_s
     cut = min(excess_s / all_idle_s, 1.0) if all_idle_s else 0.0
-    return [
-        replace(kernel, start_s=kernel.start_s - origin_s - cut * before_s)
-        for kernel, before_s in zip(kernels, idle_s[1:], strict=True)
+    return [k.start_s - origin_s - cut * s for k, s in zip(kernels, idle_s[1:], strict=True)]
+
+
+def _on_gpu(trace: Trace, work: Sequence[Work], step_s: float) -> Launches:
+    """The trace has every launch, so the work takes its times from there."""
+    kernels, owners = trace.kernels, _owners(trace.kernels, work)
+    traced: dict[int, list[float]] = collections.defaultdict(list)
+    for kernel, owner in zip(kernels, owners, strict=True):
+        if owner is not None:
+            traced[owner].append(kernel.time_s)
+    known_s = {i: sum(own) for i, own in traced.items() if len(own) == len(work[i].device_kernels)}
+    marked_s = sum(item.time_s or 0 for index, item in enumerate(work) if index not in known_s)
+    left_s = sum(kernel.time_s for kernel in kernels) - sum(known_s.values())
+    # The C++ wrapper's library calls have no marks, and their time is no other kernel's.
+    scale = left_s / marked_s if marked_s and all(w.time_s is not None for w in work) else 1.0
+    timed = [
+        replace(item, time_s=known_s.get(index, item.time_s and item.time_s * scale))
+        for index, item in enumerate(work)
     ]
+    starts_s = _fitted(kernels, trace.step_s or step_s, step_s)
+    bars = [
+        Bar(short_name(k.name) if at is None else work[at].name, start_s, k.time_s, at)
+        for k, at, start_s in zip(kernels, owners, starts_s, strict=True)
+    ]
+    return Launches(timed, bars)
 
 
-def _timeline(
-    trace: Trace | None, step_s: float, known: Iterable[tuple[str, _Owner]]
+def _anchors(ops: Sequence[CpuOp], work: Sequence[Work]) -> list[int]:
+    """For each piece of work, the traced op that is it, or else the nearest one.
+
+    The trace has ``linear`` where the marked pass has ``addmm``, so not every name is in both.
+    """
+    launched = {item.name for item in work if item.launched or item.own}
+    queues: dict[str | None, collections.deque[int]] = collections.defaultdict(collections.deque)
+    for index, op in enumerate(ops):
+        queues[op.name if op.name in launched else None].append(index)
+    anchors, last = [], {True: 0, False: 0}
+    for index, item in enumerate(work):
+        is_launch = bool(item.launched or item.own)
+        queue = queues[item.name if is_launch and item.name in queues else None]
+        near = [ops[at].name for at in itertools.islice(queue, _LOOK_AHEAD)]
+        taken = near.index(item.name) + 1 if item.name in near else 0
+        if near and not (taken or is_launch):  # the next traced op, unless that is a later one's
+            taken = all(later.name != near[0] for later in work[index : index + _LOOK_AHEAD])
+        for _ in range(taken):
+            last[is_launch] = queue.popleft()
+        anchors.append(last[is_launch])
+    return anchors
+
+
+def _on_cpu(trace: Trace, work: Sequence[Work], step_s: float) -> Launches:
+    """The work keeps its own times, and the rest of the step is shared out as the trace's gaps."""
+    ops, anchors = trace.cpu_ops, _anchors(trace.cpu_ops, work)
+    ends_s = [0.0, *(op.start_s + op.time_s for op in ops)]
+    gaps_s = [max(op.start_s - end_s, 0.0) for op, end_s in zip(ops, ends_s, strict=False)]
+    all_gaps_s = sum(gaps_s) + max((trace.step_s or 0) - ends_s[-1], 0.0)
+    rest_s = max(step_s - sum(item.time_s or 0 for item in work), 0.0)
+    bars, reached_s, passed = [], 0.0, 0
+    for index in sorted(range(len(work)), key=anchors.__getitem__):
+        reached_s += sum(gaps_s[passed : anchors[index] + 1]) * rest_s / (all_gaps_s or math.inf)
+        bars.append(Bar(work[index].name, reached_s, work[index].time_s or 0.0, index))
+        reached_s, passed = reached_s + bars[-1].time_s, anchors[index] + 1
+    return Launches(work, bars)
+
+
+def launches_of(trace: Trace | None, work: Sequence[Work], step_s: float) -> Launches:
+    """``step_s`` is the time of the step without a profiler."""
+    if trace is not None and trace.kernels:
+        return _on_gpu(trace, work, step_s)
+    # On a CPU, what the C++ wrapper launches would read as gaps.
+    if trace is None or not trace.cpu_ops or any(item.time_s is None for item in work):
+        return Launches(work)
+    return _on_cpu(trace, work, step_s)
+
+
+def split_of(launches: Launches, step_s: float, guards_s: float = 0) -> TimeSplit:
+    times_s = [item.time_s or 0.0 for item in launches.bars or launches.work]
+    other_s = max(step_s - sum(times_s), 0.0)
+    guards = guards_s if 0 < guards_s < other_s else None  # more is the profiler's own cost
+    return TimeSplit(kernel_s=sum(times_s), other_s=other_s, guards_s=guards, launches=len(times_s))
+
+
+def timeline_of(
+    bars: Sequence[Bar], step_s: float, kernel_indexes: Sequence[int] = ()
 ) -> Timeline | None:
-    """Build a trace's timeline, fitted to ``step_s``, the time of the step without a profiler."""
-    if trace is None or not trace.step_s or not (trace.kernels or trace.cpu_ops):
+    """``kernel_indexes`` gives each piece of work its kernel, if the work is listed as kernels."""
+    if not bars:
         return None
-    launches: Sequence[CpuOp | DeviceKernel] = (
-        _on_gpu(trace.kernels, trace.step_s, step_s)
-        if trace.kernels
-        else _on_cpu(trace.cpu_ops, step_s / trace.step_s)
-    )
-    names = [launch.name for launch in trace.kernels or trace.cpu_ops]
-    shown, owners = launches[:MOST_LAUNCHES], _owners(names, known)
+    shown = bars[:MOST_LAUNCHES]
     keys = [
-        (owner.name, owner.kernel_index) if owner else (short_name(launch.name), -1)
-        for launch, owner in zip(shown, owners, strict=False)
+        (
+            bar.name,
+            kernel_indexes[bar.work_index] if bar.work_index is not None and kernel_indexes else -1,
+        )
+        for bar in shown
     ]
     indexes = {key: index for index, key in enumerate(dict.fromkeys(keys))}
-    end_us = max(step_s, *(launch.start_s + launch.time_s for launch in launches)) * 1e6
-    shown_us = (shown[-1].start_s + shown[-1].time_s) * 1e6
-    digits = 0 if shown_us > 1e5 else 1 if shown_us > 100 else 2
+    end_us = max(step_s, *(bar.start_s + bar.time_s for bar in bars)) * 1e6
+    digits = 1 if shown[-1].start_s > 1e-2 else 2
     return Timeline(
         names=[name for name, _ in indexes],
         name_indexes=[indexes[key] for key in keys],
-        starts_us=[round(launch.start_s * 1e6, digits) for launch in shown],
-        durations_us=[round(launch.time_s * 1e6, digits) for launch in shown],
+        starts_us=[round(bar.start_s * 1e6, digits) for bar in shown],
+        durations_us=[round(bar.time_s * 1e6, digits) for bar in shown],
         end_us=math.ceil(end_us * 10**digits) / 10**digits,
-        kernel_indexes=[index for _, index in indexes],
-        left_out=len(names) - len(shown),
+        kernel_indexes=[index for _, index in indexes] if kernel_indexes else [],
+        left_out=len(bars) - len(shown),
     )
-
-
-def of_eager(eager: EagerMeasurements) -> Timeline | None:
-    """The eager step's timeline, where a GPU kernel has the name of the op that launched it."""
-    ops = eager.ops or ()
-    known = ((name, _Owner(op.label)) for op in ops for name in op.span.device_kernels)
-    found = _timeline(eager.trace, eager.guess_s, known) if eager.samples else None
-    return found and replace(found, kernel_indexes=[])
-
-
-def of_variant(
-    measured: VariantMeasurements, work: Sequence[Work], kernel_indexes: Sequence[int]
-) -> Timeline | None:
-    trace = measured.profile.trace if measured.profile and measured.samples else None
-    if trace is None or (not trace.kernels and any(item.time_s is None for item in work)):
-        return None  # on a CPU, what the C++ wrapper launches would read as gaps
-    known = (
-        (name, _Owner(item.name, index, item.launched is not None))
-        for item, index in zip(work, kernel_indexes, strict=True)
-        for name in (item.device_kernels if trace.kernels else [item.name])
-    )
-    return _timeline(trace, measured.guess_s, known)

@@ -8,7 +8,7 @@ from typing import Any
 
 from compile_magic.backends.code import Code
 from compile_magic.compiler.captured import Graph
-from compile_magic.explain import notes, obstacles, stages, timeline
+from compile_magic.explain import notes, obstacles, stages
 from compile_magic.explain import work as working
 from compile_magic.explain.accuracy import accuracy_of, with_deviation, with_tokens
 from compile_magic.explain.failures import error_of
@@ -18,15 +18,17 @@ from compile_magic.explain.rollup import rolled_up
 from compile_magic.explain.shapes import holds_for
 from compile_magic.explain.summary import summary_parts
 from compile_magic.explain.texts import Texts
+from compile_magic.explain.timeline import Bar, Launches, launches_of, split_of, timeline_of
 from compile_magic.explain.work import Work
 from compile_magic.measure.checked import Kind
 from compile_magic.measure.measurements import (
     Costs,
+    EagerMeasurements,
     Measurements,
     VariantMeasurements,
 )
 from compile_magic.report.headline import joined
-from compile_magic.report.model import TimeSplit, Variant
+from compile_magic.report.model import Timeline, TimeSplit, Variant
 
 _NO_EDITS_IN_CODE = "# An edited kernel cannot be pasted. The module that --keep NAME binds has it."
 
@@ -54,25 +56,33 @@ def timing_fields(costs: Costs) -> dict[str, Any]:
     }
 
 
-def time_split(step_s: float, kernel_s: float, launches: int, guards_s: float = 0) -> TimeSplit:
-    other_s = max(step_s - kernel_s, 0.0)
-    guards = guards_s if 0 < guards_s < other_s else None  # more is the profiler's own cost
-    return TimeSplit(kernel_s=kernel_s, other_s=other_s, guards_s=guards, launches=launches)
-
-
-def _split(
-    measured: VariantMeasurements, work: Sequence[Work], on_device: bool
-) -> TimeSplit | None:
+def _split(measured: VariantMeasurements, launches: Launches, on_device: bool) -> TimeSplit | None:
     profile, samples = measured.profile, measured.samples
     if samples is None or profile is None or profile.trace is None:
         return None
-    if on_device:
-        times_s = [kernel.time_s for kernel in profile.trace.kernels]
-    elif profile.launched and all(item.time_s is not None for item in work):
-        times_s = [item.time_s or 0.0 for item in work]
-    else:
+    is_whole = profile.launched and all(item.time_s is not None for item in launches.work)
+    if not (launches.bars if on_device else is_whole):
         return TimeSplit()
-    return time_split(samples.median_s, sum(times_s), len(times_s), profile.trace.guards_s)
+    return split_of(launches, samples.median_s, profile.trace.guards_s)
+
+
+def launches_of_eager(eager: EagerMeasurements) -> Launches:
+    trace = eager.trace if eager.samples else None
+    return launches_of(trace, working.of_ops(eager.ops or ()), eager.guess_s)
+
+
+def _timeline(
+    measured: VariantMeasurements, launches: Launches, listed: Sequence[Work], indexes: list[int]
+) -> Timeline | None:
+    """``indexes`` are the kernels of the ``listed`` work."""
+    trace = measured.profile.trace if measured.profile and measured.samples else None
+    if trace and trace.step_s and not (trace.kernels or working.has_launches(launches.work)):
+        scale = measured.guess_s / trace.step_s  # no kernel was generated, so only the trace tells
+        bars = [Bar(op.name, op.start_s * scale, op.time_s * scale) for op in trace.cpu_ops]
+        return timeline_of(bars, measured.guess_s)
+    own = dict(zip(map(id, listed), indexes, strict=True))
+    every = [own.get(id(item), -1) for item in launches.work]
+    return timeline_of(launches.bars, measured.guess_s, every)
 
 
 def _compile_fields(measured: VariantMeasurements) -> dict[str, Any]:
@@ -132,7 +142,9 @@ def described(
     capture, places, eager, step = measured.capture, texts.places, run.eager, run.step
     on_device, graphs = step.on_accelerator, _graphs_that_ran(measured) if measured.runs else []
     work = working.of_variant(measured, eager, on_device) if measured.runs else []
-    own_work = working.listed(work)
+    trace = measured.profile.trace if measured.profile and measured.samples else None
+    launches = launches_of(trace, work, measured.guess_s)
+    work, own_work = list(launches.work), working.listed(launches.work)
     step_s = measured.samples.median_s if measured.samples else None
     kernels = listing(own_work, measured.binaries, step_s, step.names, texts)
     error = error_of(measured, interrupted=bool(run.tuning and run.tuning.interrupted))
@@ -163,8 +175,8 @@ def described(
         kernels=kernels.kernels,
         launch_order=kernels.launch_order,
         stages=[] if asked is None else stages.graph_stages(graphs, asked, texts),
-        split=_split(measured, work, on_device),
-        timeline=timeline.of_variant(measured, own_work, kernels.indexes),
+        split=_split(measured, launches, on_device),
+        timeline=_timeline(measured, launches, own_work, kernels.indexes),
         **timing_fields(measured),
         **_speed_fields(measured),
     )
@@ -174,10 +186,9 @@ def described(
         and working.has_launches(work)
         and all(item.time_s is not None for item in own_work)
     ):
-        lines, modules = rolled_up(working.of_ops(eager.ops), own_work, step.names, places)
+        lines, modules = rolled_up(launches_of_eager(eager).work, own_work, step.names, places)
         variant = replace(variant, by_line=lines, by_module=modules)
     if measured.runs and measured.wants_cuda_graphs:
-        trace = measured.profile.trace if measured.profile else None
         copied = measured.profile.copied_bytes if measured.profile else 0
         skips = [places.cleaned(text) for text in capture.cuda_graph_skips]
         used = obstacles.cuda_graphs(run.environment.device, trace, skips, work, copied)

@@ -22,6 +22,7 @@ class Work:
 
     name: str
     is_backward: bool = False
+    in_optimizer: bool = False
     time_s: float | None = None
     ops: Sequence[str] = ()
     sources: Sequence[SourceOp] = ()
@@ -104,6 +105,8 @@ def of_ops(ops: Sequence[TracedOp]) -> list[Work]:
         key: Work(
             name=op.label,
             is_backward=op.is_backward,
+            in_optimizer=op.in_optimizer,
+            device_kernels=op.span.device_kernels,
             time_s=op.span.time_s,
             ops=[op.name],
             sources=[_source(op)],
@@ -131,6 +134,7 @@ def of_device_kernels(
             Work(
                 name="copy of inputs for CUDA graphs" if copies else name,
                 is_backward=bool(eager and eager.is_backward),
+                in_optimizer=bool(eager and eager.in_optimizer),
                 time_s=kernel.time_s,
                 ops=[eager.name] if eager else (["copy_"] if copies else []),
                 sources=[_source(eager)] if eager else (),
@@ -155,6 +159,7 @@ def of_variant(
     if profile is None:
         return []
     work = of_launches(profile.launched) + of_own_launches(profile.own_launches, eager.ops or ())
+    work = _with_optimizers(work, eager.ops or ())
     if not profile.is_timed:
         return [replace(item, time_s=None) for item in work]
     ops = (eager.ops or []) if measured.uncompiled_ops is None else measured.uncompiled_ops
@@ -165,6 +170,18 @@ def of_variant(
         return _timed_by_name(work, measured)
     graphs = measured.wants_cuda_graphs
     return work + of_device_kernels(profile.others, outside, cuda_graphs=graphs)
+
+
+def _with_optimizers(work: list[Work], ops: Sequence[TracedOp]) -> list[Work]:
+    """A compiled optimizer's launches are known by their lines, where eager does nothing else."""
+    lines = {op.position for op in ops if op.in_optimizer}
+    lines -= {op.position for op in ops if not op.in_optimizer}
+    return [
+        replace(item, in_optimizer=True)
+        if item.sources and all(source.position in lines for source in item.sources)
+        else item
+        for item in work
+    ]
 
 
 def _timed_by_name(work: list[Work], measured: VariantMeasurements) -> list[Work]:

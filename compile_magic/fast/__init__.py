@@ -9,7 +9,7 @@ This package needs only torch.
 """
 
 from compile_magic.fast.attention import prefer_attention
-from compile_magic.fast.compiling import compile, compile_blocks
+from compile_magic.fast.compiling import compile, compile_blocks, leave_eager
 from compile_magic.fast.freezing import compile_frozen
 from compile_magic.fast.generation import static_cache
 from compile_magic.fast.installing import undo
@@ -28,6 +28,7 @@ __all__ = [
     "compile_optimizer",
     "fuse_optimizer",
     "in_tf32",
+    "leave_eager",
     "prefer_attention",
     "quantize",
     "static_cache",

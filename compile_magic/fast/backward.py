@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -30,3 +31,46 @@ def call_with_nodes(
                     earlier for earlier, _ in (() if ends_at(node) else node.next_functions)
                 ]
     return result, list(nodes)
+
+
+class Switch(Protocol):
+    """A setting that torch holds for the whole process. ``off`` may be called at any time."""
+
+    def on(self) -> None: ...
+
+    def off(self, *_: Any) -> None: ...
+
+
+class _OffAtTheEnd:
+    """Autograd drops its callbacks when a backward pass ends, even in an error."""
+
+    def __init__(self, switch: Switch) -> None:
+        self._switch = switch
+
+    def __call__(self) -> None:
+        self._switch.off()
+
+    __del__ = __call__
+
+
+def with_switch(make_switch: Callable[[], Switch], function: Function) -> Function:
+    """Have a switch on during each call of a function, and during its part of a backward pass."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        switch = make_switch()
+        try:
+            switch.on()
+            result, nodes = call_with_nodes(lambda: function(*args, **kwargs))
+        finally:
+            switch.off()
+
+        def before_node(_: Any) -> None:
+            torch.autograd.Variable._execution_engine.queue_callback(_OffAtTheEnd(switch))
+            switch.on()
+
+        for node in nodes:
+            node.register_prehook(before_node)
+            node.register_hook(switch.off)
+        return result
+
+    return call

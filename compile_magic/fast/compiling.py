@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import importlib
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
+from compile_magic.fast.backward import with_switch
 from compile_magic.fast.cuda_graphs import unless_backward_is_owed, with_own_outputs
-from compile_magic.fast.installing import Function, Layer, Stage, faster_for, method_of, result_for
+from compile_magic.fast.installing import (
+    Function,
+    Layer,
+    Stage,
+    faster_for,
+    holding,
+    method_of,
+    result_for,
+)
 
 AroundGraph = Callable[[torch.fx.GraphModule], Layer]
 """Given a graph, makes a layer to go around what it is compiled to."""
@@ -48,6 +59,22 @@ def _frame_for(function: Function) -> Any:
     return compiled_call
 
 
+class _ConfigSwitch:
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values, self._undo = values, contextlib.ExitStack()
+
+    def on(self) -> None:
+        for path, value in self._values.items():
+            owner, _, name = path.rpartition(".")
+            config = importlib.import_module(owner)
+            self._undo.enter_context(config.patch({name: value}))
+            # A newer torch keeps a patch in a context variable, which autograd's nodes do not see.
+            self._undo.enter_context(holding([(vars(config._config[name]), "default", value)]))
+
+    def off(self, *_: Any) -> None:
+        self._undo.close()
+
+
 def compiling(
     *,
     backend: Any = "inductor",
@@ -56,6 +83,7 @@ def compiling(
     dynamic: bool | None = None,
     fullgraph: bool = False,
     activation_budget: float | None = None,
+    switches: dict[str, Any] | None = None,
     around: tuple[AroundGraph, ...] = (),
 ) -> Layer:
     """The layer that compiles. Functions that go through the same one can share their graphs."""
@@ -76,6 +104,8 @@ def compiling(
     def layer(function: Function) -> Function:
         frame = types.FunctionType(code, globals(), closure=_frame_for(function).__closure__)
         compiled = torch.compile(frame, dynamic=dynamic, fullgraph=fullgraph, **arguments)
+        if switches:
+            compiled = with_switch(functools.partial(_ConfigSwitch, switches), compiled)
         return unless_backward_is_owed(compiled, function) if has_graphs else compiled
 
     return layer
@@ -86,11 +116,18 @@ def compile(target: Any, *, activation_budget: float | None = None, **arguments:
 
     Under CUDA graphs, outputs and gradients are copied out, so that no later call overwrites them.
     ``activation_budget`` is the share of the activations to keep for the backward pass, from 0 to
-    1; the rest are worked out again there.
+    1; the rest are worked out again there. ``switches`` are settings of torch's for a call and
+    its backward pass, such as ``{"torch._functorch.config.donated_buffer": False}``.
     """
     layer = compiling(activation_budget=activation_budget, **arguments)
     (faster := faster_for(target)).add(Stage.COMPILE, layer)
     return result_for(faster)
+
+
+def leave_eager(module: torch.nn.Module) -> None:
+    """Keep a part of a model out of whatever is compiled around it. The graph breaks there."""
+    faster = method_of(module, "forward")
+    faster.when_traced = torch.compiler.disable(faster.original)
 
 
 def compile_blocks(*stacks: Iterable[torch.nn.Module], **arguments: Any) -> None:

@@ -46,7 +46,8 @@ class Faster:
         self.original, self.owner, self.name = original, owner, name
         self.replaces = vars(owner).get(name, MISSING) if name else MISSING
         self.layers: dict[Stage, Layer] = {}
-        self.call = original
+        self.call = self.when_traced = original
+        """What a call runs; and what it runs inside something else that is being compiled."""
         if name:  # Schedulers and accelerate take a method apart, to wrap it.
             self.__self__ = owner
             self.__func__ = lambda own, /, *args, **kwargs: self._for(own)(*args, **kwargs)
@@ -75,7 +76,7 @@ class Faster:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # as a part of something that is compiled or exported
-            return self.original(*args, **kwargs)
+            return self.when_traced(*args, **kwargs)
         return self.call(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -111,7 +112,7 @@ class Installed:
         """One that somebody else has wrapped stays where it is, but calls the original."""
         self.take_out_of(vars(self.owner), names)
         for faster in map(self.methods.pop, names):
-            faster.layers, faster.call = {}, faster.original
+            faster.layers, faster.call, faster.when_traced = {}, faster.original, faster.original
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self.owner, "__getstate__")

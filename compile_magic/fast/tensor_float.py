@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from compile_magic.fast.backward import call_with_nodes
-from compile_magic.fast.installing import Function, Stage, faster_for, result_for
+from compile_magic.fast.backward import with_switch
+from compile_magic.fast.installing import Stage, faster_for, result_for
 
 
 class _TF32Switch:
@@ -32,18 +33,6 @@ class _TF32Switch:
                 self._matmul.fp32_precision = self._before
 
 
-class _OffAtTheEnd:
-    """Autograd drops its callbacks when a backward pass ends, even in an error."""
-
-    def __init__(self, switch: _TF32Switch) -> None:
-        self._switch = switch
-
-    def __call__(self) -> None:
-        self._switch.off()
-
-    __del__ = __call__
-
-
 @contextlib.contextmanager
 def in_tf32() -> Iterator[None]:
     """Allow TF32 for the length of a ``with`` block. This changes the answer."""
@@ -55,25 +44,7 @@ def in_tf32() -> Iterator[None]:
         switch.off()
 
 
-def _with_tf32(function: Function) -> Function:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with in_tf32():
-            result, nodes = call_with_nodes(lambda: function(*args, **kwargs))
-        switch = _TF32Switch()
-
-        def before_node(_: Any) -> None:
-            torch.autograd.Variable._execution_engine.queue_callback(_OffAtTheEnd(switch))
-            switch.on()
-
-        for node in nodes:
-            node.register_prehook(before_node)
-            node.register_hook(switch.off)
-        return result
-
-    return call
-
-
 def tf32(target: Any) -> Any:
     """Allow TF32 in each call and in its backward pass, and nowhere else. It changes the answer."""
-    (faster := faster_for(target)).add(Stage.SETTINGS, _with_tf32)
+    (faster := faster_for(target)).add(Stage.SETTINGS, functools.partial(with_switch, _TF32Switch))
     return result_for(faster)

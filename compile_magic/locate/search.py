@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -15,8 +16,9 @@ from compile_magic.accuracy.reproducer import Piece, reproducer
 from compile_magic.backends.config import Config
 from compile_magic.backends.keeping_eager import Place, text_of
 from compile_magic.benchmark.experiment import Experiment, LiveVariant
-from compile_magic.compiler.captured import Statement
+from compile_magic.compiler.captured import Position, Statement
 from compile_magic.compiler.dynamo.cutting import Cutter
+from compile_magic.compiler.dynamo.switches import switches_named_in
 from compile_magic.compiler.inductor.options import known_options
 from compile_magic.compiler.positions import user_position_in
 from compile_magic.measure.checked import Draws, Gap
@@ -180,7 +182,7 @@ class _Search:
         if (
             way is Way.EAGER_LINES
             and has_fault(trial.measured)
-            and self.found.region[0] == next(iter(self._statements))
+            and self.found.region[0] == next(iter(self._statements), None)
         ):
             self._note(is_everywhere=True)
         self._experiment.drop(trial)
@@ -233,6 +235,24 @@ class _Search:
             return  # the pasted expression has other lines, or nothing would be left to compile
         self._mends(Way.EAGER_LINES, replace(config, fullgraph=False, eager_places=self._places()))
 
+    def _try_named_switch(self) -> bool:
+        message = self._first.failure.message if self._first.failure else ""
+        return any(
+            self._mends(Way.SWITCH, replace(self._config, switches={path: value}))
+            for path, value in switches_named_in(message).items()
+        )
+
+    def _try_leaving_eager(self, position: Position) -> None:
+        """Leave out of the trace each part of the model whose ``forward`` holds a line."""
+        prepared = self._experiment.prepared
+        parts = (
+            m for model in prepared.models for m in model.modules() if m not in prepared.models
+        )
+        modules = tuple(m for m in parts if id(m) in prepared.names and _holds(m, position))
+        if modules:
+            config = replace(self._config, fullgraph=False, eager_modules=modules)
+            self._mends(Way.EAGER_LINES, config)
+
     def _write_reproducer(self) -> None:
         self._experiment.progress(Update(RunStage.LOCATING, "trying the reproducer"))
         if self.found.is_everywhere or not self._pieces or self._experiment.prepared.is_random:
@@ -249,18 +269,28 @@ class _Search:
 
     def run(self) -> None:
         self._find_stage()
+        is_mended = self._try_named_switch()
         if self.found.stage != "dynamo":
             self._find_region()
             if self.found.region:
-                self._find_way_round()
+                if not is_mended:
+                    self._find_way_round()
                 self._write_reproducer()
         elif failure := self._first.failure:
             position = user_position_in(failure.message)
             region = [Statement(position, None)] if position else []
             self._note(region=region, is_narrowed=True)
-            if failure.stop is Stop.GRAPH_BREAK and self._config.fullgraph:
-                self._mends(Way.GRAPH_BREAKS, replace(self._config, fullgraph=False))
+            if not is_mended and failure.stop is Stop.GRAPH_BREAK and self._config.fullgraph:
+                is_mended = self._mends(Way.GRAPH_BREAKS, replace(self._config, fullgraph=False))
+            if not is_mended and position is not None:
+                self._try_leaving_eager(position)
         self._note(ending=Ending.DONE)
+
+
+def _holds(module: torch.nn.Module, position: Position) -> bool:
+    code = getattr(inspect.unwrap(module.forward), "__code__", None)
+    lines = {line for *_, line in code.co_lines()} if code else set()
+    return code is not None and code.co_filename == position[0] and position[1] in lines
 
 
 def _kept(value: Any) -> Any:

@@ -152,6 +152,9 @@ class Finder:
         return any(part is wanted for part in module.modules()) or module in wanted.modules()
 
     def called(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if self._watch is not None and self._watch.expects_work():
+            self._watch.called(module, args, kwargs)
+            return
         if is_auxiliary(module):
             return
         with self._clock.stopped():
@@ -171,6 +174,8 @@ class Finder:
                 self._watch.called(module, args, kwargs)
 
     def took_gradients(self) -> None:
+        if self._watch is not None and self._watch.trains and self._watch.expects_work():
+            return
         with self._clock.stopped():
             stack = self._places.stack(with_libraries=True)
             self._note(stack, "backward")
@@ -278,6 +283,8 @@ class Finder:
         if (watch := self._watch) is None or self._outermost is None:
             return
         turn = watch.at(frame, line) if frame is self._frame else None
+        if turn is None and frame is self._frame and watch.is_running:
+            return
         if turn is Turn.NEXT_PASS:
             if (
                 watch.kept

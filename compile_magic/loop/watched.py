@@ -80,6 +80,8 @@ class Watched:
         self._trying: Kept | None = None
         self._tries, self._trying_s, self._request_bytes = 0, 0.0, 0
         self._line, self._has_started, self._has_called = 0, True, False
+        self._is_fresh, self._is_distributed = False, is_distributed()
+        self._wants_starts = keeps
         self._is_one_line = loop.node.body[0].lineno == loop.node.lineno
 
     def enter(self, outer: Stack) -> None:
@@ -93,6 +95,7 @@ class Watched:
         if plan.work != self.plan.work:
             self._end_try()
             self.kept, self._tries, self.requests = None, 0, []
+            self._wants_starts = self.keeps
         self.plan = plan
 
     @property
@@ -101,12 +104,12 @@ class Watched:
         if self.kept is None:
             return False
         is_spent = self._tries >= _MOST_TRIES or self._trying_s > _MOST_TRYING_S
-        is_spent = self._tries >= _PASSES_ON_EVERY_RANK if is_distributed() else is_spent
+        is_spent = self._tries >= _PASSES_ON_EVERY_RANK if self._is_distributed else is_spent
         return is_spent or self.trainer is not None or self.kept.work_run == len(self.plan.work)
 
     @property
     def is_stream(self) -> bool:
-        return self.keeps and not (self.trains or self.loaders_s or is_distributed())
+        return self.keeps and not (self.trains or self.loaders_s or self._is_distributed)
 
     @property
     def _takes_requests(self) -> bool:
@@ -118,12 +121,13 @@ class Watched:
     def is_known(self) -> bool:
         """Whether it has gone round often enough to tell."""
         passes, time_s = self.passes.settled, self.passes.settled_s
-        if self.keeps and not self.has_a_whole_pass:
+        if self._is_distributed:  # every rank must pause in the same pass
+            is_enough = passes >= _PASSES_ON_EVERY_RANK
+        else:
+            is_enough = any(passes >= least and time_s >= least_s for least, least_s in _ENOUGH)
+        if not is_enough or (self.keeps and not self.has_a_whole_pass):
             return False
-        if is_distributed():  # every rank must pause in the same pass
-            return passes >= _PASSES_ON_EVERY_RANK
-        is_enough = any(passes >= least and time_s >= least_s for least, least_s in _ENOUGH)
-        return is_enough and not (self._takes_requests and time_s < _MOST_STREAM_S)
+        return not (self._takes_requests and time_s < _MOST_STREAM_S)
 
     def at(self, frame: FrameType, line: int) -> Turn | None:
         """Note the line that the loop's frame has reached."""
@@ -135,14 +139,14 @@ class Watched:
         last, line = self._line, self.loop.scope.starts[line]
         if line == last and not self._is_one_line:
             return None
-        self._line, is_next = line, line == self.loop.node.lineno
+        self._line, self._is_fresh, is_next = line, True, line == self.loop.node.lineno
         (self.passes.next_pass if is_next else self.passes.at)(line)
         if self._trying is not None and last in self.plan.fetches:
             self._trying.note_fetched(self.plan.fetches[last], locals_of(frame))
         if is_next:
             self._has_started = self._has_called = False
             self._end_try(is_whole=True)
-        if self.keeps and not self._has_started and line == self.plan.statements[0].lineno:
+        if self._wants_starts and not self._has_started and line == self.plan.statements[0].lineno:
             self._has_started = True
             with self._clock.stopped():
                 self._start_step(frame, line)
@@ -166,6 +170,7 @@ class Watched:
             ]
             self._request_bytes += sum(t.numel() * t.element_size() for t in tensors_in(new))
         if self.has_a_whole_pass or self._trying is not None:
+            self._wants_starts = self._takes_requests or not self.has_a_whole_pass
             return
         start_s, scope = time.perf_counter(), self.loop.scope
         here = [Caller.of(frame, Place(scope, line, scope.loops_around(line)))]
@@ -197,13 +202,25 @@ class Watched:
         if is_usable and (self.kept is None or tried.work_run > self.kept.work_run):
             self.kept = tried
 
+    def expects_work(self) -> bool:
+        """Whether a call is the usual one of a line that has just begun, and so tells nothing new.
+
+        Only the first counts so: were lines no longer told, the next call would show that.
+        """
+        is_first, self._is_fresh = self._is_fresh, False
+        return (
+            is_first and self.is_running and self._line in self.plan.work and len(self.passes) > 2
+        )
+
     def called(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if self._line not in self.plan.work:
             return
         self.models[id(module)] = module
         if not self._has_called:
             self._has_called = True
-            self.shapes.add(tuple(t.shape for t in tensors_in((args, kwargs)) if not t.is_nested))
+            given = (*args, *kwargs.values())
+            found = given if all(type(v) is torch.Tensor for v in given) else tensors_in(given)
+            self.shapes.add(tuple(tensor.shape for tensor in found if not tensor.is_nested))
         if self._trying is not None and self._trying.call is None:
             position = self.loop.scope.filename, self._line
             self._trying.call = ModuleCall(module, args, dict(kwargs), Modes.current(), position)

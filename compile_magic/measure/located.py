@@ -20,6 +20,7 @@ class Ending(Enum):
 
 class Way(Enum):
     OPTION = auto()
+    SWITCH = auto()
     EAGER_LINES = auto()
     GRAPH_BREAKS = auto()
 

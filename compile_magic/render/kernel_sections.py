@@ -48,7 +48,7 @@ def kernels(report: Report, variant: Variant, budget: Budget, leads: bool) -> li
     slowest = sorted(range(len(every)), key=lambda index: -(every[index].time_s or 0))
     shown = sorted(slowest[: budget.kernels])
     details = _details(report, {index: every[index] for index in shown}, budget)
-    training = any(kernel.phase == "backward" for kernel in every)
+    training = any(kernel.phase != "forward" for kernel in every)
     columns = [Column("#", "number"), Column("Kernel", "code"), Column("Kind"), Column("Ops")]
     columns += [Column("Calls", "number"), Column("Time", "number"), Column("Share", "number")]
     rows = [_row(index + 1, every[index], training) for index in shown]

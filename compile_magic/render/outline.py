@@ -92,7 +92,7 @@ def _headline(report: Report) -> list[Block]:
     for variant in report.variants[:1]:
         # The headline of a sweep, a search or a kernel list need not be this variant's verdict.
         is_own = report.kind == "kernels" or report.sweep is not None or _stays_eager(report)
-        if not (is_own and variant.is_valid):
+        if not (is_own and variant.is_valid) and not report.is_right_as_typed:
             tone = result_tone(variant)
     blocks: list[Block] = [Headline(lead, rest[:8], tone)]
     if report.step and report.step.description:
@@ -180,7 +180,7 @@ def _variant_sections(report: Report, variant: Variant, budget: Budget) -> list[
         *_part("the graph breaks", run_sections.graph_breaks, variant, budget),
         *_part("the recompiles", run_sections.recompiles, variant, budget),
         *_part("where the time goes", run_sections.time_split, report.eager, variant, budget),
-        *_part("the time by line", run_sections.by_line, variant, budget),
+        *_part("the time by line", run_sections.by_line, report.eager, variant, budget),
         *_part("the time by module", run_sections.by_module, variant, budget),
         *_part("the compile", run_sections.compiling, variant, budget),
         *_part("the stages", kernel_sections.stages, report, variant, budget),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from compile_magic.render.blocks import Block, Column, Paragraph, fold, table
 from compile_magic.render.budget import Budget, excerpt
@@ -164,13 +165,30 @@ def _cost(time: LineTime | ModuleTime) -> float:
 _SHARED_OUT = "an estimate: a fused kernel's time is shared out"
 
 
-def by_line(variant: Variant, budget: Budget) -> list[Block]:
+def _other_lines(
+    eager: Timing | None, variant: Variant, shown: Sequence[LineTime]
+) -> LineTime | None:
+    """What is left of each side's time in kernels, so that the rows add up to it."""
+    before, after = (
+        side.split and side.split.kernel_s if side else None for side in (eager, variant)
+    )
+    if not (before and after):
+        return None
+    eager_s = max(before - sum(line.eager_s for line in shown), 0.0)
+    compiled_s = max(after - sum(line.compiled_s for line in shown), 0.0)
+    is_seen = eager_s > before / 200 or compiled_s > after / 200
+    return replace(shown[0], eager_s=eager_s, compiled_s=compiled_s) if is_seen else None
+
+
+def by_line(eager: Timing | None, variant: Variant, budget: Budget) -> list[Block]:
     """Kernel time of the costliest source lines."""
     times, more = budget.first(sorted(variant.by_line, key=_cost, reverse=True), "line")
     rows = [
         ([units.place(t.origin.file.rpartition("/")[2], t.origin.line), t.origin.code.strip()], t)
         for t in times
     ]
+    if rows and (rest := _other_lines(eager, variant, times)):
+        rows.append(([labels.OTHER_LINES, ""], rest))
     blocks = _gains(variant, [Column("Place"), Column("Code", "code")], rows)
     return fold("Time by line", _SHARED_OUT, blocks + more)
 

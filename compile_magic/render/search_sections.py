@@ -92,7 +92,7 @@ def tuning(report: Report, budget: Budget) -> list[Block]:
     rows = [
         [
             trial.label,
-            trial.outcome,
+            labels.OUTCOME[trial.standing],
             ratio(trial.speedup) if trial.outcome in ("winner", "slower") else "",
             *_costs(trial),
             duration(trial.spent_s),

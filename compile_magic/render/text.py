@@ -104,7 +104,7 @@ def _one_line(text: str, limit: int) -> str:
 
 def _aligned(rows: Sequence[Sequence[str]], right: Sequence[bool]) -> str:
     cells = [[_one_line(cell, _CELL_WIDTH) for cell in row[:-1]] for row in rows]
-    cells = [[*start, _one_line(row[-1], 200)] for start, row in zip(cells, rows, strict=True)]
+    cells = [[*start, _one_line(row[-1], 1000)] for start, row in zip(cells, rows, strict=True)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
         "  ".join(

@@ -12,6 +12,8 @@ STATUS, LANGUAGE, BASELINE, STAY, FIGURE = (
     _ALL[key] for key in ("status", "language", "baseline", "stay", "figure")
 )
 PART, RECOMPILE = _ALL["part"], _ALL["recompile"]
+OUTCOME, OTHER_LINES = _ALL["outcome"], _ALL["rest"]["lines"]
+TRADED = _ALL["check"]["traded"]
 CHECK = {
     True: _ALL["check"]["passed"],
     False: _ALL["check"]["failed"],

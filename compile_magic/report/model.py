@@ -16,7 +16,7 @@ MIME_TYPE = "application/vnd.compile-magic.report+json"
 Status = Literal["ok", "partial", "not_compiled", "mismatch", "failed"]
 Verdict = Literal["faster", "slower", "no_difference", "inconclusive"]
 Language = Literal["triton", "cpp", "metal", "extern"]
-Phase = Literal["forward", "backward"]
+Phase = Literal["forward", "backward", "optimizer"]
 Category = Literal["pointwise", "reduction", "matmul", "convolution", "attention", "copy", "other"]
 FaultStage = Literal["dynamo", "aot_autograd", "inductor", "backend"]
 PartKind = Literal["data", "copy", "step", "wait", "other"]
@@ -295,6 +295,8 @@ class Kernel:
     origins: list[Origin] = field(default_factory=list)
     calls: int | None = None
     """Per step."""
+    launches: int | None = None
+    """Per step. On a GPU, one library call may launch several of the device's kernels."""
     time_s: float | None = None
     """Per step, all calls together."""
     share: float | None = None
@@ -493,6 +495,13 @@ class Trial:
     is_rung: bool = False
     """Whether the search went on from it. In order, the rungs lead up to the winner."""
 
+    @property
+    def standing(self) -> str:
+        """Its outcome more closely, as a key of the labels."""
+        if self.outcome == "slower" and self.is_rung:
+            return "built_on"
+        return "stopped" if self.outcome == "skipped" and self.spent_s else self.outcome
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
@@ -668,6 +677,12 @@ class Report:
     @property
     def baseline_timing(self) -> Timing | None:
         return self.as_typed if self.baseline == "as_typed" else self.eager
+
+    @property
+    def is_right_as_typed(self) -> bool:
+        """Whether the cell's own compiled code is right, where the first variant is not."""
+        passed = self.as_typed and self.as_typed.accuracy and self.as_typed.accuracy.passed
+        return bool(passed) and any(v.status in ("mismatch", "failed") for v in self.variants[:1])
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as JSON data."""

@@ -115,6 +115,12 @@ def parse_sweep(value: Any) -> Swept:
     else:
         name, _, values = str(value).partition("=")
     name = str(name).strip().replace("-", "_")
+    if isinstance(values, str) and (found := re.search(r"(?<![\w.])\d{1,3}(,0\d\d)+\b", values)):
+        whole = found[0].replace(",", "")
+        raise SettingsError(
+            f"In --sweep a comma parts the values. Did you mean {whole} by {found[0]}? Then write "
+            "it with no comma."
+        )
     values = _listed(values) if isinstance(values, str) else values
     if not name.isidentifier() or keyword.iskeyword(name) or not isinstance(values, Iterable):
         raise expected

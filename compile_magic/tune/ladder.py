@@ -10,6 +10,10 @@ from typing import Any
 from compile_magic.report.model import Trial
 from compile_magic.tune.attempts import TrialRecord, TrialState
 
+_WON = "It is the fastest that is right."
+_BUILT_ON = "A trial that builds on it is faster."
+_SLOWER = "It is slower than the best."
+_NO_GAIN = "It is the best that was tried, but gains nothing."
 _NOT_SHOWN = "Its gain is not beyond the noise."
 _LEVEL = "It is level with the best, to within the noise."
 _EARLIER = "It was tried in an earlier search of this step."
@@ -35,11 +39,11 @@ def _speedups(attempts: Sequence[TrialRecord], fresh: Mapping[str, float]) -> di
 
 
 def _row(attempt: TrialRecord) -> Trial:
-    outcome, reason = attempt.outcome, attempt.outcome.reason or attempt.candidate.reason
+    outcome, reason = attempt.outcome, attempt.outcome.reason
     return Trial(
         label=attempt.config.label,
         outcome=_OUTCOMES.get(outcome.ending, "skipped") if outcome.fits else "rejected",
-        reason=f"{reason} {_EARLIER}" if attempt.is_earlier else reason,
+        reason=reason,
         spent_s=attempt.spent_s,
         error=outcome.error,
         peak_memory_bytes=outcome.peak_memory_bytes,
@@ -58,15 +62,19 @@ def trials_of(
         rungs.append(rung)
         rung = parents[rung]
     trials = []
-    for trial in map(_row, attempts):
+    for attempt, trial in zip(attempts, map(_row, attempts), strict=True):
         speedup, parent = speedups.get(trial.label), parents[trial.label]
         if trial.label == top and won:
-            trial = replace(trial, outcome="winner")
-        elif trial.outcome == "slower" and trial.label != top:
-            if (speedup or 0) >= speedups.get(top or "", math.inf):
-                speedup, trial = None, replace(trial, reason=f"{trial.reason} {_LEVEL}")
-        elif trial.outcome == "slower" and (speedup or 0) > 1:
-            trial = replace(trial, reason=f"{trial.reason} {_NOT_SHOWN}")
+            trial, why = replace(trial, outcome="winner"), _WON
+        elif trial.outcome != "slower" or trial.reason:
+            why = trial.reason
+        elif trial.label == top:
+            why = _NOT_SHOWN if (speedup or 0) > 1 else _NO_GAIN
+        elif (speedup or 0) >= speedups.get(top or "", math.inf):
+            speedup, why = None, _LEVEL
+        else:
+            why = _BUILT_ON if trial.label in rungs else _SLOWER
+        trial = replace(trial, reason=f"{why} {_EARLIER}" if attempt.is_earlier else why)
         before = 1.0 if parent is None else speedups.get(parent)
         gain = speedup / before if speedup and before else None
         is_rung = trial.label in rungs and trial.label in speedups

@@ -82,7 +82,7 @@ class Search:
         needed_s, left_s = policy.needed_s(candidate, self.attempts), self._left_s(seat)
         if needed_s >= left_s:
             needs = f"It would take about {needed_s:.0f} s, and" if needed_s else "Only"
-            reason = f"{candidate.reason} {needs} {max(left_s, 0):.0f} s of the budget remained."
+            reason = f"{needs} {max(left_s, 0):.0f} s of the budget remained."
             self._note(TrialRecord(candidate, TrialResult(TrialState.SKIPPED, reason)))
             return
         limit_s = left_s

@@ -113,8 +113,9 @@ def test_a_mended_cell_is_compared_with_its_last_run_and_a_kernel_is_edited(lab:
         lab.run("docmanager:save")
     lab.reload()  # The kernel lives on, and so does its run.
     edit = lab.panel.get_by_role("button", name="Edit in a cell")
-    edit.click()
+    edit.dblclick()
     expect(lab.cells.nth(2)).to_contain_text(re.compile(r"%%try_kernel \S+ --replaces cpp_fused"))
+    expect(lab.cells).to_have_count(3)
 
     lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     expect(edit).to_have_count(0)
@@ -269,3 +270,16 @@ def test_one_button_puts_the_code_and_its_step_in_new_cells(lab: Lab) -> None:
     lab.open(lab.server.write("paste.ipynb", cell("model(x)", report), cell("later = 3")))
     lab.outputs.first.get_by_role("button", name="New cell").click()
     expect(lab.cells).to_contain_text(["model(x)", "once = 1", "again = once", "later = 3"])
+
+
+def test_on_a_laptop_shift_enter_leaves_the_verdict_in_view(lab: Lab) -> None:
+    lab.page.set_viewport_size(LAPTOP)
+    bench = cell("%%compile_bench --repeat 5\nmix(x, w)")
+    edit = cell("%%try_kernel mine --replaces cpp_fused_0\nint n = 0; // a comment")
+    lab.open(lab.server.write("tall.ipynb", cell(SETUP), bench, edit, kernel=True), kernel=True)
+    lab.run_cell(0)
+    lab.activate_cell(1)
+    lab.run("notebook:run-cell-and-select-next")
+    expect(lab.outputs.first.get_by_role("button", name="Open in panel")).to_be_in_viewport()
+    cell_types = "[...jupyterapp.shell.currentWidget.model.cells].map((each) => each.mimeType)"
+    assert ["c++" in kind for kind in lab.page.evaluate(cell_types)] == [False, False, True]

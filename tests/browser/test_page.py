@@ -14,7 +14,7 @@ from playwright.sync_api import Locator, Page, expect
 from compile_magic.report import files, model, units
 from compile_magic.report.diff import diff_reports, match_kernels
 from compile_magic.report.packing import packed
-from tests.browser.views import MARKUP, code, expect_only_text, kernels, tab
+from tests.browser.views import MARKUP, code, expect_only_text, kernels, open_generated_kernel, tab
 from tests.report import samples
 
 pytestmark = pytest.mark.browser
@@ -129,6 +129,7 @@ def test_kernels_are_searched_filtered_and_sorted(show: Show) -> None:
 def test_source_and_kernels_lead_to_each_other(show: Show) -> None:
     view = show(two_lines())
     tab(view, "Kernels").click()
+    kernels(view).filter(has_text="add_sin_0").click()
     lit = view.locator(".source-line.lit")
     expect(lit).to_contain_text("x.sin() + y.sin()")
     kernels(view).filter(has_text="sum_1").click()
@@ -150,7 +151,7 @@ def test_source_and_kernels_lead_to_each_other(show: Show) -> None:
 def test_code_is_folded_found_copied_and_downloaded(show: Show, page: Page) -> None:
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     view = show(samples.report())
-    tab(view, "Kernels").click()
+    open_generated_kernel(view)
     expect(code(view)).not_to_contain_text("import triton")
     view.get_by_text("3 lines of boilerplate").click()
     expect(code(view)).to_contain_text("import triton")
@@ -177,7 +178,7 @@ def test_code_is_folded_found_copied_and_downloaded(show: Show, page: Page) -> N
 
 def test_fusion_stages_and_what_stopped_the_compiler(show: Show) -> None:
     view = show(samples.report())
-    tab(view, "Kernels").click()
+    open_generated_kernel(view)
     view.get_by_text("3 kernels became 1.").click()
     for text in ("sin ×2, add", "in 7 passes", "in 3 passes", "2.40 TB/s, 80%", "26 registers"):
         expect(view.locator(".properties")).to_contain_text(text)
@@ -297,7 +298,7 @@ def test_real_reports_open_on_every_tab(show: Show, path: Path) -> None:
         each.click()
         expect(view).not_to_contain_text("could not be drawn")
     if report.variants and report.variants[0].kernels:
-        tab(view, "Kernels").click()
+        open_generated_kernel(view)
         expect(code(view)).not_to_be_empty()
 
 

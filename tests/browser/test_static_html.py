@@ -16,7 +16,7 @@ from compile_magic.render.bundle import mime_bundle
 from compile_magic.render.html import render_html
 from compile_magic.report.model import Report
 from tests.browser.jupyter import Lab, Server
-from tests.browser.views import MARKUP, code, tab
+from tests.browser.views import MARKUP, code, open_generated_kernel
 from tests.report import samples
 
 pytestmark = pytest.mark.browser
@@ -81,5 +81,5 @@ def test_in_colab_an_output_brings_the_viewer(page: Page, monkeypatch: pytest.Mo
     view = framed("allow-scripts")
     expect(view.locator(".viewer")).to_have_css("color-scheme", "dark")
     expect(view.locator(".compile-magic-static, .planted")).to_have_count(0)
-    tab(view, "Kernels").click()
+    open_generated_kernel(view)
     expect(code(view)).to_contain_text("tl.store")

@@ -150,6 +150,9 @@ def test_from_the_output_to_the_panel_a_kernel_tab_and_a_diff(
     expect(page.locator(".monaco-diff-editor .editor.modified")).to_contain_text("4096")
     assert refused == []
 
+    page.reload()  # with a kernel's tab in front
+    expect(runs(window)).to_have_count(2, timeout=60_000)
+
 
 def test_a_link_selects_its_line_in_a_file_or_a_cell_that_has_moved(
     page: Page, address: str, tmp_path: Path, notebook: nbformat.NotebookNode

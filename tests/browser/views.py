@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from playwright.sync_api import Locator, expect
 
 from compile_magic.report.model import Report
@@ -24,12 +26,17 @@ def code(view: Locator) -> Locator:
 
 
 def expect_the_slowest_kernels_code(panel: Locator, report: Report) -> None:
-    """It is chosen, and both its row and its first lines are in sight."""
-    generated = [kernel for kernel in report.variants[0].kernels if kernel.language != "extern"]
-    slowest = max(generated, key=lambda kernel: kernel.time_s)
+    """It is chosen, and its row, its code and its lit line are in sight."""
+    slowest = max(report.variants[0].kernels, key=lambda kernel: kernel.time_s)
     expect(kernels(panel, selected=True)).to_contain_text(slowest.name)
     expect(kernels(panel, selected=True)).to_be_in_viewport(ratio=0.9)
-    expect(code(panel).locator(".cm-line").nth(8)).to_be_in_viewport()
+    expect(code(panel).locator(".cm-line").first).to_be_in_viewport()
+    expect(panel.locator(".source-line.lit").first).to_be_in_viewport(ratio=0.9)
+
+
+def open_generated_kernel(view: Locator) -> None:
+    tab(view, "Kernels").click()
+    kernels(view).filter(has_text=re.compile("triton_|cpp_")).first.click()
 
 
 def expect_only_text(view: Locator) -> None:

@@ -158,7 +158,8 @@ def test_a_flat_script_is_patched(command, start, body):
 
 
 def test_a_pass_of_a_while_loop_at_the_top_is_counted_once(command):
-    body = "time.sleep(0.02)\n    model(torch.ones(4)).sum().backward()\n    if (n := n + 1) > 5:\n        break"
+    body = "time.sleep(0.02)\n    model(torch.ones(4)).sum().backward()"
+    body += "\n    if (n := n + 1) > 5:\n        break"
     start = "import time, torch\nmodel, n = torch.nn.Linear(4, 4), 0"
     Path("t.py").write_text(f"{start}\nwhile True:\n    {body}\n")
     loop = json.loads(command("bench", "t.py", *QUICK, "--json").out)["loop"]

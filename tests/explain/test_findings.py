@@ -50,7 +50,24 @@ CASES = {
         measurements(1.25, ops=[op("flash_attention", 0.3)], **profiled(1.1, 0.1)),
         ["Attention lost its fused kernel", "`flash_attention` in 300 ms"],
     ),
-    "a tiny step": (measurements(1.25, **profiled(0.1, 0.1)), ["too small to gain", "200 ms"]),
+    "a tiny step": (
+        measurements(1.25, device="cpu", **profiled(0.1, 0.1)),
+        ["too small to gain", "200 ms"],
+    ),
+    "an idle GPU with a graph break": (
+        measurements(
+            status="partial", **profiled(0.1, 0.1) | {"capture": Capture(breaks=[BRANCH])}
+        ),
+        ["works for only 20%", "larger batch"],
+    ),
+    "a crash after a graph break": (
+        measurements(
+            status="failed",
+            capture=Capture(breaks=[BRANCH]),
+            failure=Failure(Stop.ERROR, "It crashed.", ""),
+        ),
+        ["The compile failed", "--locate"],
+    ),
     "an idle GPU": (
         measurements(**profiled(0.1, 0.1, times=45)),
         ["works for only 20%", "90 kernels", "--mode reduce-overhead"],
@@ -82,7 +99,8 @@ def test_the_first_finding(case):
 def test_a_search_has_seen_to_the_advice_to_search():
     tuning = Tuning(winner=None, trials=[], budget_s=9, spent_s=1)
     report = report_of(run={"tuning": tuning}, **profiled(0.1, 0.1, times=45))
-    assert [finding.suggestion for finding in report.findings] == [""]
+    (finding,) = report.findings
+    assert ("--mode" in finding.suggestion, "larger batch" in finding.suggestion) == (False, True)
     assert report.summary.startswith("Stay eager")
 
 

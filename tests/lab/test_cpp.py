@@ -171,6 +171,9 @@ def test_the_kept_function_has_the_edit_and_the_users_own_has_not(lab):
     lab.run("x2 = x.clone(); x2[0] = 1234")
     assert lab.run("fast(x2, bias)[0].item()").value == -1
     assert lab.run("torch.compile(f)(x2, bias)[0].item()").value == 3085
+    for call, is_edited in (("fast(x2, bias)", True), ("torch.compile(f)(x2, bias)", False)):
+        shown = lab.run(f"%%show_kernels\n{call}").report
+        assert ("1234" in shown.sources[generated(shown)[0].source_id]) == is_edited
     assert "1234" in opened(lab, f"{lab.kernel} kept") + opened(lab, f"{lab.kernel}:2 kept")
 
     assert lab.run("with torch.no_grad():\n    y = fast(x2, bias)\ny[0].item()").value == -1

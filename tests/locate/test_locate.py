@@ -173,3 +173,52 @@ def test_keeping_eager_refuses_what_is_no_place():
 
     with pytest.raises(compile_magic.SettingsError, match="a line's text"):
         compile_magic.keeping_eager(3)
+
+
+def pasted_and_timed_again(shell, cell, flags):
+    ran = shell.bench(cell, f"{FLAGS} {flags}")
+    assert ran.variant.fault.workaround, ran.variant.fault.summary
+    shell.run(f"{ran.variant.fault.workaround}\n{cell}")
+    return ran.variant.fault, shell.bench(cell, f"--repeat 2 --no-profile --backend {flags}").report
+
+
+@pytest.mark.slow
+def test_the_switch_that_an_error_names_is_a_way_round_for_that_model_alone(shell):
+    shell.run(
+        "net = nn.Sequential(nn.Linear(4, 16), nn.LayerNorm(16), nn.Tanh(), nn.Linear(16, 4))"
+    )
+    shell.run("z = torch.randn(3, 4, requires_grad=True)")
+    cell = (
+        "net(z).sum().backward()\nout = net(z)\nfor _ in range(2):\n"
+        "    v, = torch.autograd.grad(out, z, torch.ones_like(out), retain_graph=True)"
+    )
+    fault, again = pasted_and_timed_again(shell, cell, "inductor")
+    assert '"torch._functorch.config.donated_buffer": False' in fault.workaround
+    assert shell.run("torch._functorch.config.donated_buffer").value is True
+    assert again.summary.startswith("Right as typed")
+
+
+@pytest.mark.slow
+def test_a_part_that_dynamo_cannot_trace_is_left_eager(shell):
+    shell.run("""
+        class Odd(nn.Module):
+            def forward(self, x):
+                other = torch.ones(3) if torch.compiler.is_dynamo_compiling() else torch.ones(4)
+                return x + other
+        class Net(nn.Linear):
+            def forward(self, x): return self.odd(super().forward(x)).tanh()
+        net, x = Net(4, 4), torch.ones(2, 4)
+        net.odd = Odd()
+    """)
+    fault, again = pasted_and_timed_again(shell, "net(x)", "eager")
+    assert "fast.leave_eager(net.odd)" in fault.workaround
+    assert again.summary.startswith("Right as typed")
+
+
+@pytest.mark.slow
+def test_once_the_way_round_is_pasted_the_cell_is_called_right(shell):
+    shell["device"] = "cpu"
+    shell.run(NET)
+    _, again = pasted_and_timed_again(shell, "net(x)", "flattens")
+    assert again.summary.startswith("Right as typed")
+    assert "--locate" not in str(again)

@@ -76,7 +76,7 @@ def test_every_part_of_a_report_is_shown(view: View) -> None:
         "64 default 64.0 ms 35.6 ms 1.80×",
         "Out of memory.",
         "84.0 s of 120 s · interrupted",
-        "max-autotune skipped No time was left.",
+        "max-autotune not run No time was left.",
         "A cache served the compile.",
     ]
     assert [text for text in expected if text not in shown] == []

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -68,3 +70,13 @@ def tracing_as_for_fullgraph() -> contextlib.AbstractContextManager[Any]:
         capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True
     )
     return patch
+
+
+def switches_named_in(message: str) -> dict[str, bool]:
+    """The settings that an error of torch's says to change, but for those that hide errors."""
+    pattern = r"(torch\._(?:dynamo|functorch|inductor)\.config)\.(\w+)\s*=\s*(True|False)"
+    return {
+        f"{owner}.{name}": value == "True"
+        for owner, name, value in re.findall(pattern, message)
+        if name not in ("suppress_errors", "verbose") and hasattr(import_module(owner), name)
+    }

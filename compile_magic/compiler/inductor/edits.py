@@ -22,6 +22,7 @@ from compile_magic.compiler.captured import Capture, Graph, Wrapper
 from compile_magic.compiler.inductor import editable
 from compile_magic.compiler.inductor.editable import Original
 from compile_magic.compiler.inductor.first_launch import FirstLaunch
+from compile_magic.compiler.inductor.probe import EDITED
 from compile_magic.compiler.inductor.wrapper import Definition, parse
 
 
@@ -122,7 +123,7 @@ class KernelSwap:
             # The kept module may compile again in any later cell, for %show_kernels to find. Under
             # torch's key, that record would be taken for the user's own compile of the same code.
             for wrapper in self._show_edits(made.graphs[-1:]):
-                wrapper.path = wrapper.path.removesuffix(".py") + "-edited.py"
+                wrapper.path = wrapper.path.removesuffix(".py") + f"{EDITED}.py"
             return compiled
 
         inductor_with_edits.reset = inductor.reset  # type: ignore[attr-defined]
@@ -153,6 +154,7 @@ class KernelSwap:
             for definition, edit in places if module not in self._modules else ():
                 noted = functools.partial(self._note_launch, edit)
                 FirstLaunch(vars(module), definition.name, self._kernels[edit], noted)
+            vars(module)[EDITED] = True
             self._modules.append(module)
             self._places[key] = places
             return module

@@ -23,6 +23,15 @@ from compile_magic.compiler.inductor.wrapper import Launch, launch_call, parse
 from compile_magic.compiler.observed import Argument, Launched
 from compile_magic.compiler.profiler import Marks, as_launch
 
+EDITED = "-edited"
+"""Ends the key of a wrapper that runs an edited kernel, and is a global of its module."""
+
+
+def _ending_of(compiled: Any) -> str:
+    call = compiled.current_callable
+    scope = getattr(getattr(call, "__func__", call), "__globals__", {})
+    return EDITED if EDITED in scope else ""
+
 
 def loaded_globals(key: str) -> dict[str, Any] | None:
     """The globals of the latest module that torch loaded from a wrapper file."""
@@ -204,8 +213,9 @@ def wrappers_called(keys: list[str]) -> Iterator[None]:
     usual = CompiledFxGraph.__call__
 
     def call(compiled: Any, inputs: Any) -> Any:
-        if compiled.cache_key not in keys:
-            keys.append(compiled.cache_key)
+        key = compiled.cache_key + _ending_of(compiled)
+        if key not in keys:
+            keys.append(key)
         return usual(compiled, inputs)
 
     never_compile(call)

@@ -25,6 +25,7 @@ from compile_magic.compiler.positions import position_in
 from compile_magic.runtime.files import write_whole
 
 _MOST_SWALLOWED = 6
+_IN_PLACE = ("slice_scatter", "select_scatter", "copy_")
 
 
 def of(wrapper: Wrapper, ops: Sequence[SourceOp]) -> dict[int, Provenance] | None:
@@ -32,7 +33,7 @@ def of(wrapper: Wrapper, ops: Sequence[SourceOp]) -> dict[int, Provenance] | Non
     from torch._inductor.virtualized import V
 
     signature = hashlib.sha256(" ".join(op.op for op in ops).encode()).hexdigest()[:16]
-    stored = Path(wrapper.path).with_suffix(f".{signature}.provenance_3.json")
+    stored = Path(wrapper.path).with_suffix(f".{signature}.provenance_4.json")
     scheduler = getattr(V.graph, "scheduler", None)
     if scheduler is None:
         return _read(stored)
@@ -114,7 +115,12 @@ def _fx_nodes(scheduled: Sequence[Any], order: dict[Any, int]) -> list[Any]:
         # What computes a hand-written kernel's argument bears that kernel's origin too.
         origins = [o for o in origins if not op_name(o).startswith(USERS_KERNEL_OP)]
         # A weight that is laid out anew for a convolution bears the origins of its input too.
-        if _only_copies(loop) and (working := [o for o in origins if not traffic.is_view(o)]):
+        writes_in_place = any(op_name(o).startswith(_IN_PLACE) for o in origins)
+        if (
+            _only_copies(loop)
+            and not writes_in_place
+            and (working := [o for o in origins if not traffic.is_view(o)])
+        ):
             origins = [max(working, key=order.__getitem__)]
         found.update(origins)
     return sorted(found, key=order.__getitem__)
@@ -183,8 +189,9 @@ def _from_scheduler(
             for loop in (part for node in scheduled[number] for part in node.get_nodes()):
                 groups = [g for g in working(_fx_nodes([loop], order)) if g.source is not None]
                 moved = sum(traffic.of_kernel(graph, [loop])[1:]) or 1
-                for group in groups:
-                    shares[group.source or 0] += moved / len(groups)
+                weights = [_bytes_alone(group, eager) for group in groups]
+                for group, weight in zip(groups, weights, strict=True):
+                    shares[group.source or 0] += moved * weight / sum(weights)
         passes, bytes_read, bytes_written = traffic.of_kernel(graph, scheduled[number])
         found[launch.line] = Provenance(
             sources=sorted(shares),
@@ -196,6 +203,12 @@ def _from_scheduler(
             bytes_written=bytes_written,
         )
     return found
+
+
+def _bytes_alone(group: traffic.Group, eager: traffic.EagerGraph) -> int:
+    """What an op would move by itself. A product's weights outweigh all that is fused with it."""
+    cost = eager.cost(group)
+    return cost.bytes_read + cost.bytes_written or 1
 
 
 def _doing_the_bulk(launch: Launch, source: int, ops: Sequence[SourceOp]) -> int:

@@ -12,10 +12,12 @@ import { icon } from './icon';
 import { liveRuns, watchKernel } from './live-runs';
 import {
   cellOf,
+  colourEdits,
   goToCell,
   insertBelow,
   keepEarlierRuns,
   onKernelsShown,
+  revealVerdicts,
   runBelow,
   runsOf,
 } from './notebook';
@@ -102,8 +104,10 @@ function activate(
   rendermime.addFactory(outputFactory({ ...host, openInPanel: open }));
   shareKeyboardWithViews();
   keepEarlierRuns();
+  revealVerdicts();
   notebooks.widgetAdded.connect((_, notebook) => {
     watchKernel(notebook);
+    colourEdits(notebook);
     onKernelsShown(notebook, (data) => notebook === visible.current && open(data, {}));
   });
 

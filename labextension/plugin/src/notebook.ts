@@ -1,7 +1,7 @@
 /** Reading runs from a notebook's outputs, and going to its cells. */
 import type { Run, SourceLocation } from '@compile-magic/viewer';
 import { EarlierRuns, findLine } from '@compile-magic/viewer/notebook';
-import type { ICellModel, ICodeCellModel } from '@jupyterlab/cells';
+import type { Cell, ICellModel, ICodeCellModel } from '@jupyterlab/cells';
 import { NotebookActions, type NotebookPanel } from '@jupyterlab/notebook';
 import type { IOutputModel } from '@jupyterlab/rendermime';
 
@@ -34,13 +34,17 @@ function codeCells(notebook: NotebookPanel | null): ICodeCellModel[] {
 }
 
 const earlierRuns = new EarlierRuns<ICellModel, CellRun>();
+const running = new WeakSet<ICellModel>();
 
 function runsOfCell(cell: ICodeCellModel): CellRun[] {
   const current = Array.from({ length: cell.outputs.length }, (_, i) => read(cell.outputs.get(i)))
     .filter(({ data }) => data !== undefined)
     .map((entry) => ({ ...entry, cell: `In [${cell.executionCount ?? ' '}]`, cellId: cell.id }));
   const replacedBy = current[0]?.key;
-  return [...earlierRuns.update(cell, current).map((run) => ({ ...run, replacedBy })), ...current];
+  return [
+    ...earlierRuns.update(cell, current, running.has(cell)).map((run) => ({ ...run, replacedBy })),
+    ...current,
+  ];
 }
 
 export function runsOf(notebook: NotebookPanel | null): CellRun[] {
@@ -51,7 +55,36 @@ export function runsOf(notebook: NotebookPanel | null): CellRun[] {
 export function keepEarlierRuns(): void {
   NotebookActions.executionScheduled.connect((_, { cell: { model } }) => {
     if (isCode(model)) runsOfCell(model);
+    running.add(model);
   });
+  NotebookActions.executed.connect((_, { cell: { model } }) => running.delete(model));
+}
+
+const SETTLED_MS = 400;
+
+/** Shift+Enter keeps the next cell in view, which leaves a tall report's verdict above the top. */
+export function revealVerdicts(): void {
+  NotebookActions.executed.connect((_, { notebook, cell }) => {
+    const next = notebook.widgets[notebook.widgets.indexOf(cell) + 1];
+    setTimeout(() => {
+      const isFollowed = notebook.activeCell === next && !running.has(next.model);
+      const view = cell.node.querySelector('.compile-magic-view');
+      const top = notebook.node.getBoundingClientRect().top;
+      if (isFollowed && view && view.getBoundingClientRect().top < top) view.scrollIntoView();
+    }, SETTLED_MS);
+  });
+}
+
+const CPP_EDIT = /^%%try_kernel .*--replaces[ =]cpp_/;
+
+/** The notebook gives every cell its kernel's language, also one that holds a C++ kernel. */
+export function colourEdits({ content }: NotebookPanel): void {
+  const CPP = 'text/x-c++src';
+  const colour = ({ model }: Cell) => {
+    const isCpp = isCode(model) && CPP_EDIT.test(model.sharedModel.getSource());
+    if (isCpp || model.mimeType === CPP) model.mimeType = isCpp ? CPP : content.codeMimetype;
+  };
+  content.modelContentChanged.connect(() => content.widgets.forEach(colour));
 }
 
 export function reportIn({ content }: { content: unknown }): unknown {

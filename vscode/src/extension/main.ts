@@ -29,4 +29,5 @@ export function activate(context: vscode.ExtensionContext): void {
     vscode.workspace.onDidCloseNotebookDocument((notebook) => workbench.onClose(notebook)),
   );
   workbench.follow(vscode.window.activeNotebookEditor ?? vscode.window.visibleNotebookEditors[0]);
+  workbench.adoptOpenTab().catch(console.error);
 }

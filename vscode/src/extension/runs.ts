@@ -28,6 +28,11 @@ export function runsOfCell(cell: NotebookCell): Run[] {
     });
 }
 
+/** Clearing a cell's outputs takes its whole summary away; starting it again, only the result. */
+function isRunning({ executionSummary: summary }: NotebookCell): boolean {
+  return summary?.executionOrder !== undefined && summary.success === undefined;
+}
+
 const earlierRuns = new EarlierRuns<NotebookCell, Run>();
 
 /** Each cell's earlier runs, then its present ones. A run is kept once it has been listed here. */
@@ -36,7 +41,7 @@ export function runsOf(notebook: NotebookDocument | undefined): Run[] {
     const current = runsOfCell(cell);
     const replacedBy = current[0]?.key;
     return [
-      ...earlierRuns.update(cell, current).map((run) => ({ ...run, replacedBy })),
+      ...earlierRuns.update(cell, current, isRunning(cell)).map((run) => ({ ...run, replacedBy })),
       ...current,
     ];
   });

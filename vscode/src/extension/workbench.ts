@@ -52,6 +52,18 @@ export class Workbench {
     if (run) this.panel.select(run);
   }
 
+  /** After a reload, the notebook may be behind another tab, and so have no editor yet. */
+  async adoptOpenTab(): Promise<void> {
+    const tabs = vscode.window.tabGroups.all.flatMap((group) => group.tabs);
+    const input = tabs
+      .map((tab) => tab.input)
+      .find((each) => each instanceof vscode.TabInputNotebook);
+    const notebook = input && (await vscode.workspace.openNotebookDocument(input.uri));
+    if (!notebook || this.notebook) return;
+    this.notebook = notebook;
+    this.refresh();
+  }
+
   onChange({ notebook, cellChanges }: vscode.NotebookDocumentChangeEvent): void {
     if (this.live.note(notebook, cellChanges)) this.announceLive();
     // Outputs arrive in a cell that is already there only when it runs, not when a file opens.

@@ -54,7 +54,9 @@ export function CodeView({ document, before, comparison = '', onEdit, children }
         <div class="grow">{children}</div>
         {document && (
           <div class="actions">
-            {onEdit && <IconButton icon="edit" label="Edit in a cell" labelled onClick={onEdit} />}
+            {onEdit && (
+              <IconButton icon="edit" label="Edit in a cell" labelled once onClick={onEdit} />
+            )}
             <IconButton
               icon="find"
               label="Find in the code"

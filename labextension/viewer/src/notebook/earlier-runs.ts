@@ -6,10 +6,10 @@ export class EarlierRuns<Cell extends object, Run extends { key: string }> {
 
   /**
    * Note the runs that a cell holds now, and return those that it held before, oldest first.
-   * A cell whose outputs are cleared lists none until it runs again.
+   * A cell whose outputs are cleared lists none, unless that is because it is running.
    */
-  update(cell: Cell, current: readonly Run[]): Run[] {
-    if (current.length === 0) return [];
+  update(cell: Cell, current: readonly Run[], isRunning = false): Run[] {
+    if (current.length === 0) return isRunning ? (this.seen.get(cell) ?? []) : [];
     const keys = new Set(current.map((run) => run.key));
     const earlier = (this.seen.get(cell) ?? [])
       .filter((run) => !keys.has(run.key))

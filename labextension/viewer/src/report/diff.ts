@@ -1,4 +1,4 @@
-import type { Kernel, KernelChange } from '../generated/model';
+import type { Kernel, KernelChange, Report } from '../generated/model';
 
 /**
  * Pair two runs' kernels by what they compute, as `compile_magic/report/diff.py` does: within a
@@ -36,4 +36,18 @@ export function compareKernels(
   pair('changed', (kernel) => JSON.stringify([kernel.phase, kernel.fingerprint]));
   for (const kernel of unpaired) changes.push({ change: 'gone', before: kernel, after: null });
   return changes;
+}
+
+/** A library call's line of code is the same whatever it is given, but for its buffers' names. */
+export function differsInShapesAlone(
+  { change, before, after }: KernelChange,
+  earlier: Report,
+  later: Report,
+): boolean {
+  if (change !== 'changed' || !before || !after || before.shapes === after.shapes) return false;
+  const [old, now] = [
+    earlier.sources[before.source_id ?? ''],
+    later.sources[after.source_id ?? ''],
+  ];
+  return after.language === 'extern' || old === now;
 }

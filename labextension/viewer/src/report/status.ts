@@ -1,6 +1,6 @@
 import { partsOf } from '../format';
 import { LABELS } from '../generated/labels';
-import type { Accuracy, Report, SweepResult, Variant } from '../generated/model';
+import type { Accuracy, Report, SweepResult, Trial, Variant } from '../generated/model';
 
 export type Tone = 'good' | 'warning' | 'bad' | 'neutral';
 type Result = Pick<Variant, 'status' | 'verdict' | 'speedup' | 'speedup_interval'> &
@@ -14,7 +14,7 @@ export function checkLabel(passed: boolean | null): string {
 
 /** An answer that `--max-error` let change does not match: it is within the limit. */
 export function accuracyLabel({ passed, traded_error }: Pick<Accuracy, 'passed' | 'traded_error'>) {
-  return passed && traded_error !== null ? 'within the limit' : checkLabel(passed);
+  return passed && traded_error !== null ? LABELS.check.traded : checkLabel(passed);
 }
 
 /** What `Report.eager` times. */
@@ -63,6 +63,12 @@ export function toneOf(result: Result): Tone {
   return result.verdict === 'slower' ? 'warning' : 'neutral';
 }
 
+/** A trial's outcome in words, as `Trial.standing` chooses them. */
+export function outcomeLabel({ outcome, is_rung, spent_s }: Trial): string {
+  if (outcome === 'slower' && is_rung) return LABELS.outcome.built_on;
+  return LABELS.outcome[outcome === 'skipped' && spent_s ? 'stopped' : outcome];
+}
+
 /** Whether the tuner found nothing that beats eager. */
 export function staysEager({ tuning }: Report): boolean {
   return tuning?.winner === null;
@@ -76,6 +82,7 @@ export function headlineOf(report: Report, variant: Variant | undefined = report
   // These summaries are not the variant's verdict, so they do not take its colour.
   const isOwn =
     isFirst && (report.kind === 'kernels' || report.sweep !== null || staysEager(report));
-  const tone = !variant || (isOwn && counts(variant)) ? 'neutral' : toneOf(variant);
+  const isMended = isFirst && !!variant && !counts(variant) && !!report.as_typed?.accuracy?.passed;
+  const tone = !variant || isMended || (isOwn && counts(variant)) ? 'neutral' : toneOf(variant);
   return { answer: answer || (variant ? STATUS_LABELS[variant.status] : 'Report'), details, tone };
 }

@@ -21,9 +21,11 @@ export interface Lane {
   /** The time in which at least one kernel ran. */
   busy_us: number;
   left_out: number;
+  /** Where its drawing ends. That is before `end_us` if launches are left out. */
+  shown_us: number;
 }
 
-function laneOf(timeline: Timeline, kernels: number): Omit<Lane, 'side' | 'label'> {
+function laneOf(timeline: Timeline, kernels: number): Omit<Lane, 'side' | 'label' | 'shown_us'> {
   const { names, name_indexes, starts_us, durations_us, kernel_indexes, left_out } = timeline;
   const launches = starts_us
     .flatMap((start, i): Launch | [] => {
@@ -50,11 +52,32 @@ export function lanesOf(report: Report, variant: Variant): Lane[] {
     ['eager', baselineName(report), report.eager?.timeline, 0],
     ['compiled', variant.label, variant.timeline, variant.kernels.length],
   ] as const;
-  return sides
+  const lanes = sides
     .flatMap(([side, label, timeline, kernels]) =>
       timeline ? { side, label, ...laneOf(timeline, kernels) } : [],
     )
     .filter((lane) => lane.launches.length > 0 && lane.end_us > 0);
+  const share = Math.min(...lanes.map(readableShare));
+  return lanes.map((lane) => firstPart(lane, share));
+}
+
+/** Of a step that is not all there, only this many launches are drawn: a token or two. */
+const READABLE = 600;
+
+function readableShare({ launches, left_out, end_us }: Omit<Lane, 'shown_us'>): number {
+  const last = launches[READABLE - 1] ?? launches.at(-1);
+  return left_out > 0 && last ? last.end_us / end_us : 1;
+}
+
+/** Every lane shows the same share of its step, so that the faster one is the shorter. */
+function firstPart(lane: Omit<Lane, 'shown_us'>, share: number): Lane {
+  const shown_us = lane.end_us * share;
+  if (share >= 1) return { ...lane, shown_us };
+  const launches = lane.launches.filter((each, i) => i === 0 || each.start_us < shown_us);
+  const idle_us = launches.reduce((sum, launch) => sum + launch.gap_us, 0);
+  const busy_us = (launches.at(-1)?.end_us ?? 0) - idle_us;
+  const left_out = lane.left_out + lane.launches.length - launches.length;
+  return { ...lane, launches, busy_us, left_out, shown_us };
 }
 
 /** The index of the launch at a time, or else of the nearest within reach. */

@@ -3,7 +3,7 @@ import { useMemo, useState } from 'preact/hooks';
 import { dotted, orDash, seconds, whole } from '../format';
 import type { Kernel, KernelChange, Report, Variant } from '../generated/model';
 import { variantTitle, type Baseline } from '../report/baselines';
-import { compareKernels } from '../report/diff';
+import { compareKernels, differsInShapesAlone } from '../report/diff';
 import type { NamedRun } from '../report/runs';
 import { counts, whyNoSpeedup } from '../report/status';
 import { Select, Toggles } from '../widgets/choices';
@@ -27,11 +27,16 @@ export function DiffView({ run, variant, baselines }: Props) {
   const baseline =
     baselines.find((each) => each.variant === picked) ?? (report.diff ? undefined : baselines[0]);
   const before = baseline?.variant;
+  const earlier = baseline?.report ?? report;
   const changes = useMemo(() => {
     const all =
       before && variant ? compareKernels(before.kernels, variant.kernels) : report.diff?.changes;
-    return (all ?? []).toSorted((a, b) => CHANGES.indexOf(a.change) - CHANGES.indexOf(b.change));
-  }, [report, variant, before]);
+    const rank = (each: KernelChange) =>
+      differsInShapesAlone(each, earlier, report)
+        ? CHANGES.indexOf('gone') + 0.5
+        : CHANGES.indexOf(each.change);
+    return (all ?? []).toSorted((a, b) => rank(a) - rank(b));
+  }, [report, earlier, variant, before]);
 
   const [only, setOnly] = useState<Change | null>(null);
   const [chosen, setChosen] = useState<KernelChange | undefined>(undefined);

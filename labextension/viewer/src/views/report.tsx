@@ -100,7 +100,6 @@ export function ReportView(props: Props) {
                 <Kernels
                   report={report}
                   variant={variant}
-                  leadsWithCode={isPanel}
                   chosen={variant.kernels[place.kernel ?? -1]}
                   onChoose={(kernel) => move({ ...place, kernel: variant.kernels.indexOf(kernel) })}
                   focus={focus}

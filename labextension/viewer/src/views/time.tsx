@@ -1,5 +1,6 @@
 import { Python } from '../code/python';
 import { count, dotted, orDash, percent, seconds } from '../format';
+import { LABELS } from '../generated/labels';
 import type { ModuleTime, Report, Timing, Variant } from '../generated/model';
 import type { Focus } from '../report/kernels';
 import { baselineName, counts, whyNoSpeedup, toneOf } from '../report/status';
@@ -47,24 +48,30 @@ export function Time({ report, variant, onFocus, onKernel }: Props) {
             label="Time by line"
             report={report}
             variant={variant}
-            rows={variant.by_line.toSorted((a, b) => slowest(b) - slowest(a))}
+            rows={[
+              ...variant.by_line.toSorted((a, b) => slowest(b) - slowest(a)),
+              ...otherLines(report, variant),
+            ]}
             name={{
               title: 'Line',
-              cell: ({ origin }) => (
-                <>
-                  <button
-                    type="button"
-                    class="row-link spans"
-                    title={`Show the kernels of: ${origin.code}`}
-                    onClick={() => onFocus({ file: origin.file, line: origin.line })}
-                  >
-                    <Python text={origin.code.trim()} />
-                  </button>
-                  <small>
-                    <SourceLink report={report} at={origin} />
-                  </small>
-                </>
-              ),
+              cell: ({ origin }) =>
+                !origin ? (
+                  <span class="muted">{LABELS.rest.lines}</span>
+                ) : (
+                  <>
+                    <button
+                      type="button"
+                      class="row-link spans"
+                      title={`Show the kernels of: ${origin.code}`}
+                      onClick={() => onFocus({ file: origin.file, line: origin.line })}
+                    >
+                      <Python text={origin.code.trim()} />
+                    </button>
+                    <small>
+                      <SourceLink report={report} at={origin} />
+                    </small>
+                  </>
+                ),
             }}
           />
         </Section>
@@ -97,6 +104,23 @@ export function Time({ report, variant, onFocus, onKernel }: Props) {
       <Categories variant={variant} />
     </div>
   );
+}
+
+/** What is left of each side's time in kernels, so that the rows add up to it. */
+function otherLines({ eager }: Report, { split, by_line }: Variant) {
+  const [before, after] = [eager?.split?.kernel_s, split?.kernel_s];
+  if (!before || !after) return [];
+  const left = (whole: number, side: 'eager_s' | 'compiled_s') =>
+    Math.max(
+      0,
+      by_line.reduce((rest, line) => rest - line[side], whole),
+    );
+  const row = {
+    origin: null,
+    eager_s: left(before, 'eager_s'),
+    compiled_s: left(after, 'compiled_s'),
+  };
+  return row.eager_s > before / 200 || row.compiled_s > after / 200 ? [row] : [];
 }
 
 function Split({ report, variant }: { report: Report; variant: Variant }) {

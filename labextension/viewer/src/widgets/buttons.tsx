@@ -12,9 +12,11 @@ interface Props {
   pressed?: boolean;
   /** Show the label beside the icon, where there is room. */
   labelled?: boolean;
+  /** A double click counts as one. */
+  once?: boolean;
 }
 
-export function IconButton({ icon, label, onClick, pressed, labelled }: Props) {
+export function IconButton({ icon, label, onClick, pressed, labelled, once }: Props) {
   return (
     <button
       type="button"
@@ -22,7 +24,7 @@ export function IconButton({ icon, label, onClick, pressed, labelled }: Props) {
       title={label}
       aria-label={label}
       aria-pressed={pressed}
-      onClick={onClick}
+      onClick={({ detail }) => (once && detail > 1 ? undefined : onClick())}
     >
       <Icon name={icon} />
       {labelled && <span>{label}</span>}

@@ -34,7 +34,13 @@ export function CodeToRun({
   const { insertCells } = useHost();
   const cells = step ? [text, step] : [text];
   const button = insertCells && (
-    <IconButton icon="plus" label="New cell" labelled onClick={() => insertCells(report, cells)} />
+    <IconButton
+      icon="plus"
+      label="New cell"
+      labelled
+      once
+      onClick={() => insertCells(report, cells)}
+    />
   );
   return (
     <>

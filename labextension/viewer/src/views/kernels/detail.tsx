@@ -32,7 +32,7 @@ export function KernelDetail({ report, kernel }: Props) {
     () => (stage ? stageDocument(report, stage, kernel) : kernelDocument(report, kernel)),
     [report, kernel, stage],
   );
-  const { time_s, share, calls, fusion } = kernel;
+  const { time_s, share, calls, launches, fusion } = kernel;
   const own = isGenerated(kernel) ? languageLabel(kernel) : 'Library call';
 
   return (
@@ -47,6 +47,7 @@ export function KernelDetail({ report, kernel }: Props) {
             time_s !== null && seconds(time_s),
             share !== null && `${percent(share)} of the step`,
             calls !== null && count(calls, 'call'),
+            launches !== null && launches !== calls && count(launches, 'launch', 'launches'),
           )}
         </p>
         <details open={!isGenerated(kernel)}>

@@ -1,6 +1,7 @@
 import { useMemo, useState } from 'preact/hooks';
 
 import { count, place, whole } from '../../format';
+import { LABELS } from '../../generated/labels';
 import type { Kernel, Report, Variant } from '../../generated/model';
 import {
   isGenerated,
@@ -29,16 +30,14 @@ const KINDS: Choice<Filter['kind']>[] = [
   { value: 'generated', label: 'Generated' },
   { value: 'library', label: 'Library' },
 ];
-const PHASES: Choice<Filter['phase']>[] = [
-  { value: 'forward', label: 'Forward' },
-  { value: 'backward', label: 'Backward' },
-];
+const PHASES = (['forward', 'backward', 'optimizer'] as const).map((value) => ({
+  value,
+  label: LABELS.figure[value],
+}));
 
 interface Props {
   report: Report;
   variant: Variant;
-  /** List the kernels that have code before the library calls, so that the slowest is on top. */
-  leadsWithCode: boolean;
   chosen: Kernel | undefined;
   onChoose: (kernel: Kernel) => void;
   focus: Focus | null;
@@ -47,25 +46,26 @@ interface Props {
 
 /** The kernel list, the source and the chosen kernel. A line lists its kernels; a kernel lights its lines. */
 export function Kernels(props: Props) {
-  const { report, variant, leadsWithCode, chosen, onChoose, focus, onFocus } = props;
+  const { report, variant, chosen, onChoose, focus, onFocus } = props;
   const { kernels } = variant;
   const slowest = useMemo(() => largest(kernels.map((kernel) => kernel.time_s)), [kernels]);
-  const trains = useMemo(() => kernels.some((kernel) => kernel.phase === 'backward'), [kernels]);
+  const phases = useMemo(
+    () => PHASES.filter(({ value }) => kernels.some(({ phase }) => phase === value)),
+    [kernels],
+  );
   const source = useMemo(() => sourceRows(report, variant), [report, variant]);
   const [query, setQuery] = useState('');
   const [kind, setKind] = useState<Filter['kind']>(null);
   const [phase, setPhase] = useState<Filter['phase']>(null);
-  const [order, setOrder] = useState<Order>(
-    leadsWithCode ? 'code' : slowest > 0 ? 'time' : 'launch',
-  );
+  const [order, setOrder] = useState<Order>(slowest > 0 ? 'time' : 'launch');
 
   const shown = useMemo(
     () => listKernels(kernels, { query, kind, phase, focus }, order),
     [kernels, query, kind, phase, focus, order],
   );
-  // A library call has one line of code, so the view opens on a generated kernel.
-  const selected =
-    chosen && shown.includes(chosen) ? chosen : (shown.find(isGenerated) ?? shown[0]);
+  // With no times to tell the slowest by, the view opens on a kernel that has code to read.
+  const first = slowest > 0 ? shown[0] : (shown.find(isGenerated) ?? shown[0]);
+  const selected = chosen && shown.includes(chosen) ? chosen : first;
 
   return (
     <div class={source.length > 0 ? 'workbench with-source' : 'workbench'}>
@@ -82,7 +82,9 @@ export function Kernels(props: Props) {
           <Select label="Sort" choices={ORDERS} value={order} onChange={setOrder} />
           <div class="filters">
             <Toggles label="Kind" choices={KINDS} value={kind} onChange={setKind} />
-            {trains && <Toggles label="Phase" choices={PHASES} value={phase} onChange={setPhase} />}
+            {phases.length > 1 && (
+              <Toggles label="Phase" choices={phases} value={phase} onChange={setPhase} />
+            )}
             {focus && <FocusChip focus={focus} onClear={() => onFocus(null)} />}
             <span class={shown.length < kernels.length ? 'muted tally' : 'unseen'} role="status">
               {whole(shown.length)} of {count(kernels.length, 'kernel')}

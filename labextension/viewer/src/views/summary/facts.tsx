@@ -21,7 +21,7 @@ interface Fact {
 
 /** What else decides whether to compile. A figure that was not measured has no tile. */
 export function Facts({ report, variant }: { report: Report; variant: Variant }) {
-  const facts = [...costs(variant), ...soundness(variant)];
+  const facts = [...costs(report, variant), ...soundness(variant)];
   if (counts(variant)) facts.push(...gains(report, variant));
   if (facts.length === 0) return null;
   return (
@@ -37,13 +37,16 @@ export function Facts({ report, variant }: { report: Report; variant: Variant })
   );
 }
 
-function* costs(variant: Variant): Iterable<Fact> {
+function* costs({ loop, variants }: Report, variant: Variant): Iterable<Fact> {
   const { compile_s, cache_hit, break_even_calls } = variant;
   if (compile_s !== null) {
     const detail = cache_hit !== null && (cache_hit ? 'cache hit' : 'cache miss');
     yield { label: 'Compile time', value: seconds(compile_s), detail };
   }
-  if (break_even_calls !== null && counts(variant)) {
+  if (loop?.speedup != null && variant === variants[0]) {
+    const passes = loop.break_even_passes;
+    if (passes !== null) yield { label: 'Pays back after', value: count(passes, 'pass', 'passes') };
+  } else if (break_even_calls !== null && counts(variant)) {
     yield { label: 'Pays back after', value: count(break_even_calls, 'call') };
   }
 }

@@ -1,7 +1,7 @@
 import { dotted, errorShare, orDash, ratio, seconds, size } from '../../format';
 import { LABELS } from '../../generated/labels';
 import type { Report, Trial, Tuning } from '../../generated/model';
-import type { Tone } from '../../report/status';
+import { outcomeLabel, type Tone } from '../../report/status';
 import { largest } from '../../scale';
 import { Bar, Section } from '../../widgets/parts';
 import { Sentence } from '../../widgets/sentence';
@@ -47,9 +47,7 @@ const COLUMNS: Column<Trial>[] = [
   {
     title: 'Outcome',
     kind: 'figure',
-    cell: ({ outcome, is_rung }) => (
-      <span class={TONES[outcome]}>{is_rung && outcome === 'slower' ? 'built on' : outcome}</span>
-    ),
+    cell: (trial) => <span class={TONES[trial.outcome]}>{outcomeLabel(trial)}</span>,
   },
   { title: 'Speed-up', kind: 'figure', cell: (trial) => orDash(speedOf(trial), ratio) },
   { title: 'Spent', kind: 'figure extra', cell: ({ spent_s }) => orDash(spent_s, seconds) },

@@ -30,7 +30,7 @@ export function describeLaunch({ start_us, end_us, gap_us }: Launch): string {
 
 /** One lane's bars. Each kind is a single path, so that thousands cost what a few do. */
 export function LaneView({ lane, variant, full_us, onPoint, onStep, onZoom, onKernel }: Props) {
-  const { launches, label, left_out } = lane;
+  const { launches, label, left_out, shown_us } = lane;
   const [index, setIndex] = useState(0);
   const current = launches[index];
   const paths = useMemo(() => pathsOf(lane, variant, full_us), [lane, variant, full_us]);
@@ -69,7 +69,6 @@ export function LaneView({ lane, variant, full_us, onPoint, onStep, onZoom, onKe
     event.preventDefault();
   }
 
-  const shown_us = left_out > 0 ? (launches.at(-1)?.end_us ?? 0) : lane.end_us;
   const launched = count(launches.length, 'launch', 'launches');
   return (
     <>

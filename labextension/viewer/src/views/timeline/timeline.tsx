@@ -36,7 +36,7 @@ export function StepTimeline(props: Props) {
 }
 
 function Lanes({ report, variant, onKernel, lanes }: Props & { lanes: Lane[] }) {
-  const full_us = largest(lanes.map((lane) => lane.end_us));
+  const full_us = largest(lanes.map((lane) => lane.shown_us));
   const scroller = useRef<HTMLDivElement>(null);
   const [zoom, setZoom] = useState(1);
   /** Shares of the whole axis: where the view starts, and where a zoom is to start it. */
