@@ -95,7 +95,8 @@ def headline_with(loop: Loop | None, variant: Variant, parts: list[str]) -> list
     if loop.break_even_passes is not None:
         details.append(f"pays back after {count(loop.break_even_passes, 'pass', 'passes')}")
     passes = f"a pass {seconds(loop.seconds)} → {seconds(loop.seconds / loop.speedup)}"
-    return [f"Loop {loop.speedup:.2f}×, step {lead[0].lower()}{lead[1:]}", passes, times, *details]
+    speedups = f"Loop {loop.speedup:.2f}×, step {lead[0].lower()}{lead[1:]}"
+    return [speedups, passes, f"a step {times}", *details]
 
 
 def _share(loop: Loop, kind: PartKind) -> float:
