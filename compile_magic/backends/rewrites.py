@@ -43,6 +43,8 @@ class Rewrites:
     """Whether ``generate`` looks for the end a token late, so as not to wait for the GPU."""
     loss: bool = False
     """Whether the loss is compiled with the model."""
+    derivatives: bool = False
+    """Whether ``autograd.grad`` is traced, with the loss wherever that can be cut out."""
     memory_budget: float | None = None
     """The share of the activations that are kept for the backward pass, and not worked out anew."""
 
@@ -61,13 +63,18 @@ class Rewrites:
         return bool(self.lossy)
 
     @property
+    def takes_loss(self) -> bool:
+        return self.loss or self.derivatives
+
+    @property
     def compiles_optimizer(self) -> bool:
         return any(technique.compiles for technique in self.on(AppliesTo.OPTIMIZER))
 
     @property
     def reach_outside(self) -> bool:
         """Whether they change the ops that run outside the compiled code."""
-        return bool(self.loss or self.on(AppliesTo.OPTIMIZER) or self.static_cache or self.mask)
+        in_generate = self.static_cache or self.mask
+        return bool(self.takes_loss or self.on(AppliesTo.OPTIMIZER) or in_generate)
 
     @property
     def dtype(self) -> str | None:
@@ -80,6 +87,7 @@ class Rewrites:
             "mask compiled": self.mask,
             "deferred stop": self.deferred_stop,
             "loss compiled": self.loss,
+            "derivatives traced": self.derivatives,
             f"memory budget {self.memory_budget}": self.memory_budget is not None,
         }
         return [*(label for label in flags if flags[label]), *(t.label for t in self.techniques)]

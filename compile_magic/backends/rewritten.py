@@ -35,7 +35,7 @@ def rewritten(prepared: PreparedStep, rewrites: Rewrites) -> PreparedStep:
     if not rewrites:
         return prepared
     step, targets, eager_run = prepared.step, prepared.targets, prepared.eager_run
-    if rewrites.loss and (fused := with_loss(prepared)):
+    if rewrites.takes_loss and (fused := with_loss(prepared)):
         call, index = fused.call, len(step.calls)
         step = replace(step, calls=[*step.calls, call], bind=fused.bind, with_loss=fused)
         targets = [

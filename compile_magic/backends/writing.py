@@ -152,6 +152,8 @@ class Writer:
             return [f"backend={package}.keeping_eager({given})", *kept]
         if config.switches:
             texts.append(f"switches={variables.literal(dict(config.switches))}")
+        if config.rewrites.derivatives:
+            texts.append("derivatives=True")
         if config.rewrites.memory_budget is not None:
             texts.append(f"activation_budget={config.rewrites.memory_budget}")
         return texts
@@ -176,6 +178,8 @@ class Writer:
         if config.library or config.switches or config.freezes or config.wants_cuda_graphs:
             return False
         if config.rewrites.memory_budget is not None or self._prepared.own_compiled:
+            return False
+        if config.rewrites.derivatives:
             return False
         if not isinstance(value, torch.nn.Module):
             return handle.owner is None and not hasattr(value, "__self__")

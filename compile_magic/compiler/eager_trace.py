@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from compile_magic.compiler import tensors
+from compile_magic.compiler.backward import is_traced, makes_graph
 from compile_magic.compiler.backward import wrapped as around_each_backward
 from compile_magic.compiler.captured import OwnLaunch, Position
 from compile_magic.compiler.dynamo.frames import is_compiled_entry
@@ -115,6 +116,8 @@ class EagerRun(_Watcher):
         """Where ops ran, and how many."""
         self.float_dtypes: set[torch.dtype] = set()
         self.builds_autograd_graph = False
+        self.has_second_derivative = False
+        """Whether it takes a gradient with ``create_graph``."""
         self.has_collective = self.has_indexes = self.makes_empty = False
         self.own_s = 0.0
         """Roughly how long the watching itself has taken."""
@@ -141,6 +144,7 @@ class EagerRun(_Watcher):
     def run(self, work: Callable[[], Any]) -> Any:
         def counting(run_backward: Callable[..., Any]) -> Callable[..., Any]:
             def counted(*args: Any, **kwargs: Any) -> Any:
+                self.has_second_derivative |= makes_graph(args) and not is_traced()
                 result = run_backward(*args, **kwargs)
                 self._after_a_turn()
                 return result
@@ -154,8 +158,7 @@ class EagerRun(_Watcher):
         self._unwatched = contextlib.ExitStack()
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(AttributeError):  # then a long loop is only watched for longer
-                if self._may_stop:
-                    stack.enter_context(around_each_backward(counting))
+                stack.enter_context(around_each_backward(counting))
             return super().run(whole)
 
     def _after_a_turn(self) -> None:
@@ -252,10 +255,8 @@ class OpTrace(_Watcher):
         if self._marks.is_open:  # Triton's interpreter copies a kernel's arguments
             return op(*args, **(kwargs or {}))
         backward = in_backward()
-        if backward:
-            place = self._place_of_forward()
-        else:
-            place = self._place()
+        place = self._place_of_forward() if backward else self._place()
+        if not backward or torch.is_grad_enabled():  # as it is under create_graph
             # Autograd has just made this op's node, if it needs one.
             self._forward.setdefault(torch._C._autograd._get_sequence_nr() - 1, place)
         self._marks.begin()

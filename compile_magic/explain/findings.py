@@ -48,6 +48,7 @@ class Facts:
     abilities: Abilities = field(default_factory=Abilities)
     can_fuse_optimizer: bool = True
     can_locate: bool = False
+    second_derivative: bool = False
     stopped_at_break: bool = False
     """Whether a graph break under ``fullgraph`` is why the compile failed."""
     is_right_as_typed: bool = False
@@ -109,6 +110,11 @@ def _failure(facts: Facts) -> Finding | None:
     variant = facts.variant
     if variant.status == "failed" and facts.is_right_as_typed:
         return Finding(text="The compile failed.", suggestion=_KEEP_AS_TYPED)
+    if variant.status == "failed" and facts.second_derivative and not facts.tuned:
+        return Finding(
+            text="The step takes a second derivative, which a model compiled alone does not have.",
+            suggestion="`--tune` compiles the loss together with its `torch.autograd.grad`.",
+        )
     if variant.status != "failed" or variant.fault or not facts.can_locate:
         return None
     return Finding(

@@ -75,6 +75,18 @@ class _ConfigSwitch:
         self._undo.close()
 
 
+def can_trace_derivatives() -> bool:
+    return hasattr(importlib.import_module("torch._dynamo.config"), "trace_autograd_ops")
+
+
+def _tracing_derivatives(function: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.config.patch(trace_autograd_ops=True):
+            return function(*args, **kwargs)
+
+    return call
+
+
 def compiling(
     *,
     backend: Any = "inductor",
@@ -83,10 +95,13 @@ def compiling(
     dynamic: bool | None = None,
     fullgraph: bool = False,
     activation_budget: float | None = None,
+    derivatives: bool = False,
     switches: dict[str, Any] | None = None,
     around: tuple[AroundGraph, ...] = (),
 ) -> Layer:
     """The layer that compiles. Functions that go through the same one can share their graphs."""
+    if derivatives and not can_trace_derivatives():
+        raise RuntimeError(f"torch {torch.__version__} cannot trace autograd.grad. Upgrade it.")
     arguments = {"backend": backend, "mode": mode, "options": options}
     if backend == "inductor":
         compiler: Any = torch._TorchCompileInductorWrapper(mode, options, dynamic)
@@ -104,6 +119,8 @@ def compiling(
     def layer(function: Function) -> Function:
         frame = types.FunctionType(code, globals(), closure=_frame_for(function).__closure__)
         compiled = torch.compile(frame, dynamic=dynamic, fullgraph=fullgraph, **arguments)
+        if derivatives:
+            compiled = _tracing_derivatives(compiled)
         if switches:
             compiled = with_switch(functools.partial(_ConfigSwitch, switches), compiled)
         return unless_backward_is_owed(compiled, function) if has_graphs else compiled
@@ -117,7 +134,9 @@ def compile(target: Any, *, activation_budget: float | None = None, **arguments:
     Under CUDA graphs, outputs and gradients are copied out, so that no later call overwrites them.
     ``activation_budget`` is the share of the activations to keep for the backward pass, from 0 to
     1; the rest are worked out again there. ``switches`` are settings of torch's for a call and
-    its backward pass, such as ``{"torch._functorch.config.donated_buffer": False}``.
+    its backward pass, such as ``{"torch._functorch.config.donated_buffer": False}``. With
+    ``derivatives``, its calls of ``torch.autograd.grad`` are compiled too, so that a loss which
+    holds a derivative can be trained on.
     """
     layer = compiling(activation_budget=activation_budget, **arguments)
     (faster := faster_for(target)).add(Stage.COMPILE, layer)

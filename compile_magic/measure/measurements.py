@@ -202,6 +202,8 @@ class StepFacts:
     changes_state: bool = False
     grad: bool = False
     builds_autograd_graph: bool = False
+    second_derivative: bool = False
+    """Whether it takes one, and this torch could compile that."""
     added_backward: bool = False
     layers_in_training: Sequence[str] = ()
     scaler_skips: bool = False

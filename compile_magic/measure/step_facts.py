@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from compile_magic.compiler.tensors import cpu_has_bfloat16
+from compile_magic.fast.compiling import can_trace_derivatives
 from compile_magic.measure.measurements import Abilities, StepFacts
 from compile_magic.state.stand_ins import Replaying
 from compile_magic.step.prepare import PreparedStep
@@ -65,6 +66,7 @@ def facts_of(prepared: PreparedStep) -> StepFacts:
         changes_state=prepared.changes_state,
         grad=step.modes.grad,
         builds_autograd_graph=eager_run.builds_autograd_graph,
+        second_derivative=eager_run.has_second_derivative and can_trace_derivatives(),
         added_backward=prepared.added_backward,
         layers_in_training=tuple(prepared.layers_in_training),
         scaler_skips=prepared.scaler_skips,

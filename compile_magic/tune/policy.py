@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from compile_magic.backends.config import Config
 from compile_magic.tune.attempts import Candidate, TrialRecord, TrialState, best_of
-from compile_magic.tune.moves.extent import BLOCKS
+from compile_magic.tune.moves.extent import BLOCKS, DERIVATIVES
 from compile_magic.tune.moves.generation import ON_OUR_CACHE, STATIC_CACHE
 from compile_magic.tune.moves.launches import CUDA_GRAPHS
 from compile_magic.tune.moves.move import Move
@@ -152,6 +152,7 @@ def _in_order(state: _State) -> Iterator[Candidate]:
     for cached in (c for c, move, _ in made if move is STATIC_CACHE and not is_refused):
         yield from state.with_graphs_at_once(cached)
         yield cached
+    yield from (c for c, move, _ in made if move is DERIVATIVES)
     if reason := state.why_blocks():
         yield from (replace(c, reason=reason) for c, move, _ in made if move is BLOCKS)
     if is_refused:  # what the compiler refuses, no option mends

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from compile_magic import fast
+from compile_magic.fast.compiling import can_trace_derivatives
 
 
 class Block(nn.Module):
@@ -44,6 +45,9 @@ TECHNIQUES = {
     "forward": lambda m, opt, device: fast.compile(m.forward, **QUICK),
     "inductor": lambda m, opt, device: fast.compile(m),
     "budget": lambda m, opt, device: fast.compile(m, activation_budget=0.3, **QUICK),
+    "derivatives": lambda m, opt, device: fast.compile(
+        m, derivatives=can_trace_derivatives(), **QUICK
+    ),
     "blocks": lambda m, opt, device: fast.compile_blocks(m.blocks, **QUICK),
     "frozen": lambda m, opt, device: fast.compile_frozen(m),
     "graphs": lambda m, opt, device: fast.compile(m, mode="reduce-overhead"),
@@ -74,6 +78,7 @@ def settings():
     return (
         torch.get_float32_matmul_precision(),
         torch._inductor.config.freezing,
+        getattr(torch._dynamo.config, "trace_autograd_ops", None),
         torch._functorch.config.activation_memory_budget,
         torch.backends.cuda.flash_sdp_enabled(),
         torch.is_autocast_enabled("cpu"),

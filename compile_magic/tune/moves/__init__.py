@@ -2,7 +2,7 @@
 
 from compile_magic.tune.moves.attention import ATTENTIONS
 from compile_magic.tune.moves.autotuning import COORDINATE_DESCENT, MAX_AUTOTUNE
-from compile_magic.tune.moves.extent import BLOCKS, DYNAMIC, LOSS
+from compile_magic.tune.moves.extent import BLOCKS, DERIVATIVES, DYNAMIC, LOSS
 from compile_magic.tune.moves.generation import GENERATION_MOVES
 from compile_magic.tune.moves.launches import CPP_WRAPPER, CUDA_GRAPHS
 from compile_magic.tune.moves.memory import MEMORY_BUDGETS
@@ -12,6 +12,6 @@ from compile_magic.tune.moves.weights import CHANNELS_LAST, FREEZING, QUANTIZING
 
 MOVES = (
     *(CUDA_GRAPHS, FREEZING, CHANNELS_LAST, CPP_WRAPPER, COORDINATE_DESCENT, MAX_AUTOTUNE),
-    *(BLOCKS, DYNAMIC, *GENERATION_MOVES, LOSS, *OPTIMIZERS, *ATTENTIONS),
+    *(BLOCKS, DYNAMIC, *GENERATION_MOVES, DERIVATIVES, LOSS, *OPTIMIZERS, *ATTENTIONS),
     *(*PRECISIONS, *QUANTIZING, *MEMORY_BUDGETS),
 )

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from compile_magic.backends.config import Config
 from compile_magic.backends.rewritten import with_loss
+from compile_magic.fast.compiling import can_trace_derivatives
 from compile_magic.report.units import count
 from compile_magic.settings import Settings
 from compile_magic.step import blocks
@@ -16,13 +17,12 @@ from compile_magic.tune.moves.move import (
     Move,
     needs_own_loop,
     unless_kept,
-    with_rewrite,
 )
 
 
 def _in_blocks(config: Config) -> Config | None:
     """A CUDA graph for each block would cost more than it spares, and so would frozen weights."""
-    if config.blocks or config.freezes or config.rewrites.loss:
+    if config.blocks or config.freezes or config.rewrites.takes_loss:
         return None
     mode = next((plain for plain, own in WITH_GRAPHS.items() if own == config.mode), config.mode)
     return replace(config, blocks=True, mode=mode).rewritten(mask=False)
@@ -39,6 +39,10 @@ def _needs_loss(prepared: PreparedStep, settings: Settings) -> str | None:
     return "No assignments in a row lead from a call of the model to a loss outside it."
 
 
+def _needs_newer_torch(prepared: PreparedStep, settings: Settings) -> str | None:
+    return None if can_trace_derivatives() else "This torch cannot trace torch.autograd.grad."
+
+
 BLOCKS = Move(
     name="blocks only",
     apply=_in_blocks,
@@ -53,12 +57,20 @@ BLOCKS = Move(
 )
 LOSS = Move(
     name="loss compiled",
-    apply=lambda config: None if config.blocks else with_rewrite(config, "loss"),
+    apply=lambda c: None if c.blocks or c.rewrites.takes_loss else c.rewritten(loss=True),
     is_listed=lambda prepared, settings: prepared.kind == "training",
     obstacles=(unless_kept, needs_own_loop, _needs_loss),
     gain=lambda shares: max(0.6 * shares.loss, WORTH_A_TRY),
     evidence=lambda shares: f"The loss takes {shares.loss:.0%} of the step.",
     saves_memory=True,
+)
+DERIVATIVES = Move(
+    name="derivatives traced",
+    apply=lambda c: None if c.blocks or c.rewrites.takes_loss else c.rewritten(derivatives=True),
+    is_listed=lambda prepared, settings: prepared.eager_run.has_second_derivative,
+    obstacles=(unless_kept, needs_own_loop, _needs_newer_torch),
+    gain=lambda shares: WORTH_A_TRY,
+    evidence=lambda shares: "Compiled code has no second derivative, unless it takes the first.",
 )
 DYNAMIC = Move(
     name="dynamic shapes",
