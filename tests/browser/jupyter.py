@@ -81,14 +81,21 @@ def serve(home: Path) -> Iterator[Server]:
     ):
         try:
             deadline = time.monotonic() + PATIENCE_S
-            while "is running at" not in log.read_text():
+            while (url := _address(home / "runtime")) is None:
                 is_starting = process.poll() is None and time.monotonic() < deadline
                 assert is_starting, f"JupyterLab did not start:\n{log.read_text()}"
                 time.sleep(0.1)
-            (info,) = (home / "runtime").glob("jpserver-*.json")
-            yield Server(json.loads(info.read_text())["url"], token, home / "notebooks")
+            yield Server(url, token, home / "notebooks")
         finally:
             _stop(process)
+
+
+def _address(runtime: Path) -> str | None:
+    """None until the server has written all of the file that holds it."""
+    try:
+        return json.loads(next(runtime.glob("jpserver-*.json")).read_text())["url"]
+    except (StopIteration, json.JSONDecodeError):
+        return None
 
 
 def _stop(server: subprocess.Popen[bytes]) -> None:
