@@ -23,7 +23,6 @@ _DEVICE_BOUND = 0.3
 @dataclass(frozen=True)
 class Candidate:
     config: Config
-    reason: str
     base: Config | None = None
     """The trial that it builds on."""
     moves: tuple[Move, ...] = ()

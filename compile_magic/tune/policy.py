@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from compile_magic.backends.config import Config
 from compile_magic.tune.attempts import Candidate, TrialRecord, TrialState, best_of
@@ -36,8 +36,8 @@ class Situation:
     shares: Shares = field(default_factory=Shares)
     eager_fits: bool = True
     is_short_of_time: bool = False
-    why_blocks: str | None = None
-    """A reason to compile the blocks alone first."""
+    is_too_large: bool = False
+    """Whether a compile of the whole model may not fit the budget."""
 
     @property
     def plain(self) -> list[Config]:
@@ -84,9 +84,9 @@ class _State:
         for move in sorted(self.unspent(), key=lambda move: -move.worth(self.shares)):
             config, gain = move.apply(self.base or self.situation.default), move.gain(self.shares)
             if config is not None and self.is_new(config):
-                said, more_s = move.evidence(self.shares), move.more_s(self.shares)
+                more_s = move.more_s(self.shares)
                 is_sure = move.cost <= _CHEAP and gain >= _SURE_GAIN
-                yield Candidate(config, said, self.base, (move,), more_s, is_sure), move, gain
+                yield Candidate(config, self.base, (move,), more_s, is_sure), move, gain
 
     def combined(self) -> Iterator[Candidate]:
         """The base with every move that gained in another trial; and then with each alone."""
@@ -104,24 +104,18 @@ class _State:
                 if (more := move.apply(config)) is not None:
                     config, made = more, [*made, move]
             if made and self.is_new(config):
-                reason = "It gained in another trial."
-                yield Candidate(config, reason, self.base, tuple(made), is_sure=True)
+                yield Candidate(config, self.base, tuple(made), is_sure=True)
 
-    def why_blocks(self) -> str | None:
+    def needs_blocks(self) -> bool:
+        """Whether the whole model takes too long to compile, or does not in one piece."""
         plain = [a.outcome for a in self.attempts if a.config in self.situation.plain]
-        if any(outcome.ending is TrialState.STOPPED for outcome in plain):
-            return "The whole model takes too long to compile."
-        if not all(outcome.is_whole for outcome in plain):
-            return "The whole model does not compile in one piece."
-        return self.situation.why_blocks
+        has_failed = any(o.ending is TrialState.STOPPED or not o.is_whole for o in plain)
+        return has_failed or self.situation.is_too_large
 
     def plain(self) -> list[Candidate]:
         default = self.situation.default
         base = None if self.is_new(default) else default
-        return [
-            Candidate(config, "It is a plain mode, which the winner must beat.", base)
-            for config in filter(self.is_new, self.situation.plain)
-        ]
+        return [Candidate(config, base) for config in filter(self.is_new, self.situation.plain)]
 
     def with_graphs_at_once(self, cached: Candidate) -> Iterator[Candidate]:
         """A static cache pays by what it allows, and a compile for each of those may not fit."""
@@ -131,7 +125,7 @@ class _State:
         whole = graphs
         for move in filter(moves.__contains__, ON_OUR_CACHE):
             whole = move.apply(whole) or whole
-        yield from (Candidate(c, cached.reason) for c in filter(self.is_new, (whole, graphs)))
+        yield from map(Candidate, filter(self.is_new, (whole, graphs)))
 
 
 def _in_order(state: _State) -> Iterator[Candidate]:
@@ -153,8 +147,8 @@ def _in_order(state: _State) -> Iterator[Candidate]:
         yield from state.with_graphs_at_once(cached)
         yield cached
     yield from (c for c, move, _ in made if move is DERIVATIVES)
-    if reason := state.why_blocks():
-        yield from (replace(c, reason=reason) for c, move, _ in made if move is BLOCKS)
+    if state.needs_blocks():
+        yield from (c for c, move, _ in made if move is BLOCKS)
     if is_refused:  # what the compiler refuses, no option mends
         yield from plain
         return

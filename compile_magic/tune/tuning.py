@@ -70,12 +70,11 @@ def _with_first_look(
         found = replace(shares.of_eager(ops, step_s, eager.measured.training), decodes=decodes)
         compile_s = 0 if decodes else len(ops) * _COMPILE_S_PER_OP  # one graph serves all tokens
         compiles = _COMPILES_ON_A_GPU if prepared.accelerators else _COMPILES_ON_A_CPU
-        too_long = f"Compiling all {len(ops):,} ops may not fit the budget."
         situation = replace(
             situation,
             shares=found,
             is_short_of_time=compiles * compile_s > workers * room_s,
-            why_blocks=too_long if compile_s > room_s else None,
+            is_too_large=compile_s > room_s,
         )
     return situation
 

@@ -52,6 +52,8 @@ def test_the_panel_shows_code_and_its_timeline_leads_to_a_kernel(
     firefox.find_element(CSS, "#compile-magic-panel:not(.lm-mod-hidden) span[title$='.ipynb']")
     panel = firefox.find_element(CSS, "#compile-magic-panel .compile-magic-runs").shadow_root
 
+    rows = panel.find_elements(CSS, "[aria-label='Kernels'] [role='option']")
+    next(row for row in rows if "Triton" in row.text).click()
     assert "tl.store" in panel.find_element(CSS, ".cm-content").text
     keyword = panel.find_element(CSS, ".cm-content .token-keyword")
     assert keyword.value_of_css_property("color") == "rgb(163, 33, 156)"

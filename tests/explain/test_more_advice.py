@@ -65,7 +65,7 @@ def advice(words, setup, cell, followed=None, *, flags=EAGER, more="", instead=N
             flags=f"{EAGER} --dynamic",
         ),
         advice(
-            "one grad mode",
+            "nothing needs mending",
             f"{NET}\nmodel.eval()",
             "for on in (True, False):\n    with torch.set_grad_enabled(on): model(x)",
             "for on in (False, False):\n    with torch.set_grad_enabled(on): model(x)",

@@ -232,7 +232,7 @@ def test_inductor_with_dropout_is_checked_by_a_second_compile(shell, device):
     ran = bench_like_a_plain_run(shell, setup, FULL_STEP, INDUCTOR)
     assert (ran.variant.status, ran.variant.accuracy.passed) == ("ok", True)
     assert "--no-random-check" in ran.variant.accuracy.reason
-    assert {kernel.phase for kernel in ran.variant.kernels} == {"forward", "backward"}
+    assert {kernel.phase for kernel in ran.variant.kernels} == {"forward", "backward", "optimizer"}
 
     skipped = shell.bench(FULL_STEP, INDUCTOR + " --no-random-check --no-profile")
     assert (skipped.variant.status, skipped.variant.accuracy.passed) == ("ok", None)

@@ -139,7 +139,7 @@ def test_a_search_goes_on_from_the_best_of_an_earlier_one():
 
 def test_a_generation_under_cuda_graphs_tunes_its_products_before_any_plain_mode():
     shares = Shares(overhead=0.46, matmul=0.39, convolution=0, fusible=0.13, decodes=True)
-    best = Candidate(Config(mode="reduce-overhead").rewritten(static_cache=True), "")
+    best = Candidate(Config(mode="reduce-overhead").rewritten(static_cache=True))
     situation = Situation(moves=SWITCHES, shares=shares)
     names = [c.name for c in in_turn(situation, [timed(best, 3, wins=True)], TrialState.SKIPPED)]
     assert names[0] == "coordinate descent"
@@ -154,7 +154,7 @@ def test_a_generation_on_a_gpu_starts_with_all_that_a_static_cache_allows():
         "reduce-overhead, static cache",
         "static cache",
     ]
-    best = Candidate(Config(mode="reduce-overhead").rewritten(static_cache=True, mask=True), "")
+    best = Candidate(Config(mode="reduce-overhead").rewritten(static_cache=True, mask=True))
     untried = dict(left_untried(situation, [timed(best, 3, wins=True)], "No time."))
     assert list(untried) == ["inductor", "deferred stop"]
 
@@ -166,7 +166,7 @@ def test_a_static_cache_is_never_frozen():
 
 def test_a_move_from_a_costly_winner_is_expected_to_pay_that_cost_again():
     default, costly, cheap = (
-        Candidate(Config(), "", moves=own) for own in ((), (moves.MAX_AUTOTUNE,), (moves.LOSS,))
+        Candidate(Config(), moves=own) for own in ((), (moves.MAX_AUTOTUNE,), (moves.LOSS,))
     )
     attempts = [timed(default, 2, wins=True, spent_s=10)]
     assert (needed_s(cheap, []), needed_s(cheap, attempts)) == (0, 6)
@@ -174,7 +174,7 @@ def test_a_move_from_a_costly_winner_is_expected_to_pay_that_cost_again():
 
 
 def test_of_two_that_are_level_the_plainer_is_kept():
-    one = timed(Candidate(Config(), ""), 2).outcome
+    one = timed(Candidate(Config()), 2).outcome
     assert takes_over(one, one, 1.0, is_preferred=True)
     assert [takes_over(one, one, speed, is_preferred=False) for speed in (1.01, 1.1)] == [
         False,
@@ -193,7 +193,7 @@ def climbed(*trials):
     """Each is its label, its base, its short speed-up, and its speed over the best before it."""
     return [
         timed(
-            Candidate(Config(backend_name=label), "", base and Config(backend_name=base)),
+            Candidate(Config(backend_name=label), base and Config(backend_name=base)),
             speedup,
             over_best=base and (base, over),
         )

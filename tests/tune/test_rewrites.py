@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 import time
 from dataclasses import replace
 
@@ -336,7 +335,7 @@ def test_a_first_move_is_chosen_by_what_eagers_optimizer_takes(shell, search, mo
     shell.run(CLASSIFIER)
     shell.run("opt = torch.optim.Adam(model.parameters())")
     first = search(STEP, only=["fused"])[0].tuning.trials[0]
-    assert re.match(r"The optimizer takes [1-9]", first.reason), first
+    assert first.label == "aot_eager, fused optimizer"
 
 
 def test_a_trial_with_code_of_its_own_is_not_given_an_earlier_ones_compile_time(
