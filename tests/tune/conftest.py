@@ -14,7 +14,7 @@ def search(shell, monkeypatch):
     It runs in this process, to spare the workers' start, unless ``in_workers``.
     """
 
-    def run(cell, flags="", *, only=(), more=(), start=None, in_workers=False, profile=False):
+    def run(cell, flags="", *, only=(), more=(), start=None, in_workers=False):
         start = start or Config(backend="aot_eager", backend_name="aot_eager")
         chosen = [m for m in EVERY_MOVE if m.name.startswith((*only, "dynamic"))]
         monkeypatch.setattr("compile_magic.tune.trials._LEAST_EMULATED_GAIN", 0)
@@ -22,8 +22,7 @@ def search(shell, monkeypatch):
         monkeypatch.setattr("compile_magic.running.cell.configs_of", lambda *_: [start])
         if not in_workers:
             monkeypatch.setattr("compile_magic.benchmark.sending.room_for_workers", lambda _: 0)
-        flags += "" if profile else " --no-profile"
-        report = shell.bench(cell, f"--tune --time 0.2 {flags}").report
+        report = shell.bench(cell, f"--tune --time 0.2 --no-profile {flags}").report
         return report, {t.label.removeprefix("aot_eager, "): t for t in report.tuning.trials}
 
     yield run

@@ -80,7 +80,7 @@ def test_no_eager_op_of_the_derivatives_is_listed_among_the_compiled_kernels(she
     cell = f"{LOSSES['an equation']}\n{UPDATE}"
     (finding,) = shell.bench(cell, "--backend aot_eager").report.findings
     assert "--tune" in finding.suggestion
-    report, _ = search(cell, only=["derivatives"], start=Config(), profile=True)
+    report, _ = search(cell, "--profile", only=["derivatives"], start=Config())
     names = [kernel.name for kernel in report.variants[0].kernels]
     assert any("tanh_backward" in name for name in names)
     assert not {"aten.mm", "aten.tanh_backward"} & set(names)
