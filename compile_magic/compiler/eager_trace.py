@@ -265,10 +265,8 @@ class OpTrace(_Watcher):
         finally:
             span = self._marks.end()
         if _touches_data(op, args, result):
-            name, in_optimizer = (
-                op.__name__.partition(".")[0],
-                not backward and self._in_optimizer(),
-            )
+            name = op.__name__.partition(".")[0]
+            in_optimizer = not backward and self._in_optimizer()
             self.ops.append(TracedOp(name, *place, backward, span, in_optimizer=in_optimizer))
         else:
             self.idle_s.append(span.time_s)

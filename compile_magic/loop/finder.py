@@ -11,7 +11,7 @@ import collections
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -48,15 +48,6 @@ class Found:
     evaluates: bool = False
 
 
-@dataclass
-class _Lines:
-    models: set[int] = field(default_factory=set)
-    training_models: set[int] = field(default_factory=set)
-    backward: set[int] = field(default_factory=set)
-    wanted: set[int] = field(default_factory=set)
-    """Those that call the module which ``--module`` names."""
-
-
 def _holds_an_optimizer(variables: dict[str, Any]) -> bool:
     values = [*variables.values(), *(attributes(variables.get("self")) or {}).values()]
     return any(issubclass(type(value), torch.optim.Optimizer) for value in values)
@@ -79,7 +70,7 @@ class Finder:
         self._clock, self._tracer = Clock(plain.recording_s), line_tracer(self._on_line)
         self._hooks = contextlib.ExitStack()
         self.unavailable: list[Unavailable] = []
-        self._lines: dict[Scope, _Lines] = collections.defaultdict(_Lines)
+        self._lines: dict[Scope, Sighted] = collections.defaultdict(Sighted)
         self._plans: dict[Loop, Plan | None] = {}
         self._watches: dict[Loop, Watched] = {}
         self._watch: Watched | None = None
@@ -126,16 +117,10 @@ class Finder:
                         self._plans.pop(loop, None)
         return is_new
 
-    def _plan(self, owner: Any, scope: Scope, variables: dict[str, Any]) -> Plan | None:
-        lines = self._lines[scope]
-        return plan_of(
-            owner, Sighted(lines.models, lines.training_models, lines.backward), variables
-        )
-
     def _plan_at(self, loop: Loop, stack: Stack, index: int) -> Plan | None:
         if loop not in self._plans:
             variables = Caller.of(*stack[index]).variables
-            self._plans[loop] = plan = self._plan(loop.node, loop.scope, variables)
+            self._plans[loop] = plan = plan_of(loop.node, self._lines[loop.scope], variables)
             if plan is not None and loop in self._watches:
                 self._watches[loop].replan(plan)
         return self._plans[loop]
@@ -196,8 +181,9 @@ class Finder:
         callers = users_callers(stack)
         if not callers or not (place := callers[0].place).scope.is_function:
             return
-        is_wanted = self._module is None or place.line in self._lines[place.scope].wanted
-        if is_wanted and (plan := self._plan(place.scope.node, place.scope, callers[0].variables)):
+        lines = self._lines[place.scope]
+        is_wanted = self._module is None or place.line in lines.wanted
+        if is_wanted and (plan := plan_of(place.scope.node, lines, callers[0].variables)):
             self._lone = Kept(plan, callers, call=call)
             self._lone.note_state()
 
@@ -374,7 +360,7 @@ class Finder:
             return None
         caller = lone.callers[0]
         scope = caller.place.scope
-        plan = self._plan(scope.node, scope, caller.variables)
+        plan = plan_of(scope.node, self._lines[scope], caller.variables)
         is_ahead = plan is not None and plan.reads & set(caller.own) == lone.plan.reads
         lone.plan = plan if plan and (is_ahead or not caller.place.loops) else lone.plan
         return Found(lone, None, self._only)

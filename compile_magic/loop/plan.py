@@ -7,7 +7,7 @@ import builtins
 import inspect
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,13 +33,15 @@ from compile_magic.step.definition import is_state
 _COPIES = ("to", "cuda", "xpu", "pin_memory", "type_as")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sighted:
     """The first lines of the statements under which each thing was seen."""
 
-    models: Collection[int]
-    training_models: Collection[int]
-    backward: Collection[int]
+    models: set[int] = field(default_factory=set)
+    training_models: set[int] = field(default_factory=set)
+    backward: set[int] = field(default_factory=set)
+    wanted: set[int] = field(default_factory=set)
+    """Those that call the module which ``--module`` names."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -180,10 +180,8 @@ class Watched:
         else:
             self._trying.note_state()
             self._trying.note_iterators()
-        self._tries, self._trying_s = (
-            self._tries + 1,
-            self._trying_s + time.perf_counter() - start_s,
-        )
+        self._tries += 1
+        self._trying_s += time.perf_counter() - start_s
         self.passes.disturb()
 
     def _end_try(self, *, is_whole: bool = False) -> None:
