@@ -427,5 +427,7 @@ def findings(facts: Facts) -> list[Finding]:
         rules += [_cuda_graphs] if disturbed else _OF_A_SPEED_UP
     if not facts.against_eager:
         rules = [rule for rule in rules if rule not in (_slower_line, _products, _gain)]
+    if facts.second_derivative:  # eager gives its time to the forward lines, compiled to `grad`'s
+        rules = [rule for rule in rules if rule is not _slower_line]
     found = [finding for rule in rules if (finding := rule(facts))][:_MOST]
     return found or list(filter(None, [_loss(facts) if is_explained else None]))

@@ -84,3 +84,4 @@ def test_no_eager_op_of_the_derivatives_is_listed_among_the_compiled_kernels(she
     names = [kernel.name for kernel in report.variants[0].kernels]
     assert any("tanh_backward" in name for name in names)
     assert not {"aten.mm", "aten.tanh_backward"} & set(names)
+    assert not any("got slower" in finding.text for finding in report.findings)
