@@ -136,6 +136,18 @@ class Lab:
         """Run one of JupyterLab's commands, and wait for it."""
         self._wait_for(f"jupyterapp.commands.execute(...{json.dumps([command, arguments])})")
 
+    @contextlib.contextmanager
+    def running(self, command: str) -> Iterator[None]:
+        """Wait, on leaving, until the block has made JupyterLab run this command."""
+        self.page.evaluate(
+            """() => {
+                window.commandsRun = [];
+                jupyterapp.commands.commandExecuted.connect((_, { id }) => commandsRun.push(id));
+            }"""
+        )
+        yield
+        self.page.wait_for_function("id => commandsRun.includes(id)", arg=command)
+
     def _wait_for(self, promise: str) -> None:
         """Playwright's `evaluate` would wait for ever for a promise that never settles."""
         late = f"new Promise((done) => setTimeout(done, {PATIENCE_S * 1000}, false))"

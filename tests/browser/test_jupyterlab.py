@@ -202,8 +202,9 @@ def test_keys_typed_in_a_view_do_not_edit_the_notebook(lab: Lab) -> None:
     expect(lab.cells).to_have_count(2)
     expect(lab.cells.first).to_have_class(re.compile("jp-mod-active"))
 
-    lab.page.keyboard.press("ControlOrMeta+Shift+C")
-    expect(lab.page.locator(".lm-CommandPalette-input")).to_be_focused()
+    # The palette closes at once if JupyterLab, which is still starting, moves the focus.
+    with lab.running("apputils:activate-command-palette"):
+        lab.page.keyboard.press("ControlOrMeta+Shift+C")
 
 
 def test_panel_is_restored_at_the_side_and_in_the_main_area(lab: Lab) -> None:
