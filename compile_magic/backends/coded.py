@@ -15,9 +15,10 @@ from compile_magic.backends.config import Config
 from compile_magic.backends.eager import Eager
 from compile_magic.backends.rewritten import rewritten
 from compile_magic.backends.writing import Handle, Writer
+from compile_magic.compiler import tensors
 from compile_magic.compiler.captured import Capture, Graph
 from compile_magic.compiler.dynamo.frames import AROUND_HOOKS
-from compile_magic.fast.installing import is_from_fast
+from compile_magic.fast.installing import AROUND_WEIGHTS, is_from_fast
 from compile_magic.runtime.patching import ABSENT, replaced, set_item
 from compile_magic.step.prepare import PreparedStep
 from compile_magic.step.targets import Target
@@ -45,6 +46,10 @@ def _taking_back(owners: Iterable[Any], entries: list[Entry]) -> Iterator[None]:
 def _with_call(module: torch.nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
     with replaced(module, AROUND_HOOKS, call):
         return module(*args, **kwargs)
+
+
+def _parameters(model: torch.nn.Module) -> list[torch.Tensor]:
+    return list(model.parameters())
 
 
 def _uncompiled(target: Target, handle: Handle, installed: Any) -> Callable[..., Any] | None:
@@ -126,7 +131,18 @@ class Coded(Eager):
         return []
 
     def pooled_bytes(self) -> int:
-        return 0
+        """What it holds that the step's peak does not show: on a CPU, copies of the weights."""
+        if self.prepared.accelerators:
+            return 0
+        return tensors.bytes_beyond(self._weights_in_use(), self.prepared.guard.tensors)
+
+    def _weights_in_use(self) -> Iterator[torch.Tensor]:
+        """Those that the models have while a call lasts."""
+        for faster in filter(is_from_fast, self.installed):
+            if isinstance(faster.owner, torch.nn.Module) and self.prepared.kind != "training":
+                with torch.no_grad():
+                    weights = faster.through(AROUND_WEIGHTS, _parameters)(faster.owner)
+                yield from weights
 
     def afresh(self, options: Mapping[str, Any]) -> Coded:
         return self.for_keeping()

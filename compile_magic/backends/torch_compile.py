@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,14 +11,13 @@ import torch
 
 from compile_magic.backends.coded import Coded
 from compile_magic.backends.config import Config
-from compile_magic.compiler import capture, tensors
+from compile_magic.compiler import capture
 from compile_magic.compiler.captured import Capture, Graph
 from compile_magic.compiler.dynamo import isolation
 from compile_magic.compiler.inductor.edits import KernelSwap
 from compile_magic.compiler.inductor.options import option_patch
 from compile_magic.compiler.inductor.probe import Probe, cuda_graph_skips
 from compile_magic.compiler.inductor.recovery import surviving_interrupts
-from compile_magic.fast.installing import Stage, is_from_fast
 from compile_magic.step.prepare import PreparedStep
 
 
@@ -79,23 +77,13 @@ class TorchCompile(Coded):
         return list({id(graph): graph for graph in probe.graphs_run}.values())
 
     def pooled_bytes(self) -> int:
-        if self._sandbox is None:
-            return 0
-        if self.prepared.accelerators:
+        if self._sandbox is not None and self.prepared.accelerators:
             return self._sandbox.graph_pool_bytes(self.prepared.device)
-        copies = itertools.chain(
-            self._sandbox.frozen_weights(), *map(self._converted_weights, self.installed)
-        )
-        return tensors.bytes_beyond(copies, self.prepared.guard.tensors)
+        return super().pooled_bytes()
 
-    def _converted_weights(self, faster: Any) -> list[torch.Tensor]:
-        """The weights that a model has while a call lasts."""
-        found: list[torch.Tensor] = []
-        if is_from_fast(faster) and isinstance(faster.owner, torch.nn.Module):
-            copying = Stage.LAYOUT, Stage.QUANTIZED
-            with torch.no_grad():
-                faster.through(copying, lambda: found.extend(faster.owner.parameters()))()
-        return found
+    def _weights_in_use(self) -> Iterator[torch.Tensor]:
+        yield from self._sandbox.frozen_weights() if self._sandbox else ()
+        yield from super()._weights_in_use()
 
     def afresh(self, options: Mapping[str, Any]) -> TorchCompile:
         return TorchCompile(self._typed, self.config, patched_options=options)

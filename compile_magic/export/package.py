@@ -19,7 +19,7 @@ from compile_magic.explain.places import without_home
 from compile_magic.export import one_call
 from compile_magic.export.afresh import run_afresh, try_loading_lines
 from compile_magic.export.loading import kinds_of, loading_lines
-from compile_magic.fast.installing import Stage, is_from_fast
+from compile_magic.fast.installing import AROUND_WEIGHTS, Stage, is_from_fast
 from compile_magic.measure.exported import Exported
 from compile_magic.runtime.progress import RunStage, Update
 from compile_magic.state.modes import Modes
@@ -54,9 +54,8 @@ def _build(
         """Copies of the weights, and settings, are put in place around what is exported."""
         if not is_from_fast(faster := runner.installed[0]):
             build(own, *args, **kwargs)
-        traced = faster.through(stage for stage in Stage if stage < Stage.LAYOUT)
-        around = (stage for stage in Stage if stage >= Stage.LAYOUT)
-        return faster.through(around, functools.partial(build, traced))(*args, **kwargs)
+        traced = faster.through(set(Stage) - set(AROUND_WEIGHTS))
+        return faster.through(AROUND_WEIGHTS, functools.partial(build, traced))(*args, **kwargs)
 
     with contextlib.closing(Coded(prepared, config.uncompiled())) as runner:
         runner.build()

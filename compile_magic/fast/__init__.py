@@ -14,7 +14,7 @@ from compile_magic.fast.freezing import compile_frozen
 from compile_magic.fast.generation import static_cache
 from compile_magic.fast.installing import undo
 from compile_magic.fast.layout import channels_last
-from compile_magic.fast.mixed_precision import autocast
+from compile_magic.fast.mixed_precision import autocast, half_weights
 from compile_magic.fast.optimizers import compile_optimizer, fuse_optimizer
 from compile_magic.fast.quantizing import quantize
 from compile_magic.fast.tensor_float import in_tf32, tf32
@@ -27,6 +27,7 @@ __all__ = [
     "compile_frozen",
     "compile_optimizer",
     "fuse_optimizer",
+    "half_weights",
     "in_tf32",
     "leave_eager",
     "prefer_attention",

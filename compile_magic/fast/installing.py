@@ -30,9 +30,14 @@ class Stage(enum.IntEnum):
     COMPILE = enum.auto()
     DECODING = enum.auto()
     FLOAT32 = enum.auto()
+    HALF_WEIGHTS = enum.auto()
     LAYOUT = enum.auto()
     QUANTIZED = enum.auto()
     SETTINGS = enum.auto()
+
+
+AROUND_WEIGHTS = tuple(stage for stage in Stage if stage >= Stage.HALF_WEIGHTS)
+"""The stages that put copies of the weights, or settings, in place for a call."""
 
 
 class Faster:

@@ -1,4 +1,4 @@
-"""Channels-last weights, which most convolution kernels are faster on."""
+"""The channels-last layout, which most convolution kernels are faster on."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _with_usual_outputs(function: Function) -> Function:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        if any(map(_is_channels_last, tree_leaves(result))) and not torch.is_grad_enabled():
+        if any(map(_is_channels_last, tree_leaves(result))):
             if not any(map(_is_channels_last, tree_leaves((args, kwargs)))):
                 return tree_map_only(_is_channels_last, torch.Tensor.contiguous, result)
         return result
@@ -45,11 +45,40 @@ def _with_usual_outputs(function: Function) -> Function:
     return call
 
 
-def channels_last(model: Any) -> Any:
-    """With gradients off, run a model's 2-D convolutions on channels-last copies of their weights.
+def _is_image(value: Any) -> bool:
+    is_plain = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
+    return is_plain and value.ndim == 4 and value.is_floating_point()
 
-    The weights themselves keep their layout, and the copies follow changes to them.
+
+def _with_image_in_training(function: Function) -> Function:
+    """A convolution hands its input's layout on, and each gradient takes that of its weight."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = [*args, *kwargs.values()]
+        image = next(filter(_is_image, given), None) if torch.is_grad_enabled() else None
+        if image is None or _is_channels_last(image):
+            return function(*args, **kwargs)
+        laid_out = image.clone(memory_format=torch.channels_last)
+        version = laid_out._version
+        given = [laid_out if value is image else value for value in given]
+        result = function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+        if laid_out._version != version:  # the call has changed it in place
+            image.copy_(laid_out)
+        return result
+
+    return call
+
+
+def channels_last(model: Any) -> Any:
+    """Run a model's 2-D convolutions channels-last. Its weights keep their own layout.
+
+    With gradients off it uses copies of the weights, which follow changes to them. With gradients
+    on it lays out a copy of the first image among the arguments.
     """
     copies = Copies(faster := faster_for(model), _in_channels_last)
-    faster.add(Stage.LAYOUT, lambda inner: _with_usual_outputs(copies.unless_training(inner)))
+
+    def layer(function: Function) -> Function:
+        return _with_usual_outputs(_with_image_in_training(copies.unless_training(function)))
+
+    faster.add(Stage.LAYOUT, layer)
     return result_for(faster)

@@ -123,7 +123,7 @@ class Copies:
         self._model, self._convert = faster.owner, convert
         self._weights: Weights | None = None
         self._copies: list[tuple[dict[str, Any], str, torch.Tensor]] = []
-        self._lock, self._are_in_place = threading.RLock(), False
+        self.lock, self._are_in_place = threading.RLock(), False
 
     def _refresh(self) -> None:
         known = self._weights
@@ -136,7 +136,7 @@ class Copies:
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
         """Threads take turns, since each would take the other's copies for the weights."""
-        with self._lock:
+        with self.lock:
             if self._are_in_place:
                 yield
                 return
@@ -152,7 +152,7 @@ class Copies:
         """A layer. With gradients on, it uses the weights themselves."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with self._lock if torch.is_grad_enabled() else self.in_place():
+            with self.lock if torch.is_grad_enabled() else self.in_place():
                 return function(*args, **kwargs)
 
         return call

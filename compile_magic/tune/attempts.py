@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from compile_magic.backends.config import Config
@@ -36,6 +36,9 @@ class Candidate:
 
     @property
     def cost(self) -> float:
+        """In plain compiles."""
+        if not self.config.is_compiled:
+            return 0.0
         return max((move.cost for move in self.moves), default=1.0)
 
     @property
@@ -50,6 +53,7 @@ class TrialState(Enum):
     REJECTED = auto()
     """It failed, crashed, gave a wrong answer or was over the bound on its error."""
     SLOW_UNCOMPILED = auto()
+    """It was timed with no compiler, and gained nothing."""
     STOPPED = auto()
     SKIPPED = auto()
 
@@ -79,7 +83,7 @@ class TrialRecord:
     over_best: tuple[str, float] | None = None
     """The label of the best before it, and its speed over that one's."""
     took_over: bool = False
-    """Whether it became the best."""
+    """Whether it became the best of the compiled trials, or of the uncompiled ones."""
     shares: Shares | None = None
     """Its own profile, if it became the best."""
     is_earlier: bool = False
@@ -94,9 +98,34 @@ class TrialRecord:
         return self.outcome.against_baseline.speedup if self.outcome.against_baseline else 0.0
 
 
-def best_of(attempts: Sequence[TrialRecord]) -> TrialRecord | None:
-    """``attempts`` are in the order in which they ended."""
-    return next((attempt for attempt in reversed(attempts) if attempt.took_over), None)
+def best_of(attempts: Sequence[TrialRecord], *, compiled: bool = True) -> TrialRecord | None:
+    """The best compiled trial, or uncompiled one. ``attempts`` are in the order of their ends."""
+    alike = (attempt for attempt in reversed(attempts) if attempt.config.is_compiled == compiled)
+    return next((attempt for attempt in alike if attempt.took_over), None)
+
+
+def leaders(attempts: Sequence[TrialRecord]) -> list[TrialRecord]:
+    """The best compiled trial, and the best uncompiled one if that may win. The likelier first."""
+    compiled, plain = best_of(attempts), best_of(attempts, compiled=False)
+    if compiled is None or plain is None:
+        return list(filter(None, [compiled, plain]))
+    if LEAST_GAP * plain.speedup >= compiled.speedup or not compiled.outcome.fits:
+        return [plain, compiled]
+    return [compiled, plain] if _UNSURE_GAP * plain.speedup >= compiled.speedup else [compiled]
+
+
+def with_no_compiler(outcome: TrialResult, best: TrialRecord | None) -> TrialResult:
+    """An uncompiled trial counts only if it beats the baseline, and the ``best`` such before it."""
+    found = outcome.against_baseline
+    if found is None:
+        return outcome
+    if not outcome.fits:
+        return replace(outcome, ending=TrialState.REJECTED)
+    if found.verdict == "faster" and found.speedup >= LEAST_GAP * (best.speedup if best else 1.0):
+        return outcome
+    than = f"`{best.config.label}`" if best else "the step as it is"
+    reason = f"It is not shown to be faster than {than}."
+    return replace(outcome, ending=TrialState.SLOW_UNCOMPILED, reason=reason)
 
 
 def speed_over(new: TrialResult, best: TrialRecord, *, on_accelerator: bool) -> float:

@@ -97,6 +97,8 @@ class Bounds:
             with optional("A trial's error", self._prepared.unavailable, WHILE_RUNNING):
                 variant.note(deviation=None if draws else self._deviation(variant.runner))
             return None
+        # Another layout or dtype spreads the same random numbers otherwise.
+        draws |= self._prepared.is_random and not config.is_compiled
         own = None
         if not draws or rewrites.compiles_optimizer:
             own = self._deviation(variant.runner)

@@ -30,7 +30,7 @@ def key_of(experiment: Experiment, situation: Situation) -> str:
         sorted({(tuple(t.shape), str(t.dtype), str(t.device)) for t in inputs}),
         sorted((c.co_code, c.co_names) for c in functions if is_users(c.co_filename)),
         [config.label for config in situation.plain],
-        [move.name for move in situation.moves],
+        [move.name for move in (*situation.moves, *situation.uncompiled_moves)],
         (settings.max_error, settings.max_memory, settings.rtol, settings.atol, settings.fullgraph),
         changed_settings(),
     )
@@ -47,7 +47,7 @@ def recalled(key: str) -> list[TrialRecord]:
 def remember(key: str, attempts: Sequence[TrialRecord]) -> None:
     """Only a search in which something was right: else the user has likely mended the cause."""
     SEARCHES.pop(key, None)
-    if any(attempt.outcome.ending is TrialState.TIMED for attempt in attempts):
+    if any(a.outcome.ending is TrialState.TIMED and a.config.is_compiled for a in attempts):
         ended = TrialState.TIMED, TrialState.REJECTED, TrialState.SLOW_UNCOMPILED
         SEARCHES[key] = [attempt for attempt in attempts if attempt.outcome.ending in ended]
     for old in list(SEARCHES)[:-_MOST_STEPS]:

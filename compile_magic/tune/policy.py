@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from compile_magic.backends.config import Config
+from compile_magic.backends.config import UNCOMPILED, Config
 from compile_magic.tune.attempts import Candidate, TrialRecord, TrialState, best_of
 from compile_magic.tune.moves.extent import BLOCKS, DERIVATIVES
 from compile_magic.tune.moves.generation import ON_OUR_CACHE, STATIC_CACHE
@@ -32,7 +32,9 @@ class Situation:
     asked: tuple[Config, ...] = ()
     """The modes that the user named."""
     moves: tuple[Move, ...] = ()
-    """Those that can be used on this step."""
+    """Those that can be made on this step's compiled code."""
+    uncompiled_moves: tuple[Move, ...] = ()
+    """Those that can be made with no compiler."""
     shares: Shares = field(default_factory=Shares)
     eager_fits: bool = True
     is_short_of_time: bool = False
@@ -52,8 +54,10 @@ class _State:
     """What follows from the trials so far."""
 
     def __init__(self, situation: Situation, attempts: Sequence[TrialRecord]) -> None:
-        self.situation, self.attempts = situation, attempts
+        self.situation = situation
         self.by_label = {attempt.config.label: attempt for attempt in attempts}
+        self.uncompiled = [attempt for attempt in attempts if not attempt.config.is_compiled]
+        self.attempts = attempts = [attempt for attempt in attempts if attempt.config.is_compiled]
         self.best = best_of(attempts)
         profiles = (attempt.shares for attempt in reversed(attempts) if attempt.shares)
         self.shares = next(profiles, situation.shares)
@@ -88,13 +92,27 @@ class _State:
                 is_sure = move.cost <= _CHEAP and gain >= _SURE_GAIN
                 yield Candidate(config, self.base, (move,), more_s, is_sure), move, gain
 
+    def with_no_compile(self) -> Iterator[Candidate]:
+        """Each takes seconds, so they go one at a time, and each builds on the best before it."""
+        if any(attempt.outcome.ending is TrialState.RUNNING for attempt in self.uncompiled):
+            return
+        if (best := best_of(self.uncompiled, compiled=False)) is None:
+            yield from _made_again(self.uncompiled)
+        spent = {move for attempt in self.uncompiled for move in attempt.candidate.moves}
+        gains = {m: m.gain(self.situation.shares) for m in self.situation.uncompiled_moves}
+        for move in sorted(gains, key=lambda move: -gains[move]):
+            config = move.apply(best.config if best else UNCOMPILED)
+            if config is not None and move not in spent and gains[move] >= _LEAST_GAIN:
+                yield Candidate(config, best.config if best else None, (move,))
+
     def combined(self) -> Iterator[Candidate]:
         """The base with every move that gained in another trial; and then with each alone."""
         gains = []
-        for attempt in self.attempts:
+        gained_alone = (a for a in self.uncompiled if a.outcome.ending is TrialState.TIMED)
+        for attempt in (*self.attempts, *gained_alone):
             own = attempt.candidate
             parent = self.by_label.get(own.base.label) if own.base else None
-            before = parent.speedup if parent else 0.0
+            before = parent.speedup if parent else 0.0 if own.config.is_compiled else 1.0
             if before and attempt.speedup > (1 + _LEAST_GAIN) * before and len(own.moves) == 1:
                 gains.append((attempt.speedup / before, own.moves[0]))
         moves = [move for _, move in sorted(gains, key=lambda item: -item[0])]
@@ -128,6 +146,13 @@ class _State:
         yield from map(Candidate, filter(self.is_new, (whole, graphs)))
 
 
+def _made_again(attempts: Sequence[TrialRecord]) -> Iterator[Candidate]:
+    """The trials of an earlier search, the best first. It must be checked and timed again."""
+    earlier = (a for a in attempts if a.is_earlier and a.outcome.ending is TrialState.TIMED)
+    for attempt in sorted(earlier, key=lambda a: (not a.outcome.fits, -a.speedup)):
+        yield attempt.candidate
+
+
 def _in_order(state: _State) -> Iterator[Candidate]:
     situation, base, made, plain = (
         state.situation,
@@ -135,12 +160,9 @@ def _in_order(state: _State) -> Iterator[Candidate]:
         list(state.by_moves()),
         state.plain(),
     )
-    if base is None:  # the best of an earlier search is made again, to be checked and timed
-        earlier = (
-            a for a in state.attempts if a.is_earlier and a.outcome.ending is TrialState.TIMED
-        )
-        for attempt in sorted(earlier, key=lambda a: (not a.outcome.fits, -a.speedup)):
-            yield attempt.candidate
+    yield from state.with_no_compile()
+    if base is None:
+        yield from _made_again(state.attempts)
     rejected = (a.config for a in state.attempts if a.outcome.ending is TrialState.REJECTED)
     is_refused = state.best is None and any(not config.rewrites for config in rejected)
     for cached in (c for c, move, _ in made if move is STATIC_CACHE and not is_refused):
@@ -179,7 +201,8 @@ def next_candidate(situation: Situation, attempts: Sequence[TrialRecord]) -> Can
 
 def needed_s(candidate: Candidate, attempts: Sequence[TrialRecord]) -> float:
     """A guess at a trial's length, from those that were timed. Zero while there is none."""
-    timed = [a for a in attempts if a.outcome.ending is TrialState.TIMED and not a.is_earlier]
+    own = (a for a in attempts if a.config.is_compiled and not a.is_earlier)
+    timed = [attempt for attempt in own if attempt.outcome.ending is TrialState.TIMED]
     plain_s = [
         max((a.spent_s or 0) - a.candidate.more_s, 0) / a.candidate.cost
         for a in timed
@@ -202,7 +225,8 @@ def left_untried(
     base = state.base or situation.default
     yield from ((config.label, otherwise) for config in filter(state.is_new, situation.plain))
     tried = {move for attempt in attempts for move in attempt.candidate.moves}
-    for move in (move for move in situation.moves if move not in tried and not move.is_in(base)):
+    possible = dict.fromkeys((*situation.moves, *situation.uncompiled_moves))
+    for move in (move for move in possible if move not in tried and not move.is_in(base)):
         if (made := move.apply(base)) is None:
             yield move.name, f"It does not add to {base.label}."
         elif state.is_new(made) and move.gain(state.shares) < _LEAST_GAIN:

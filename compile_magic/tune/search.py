@@ -20,8 +20,10 @@ from compile_magic.tune.attempts import (
     TrialResult,
     TrialState,
     best_of,
+    leaders,
     speed_over,
     takes_over,
+    with_no_compiler,
 )
 from compile_magic.tune.budget import Budget
 from compile_magic.tune.moves.extent import BLOCKS, DYNAMIC
@@ -51,7 +53,9 @@ class Search:
         self._running: dict[Seat, tuple[Candidate, float]] = {}
         """With the time that each may take."""
         self._runs: dict[str, Measurements] = {}
-        """Of the best, and of the first that the compiler got wrong."""
+        """Of the best compiled trial, or else of the first that the compiler got wrong."""
+        self._uncompiled_runs: dict[str, Measurements] = {}
+        """Of the best uncompiled trial."""
         self._profiled_step_s = experiment.eager.measured.guess_s
         self._profiling: tuple[Seat, str] | None = None
         self.interrupted = False
@@ -68,7 +72,8 @@ class Search:
         """The best, and those that it is to be compared with."""
         best = best_of(self.attempts)
         timed = (a for a in self.attempts if a.outcome.ending is TrialState.TIMED and a is not best)
-        return [best, *(a for a in timed if self._is_preferred(a.candidate))] if best else []
+        others = [a for a in timed if self._is_preferred(a.candidate)] if best else []
+        return [*leaders(self.attempts), *others]
 
     def _left_s(self, seat: Seat) -> float:
         """If a worker that holds the best is ended, another must make that one again."""
@@ -90,8 +95,8 @@ class Search:
             has_fallback = {BLOCKS, STATIC_CACHE} & set(self._situation.moves)
             share = 0.5 if needed_s else 0.85 if has_fallback else 1.0
             limit_s = min(max(share * left_s, 2.5 * needed_s), left_s)
-        best, keep = best_of(self.attempts), {a.config.label for a in self._finalists()}
-        seat.held &= keep | self._runs.keys()
+        best = best_of(self.attempts, compiled=candidate.config.is_compiled)
+        seat.held &= {a.config.label for a in self._finalists()} | self._runs.keys()
         self._note(TrialRecord(candidate))
         self._running[seat] = candidate, self._budget.spent_s() + limit_s
         own_limit_s = math.inf if self._seats.is_protected else limit_s
@@ -127,7 +132,8 @@ class Search:
 
     def _ended(self, seat: Seat, outcome: TrialResult, run: Measurements | None = None) -> None:
         candidate, _ = self._running.pop(seat)
-        best, label = best_of(self.attempts), candidate.config.label
+        is_compiled, label = candidate.config.is_compiled, candidate.config.label
+        best = best_of(self.attempts, compiled=is_compiled)
         if outcome.ending is TrialState.STOPPED and not outcome.reason:
             outcome = replace(
                 outcome, reason=f"It was stopped, unfinished, at {seat.busy_s:.0f} s."
@@ -136,6 +142,12 @@ class Search:
             seat.held.add(label)
             run = self._charged(run)
             outcome = replace(outcome, compile_s=run.variants[0].compile_s)
+        if not is_compiled:
+            outcome = with_no_compiler(outcome, best)
+            wins = outcome.ending is TrialState.TIMED
+            self._note(TrialRecord(candidate, outcome, seat.busy_s, took_over=wins))
+            self._uncompiled_runs = {label: run} if wins and run else self._uncompiled_runs
+            return
         attempt = TrialRecord(candidate, outcome, seat.busy_s)
         if outcome.ending is TrialState.TIMED and best is not None:
             speed = speed_over(
@@ -217,7 +229,8 @@ class Search:
 
     def why_none(self) -> dict[str, Any]:
         """The fields of a variant that says why no trial left any measurements."""
-        crashes = (a.outcome for a in self.attempts if a.outcome.ending is TrialState.REJECTED)
+        compiled = (attempt.outcome for attempt in self.attempts if attempt.config.is_compiled)
+        crashes = (outcome for outcome in compiled if outcome.ending is TrialState.REJECTED)
         if (first := next(crashes, None)) is None:
             return {"out_of_time": True}
         return {"status": "failed", "failure": Failure(Stop.ERROR, first.reason, first.reason)}
@@ -238,13 +251,15 @@ class Search:
     def result(self) -> Measurements | None:
         """Of the finalists, as far as time allows; with none, of a trial that was wrong."""
         finalists, budget, seats = self._finalists(), self._budget, self._seats
-        run = next(iter(self._runs.values()), None)
+        is_uncompiled = bool(finalists) and not finalists[0].config.is_compiled
+        run = next(iter((self._uncompiled_runs if is_uncompiled else self._runs).values()), None)
         if run is None or not (finalists or run.variants[0].runs):
             return run
         finalists = finalists or [a for a in self.attempts if a.config.label in self._runs]
         again = [(a.config, _FROM_THE_CACHE * (a.spent_s or 0)) for a in finalists]
         try:
-            if (seat := self._last_seat(again[0][0])) is None:
+            costliest = best_of(self.attempts) or finalists[0]
+            if (seat := self._last_seat(costliest.config)) is None:
                 return run
             again = [
                 item

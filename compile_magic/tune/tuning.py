@@ -17,17 +17,20 @@ from compile_magic.errors import SettingsError
 from compile_magic.explain.tuning import rejection
 from compile_magic.measure import profiles, timing
 from compile_magic.measure.clock import clock_for
+from compile_magic.measure.exported import kind_of
 from compile_magic.measure.measurements import Measurements
 from compile_magic.measure.statistics import Comparison, compare
 from compile_magic.measure.timing import Samples
 from compile_magic.report.model import Trial, Tuning
 from compile_magic.runtime.progress import RunStage, Update
+from compile_magic.settings import Settings
 from compile_magic.state.modes import Modes
 from compile_magic.tune import earlier, moves, policy, shares
 from compile_magic.tune.attempts import TrialResult, TrialState
 from compile_magic.tune.bounds import Bounds
 from compile_magic.tune.budget import Budget
 from compile_magic.tune.ladder import trials_of
+from compile_magic.tune.moves.move import Tried
 from compile_magic.tune.policy import Situation
 from compile_magic.tune.search import Search
 from compile_magic.tune.seats import InThisProcess, InWorkers
@@ -40,6 +43,12 @@ _COMPILES_ON_A_GPU, _COMPILES_ON_A_CPU = 5, 12
 """How many compiles the budget must hold for the default mode to be tried first. Each is followed
 by a check and a profile, and on a CPU the C++ builds can take several times as long."""
 _MOST_WORKERS = 8
+_NEEDS_COMPILING = "It is tried with no compiler, and this export holds compiled code."
+
+
+def _what_may_be_tried(settings: Settings) -> Tried:
+    needs_compiling = settings.export and kind_of(settings.export) in ("package", "caches")
+    return Tried.COMPILED if needs_compiling else Tried.BOTH
 
 
 def _precision_alone(experiment: Experiment, own: Modes) -> tuple[Samples, Samples, Comparison]:
@@ -144,10 +153,14 @@ def tune(
     experiment.time([], budget_s=SHORT_TIMING_S / 2)
     listed = (move for move in moves.MOVES if move.is_listed(prepared, settings))
     obstacles = {move: move.obstacle(prepared, settings) for move in listed}
+    tried = _what_may_be_tried(settings)
+    obstacles |= {m: _NEEDS_COMPILING for m in obstacles if not (obstacles[m] or m.tried & tried)}
+    possible = [move for move, obstacle in obstacles.items() if obstacle is None]
     situation = Situation(
         default=replace(configs[0], mode=None),
         asked=tuple(config for config in configs if config.mode not in (None, "default")),
-        moves=tuple(move for move, obstacle in obstacles.items() if obstacle is None),
+        moves=tuple(move for move in possible if Tried.COMPILED in move.tried),
+        uncompiled_moves=tuple(m for m in possible if Tried.UNCOMPILED in m.tried & tried),
         eager_fits=bounds.memory(experiment.eager.measured) is None,
     )
     by_cores = min(max(cores() // 2, min(cores(), 2)), _MOST_WORKERS if CAN_PAUSE else 1)

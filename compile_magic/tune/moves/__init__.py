@@ -7,11 +7,16 @@ from compile_magic.tune.moves.generation import GENERATION_MOVES
 from compile_magic.tune.moves.launches import CPP_WRAPPER, CUDA_GRAPHS
 from compile_magic.tune.moves.memory import MEMORY_BUDGETS
 from compile_magic.tune.moves.optimizer import OPTIMIZERS
-from compile_magic.tune.moves.precision import PRECISIONS
-from compile_magic.tune.moves.weights import CHANNELS_LAST, FREEZING, QUANTIZING
+from compile_magic.tune.moves.precision import HALF_WEIGHTS, PRECISIONS
+from compile_magic.tune.moves.weights import (
+    CHANNELS_LAST,
+    CHANNELS_LAST_IN_TRAINING,
+    FREEZING,
+    QUANTIZING,
+)
 
 MOVES = (
     *(CUDA_GRAPHS, FREEZING, CHANNELS_LAST, CPP_WRAPPER, COORDINATE_DESCENT, MAX_AUTOTUNE),
     *(BLOCKS, DYNAMIC, *GENERATION_MOVES, DERIVATIVES, LOSS, *OPTIMIZERS, *ATTENTIONS),
-    *(*PRECISIONS, *QUANTIZING, *MEMORY_BUDGETS),
+    *(CHANNELS_LAST_IN_TRAINING, *PRECISIONS, *HALF_WEIGHTS, *QUANTIZING, *MEMORY_BUDGETS),
 )

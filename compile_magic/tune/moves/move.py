@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import Flag, auto
 from typing import Any
 
 from compile_magic.backends.config import Config
@@ -19,6 +20,14 @@ _USUAL_COMPILE_S = 10.0
 WORTH_A_TRY = 0.05
 """A gain that is enough to be tried, whatever the profile says."""
 Obstacle = Callable[[PreparedStep, Settings], str | None]
+
+
+class Tried(Flag):
+    """What a move is made on. One that gains uncompiled is then added to compiled code too."""
+
+    COMPILED = auto()
+    UNCOMPILED = auto()
+    BOTH = COMPILED | UNCOMPILED
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -37,6 +46,7 @@ class Move:
     """What it takes beyond those."""
     is_listed: Callable[[PreparedStep, Settings], bool] = lambda prepared, settings: True
     """False if it has nothing to do with this kind of step, or was not asked for."""
+    tried: Tried = Tried.COMPILED
     saves_memory: bool = False
     is_in: Callable[[Config], bool] = lambda config: False
     """Whether a configuration has it. Needed only if one can get it without this move."""
@@ -52,7 +62,10 @@ class Move:
 def adding(technique: Technique, **fields: Any) -> Move:
     """The move that adds a line of ``fast``. One that is lossy needs ``--max-error``."""
     if technique.is_lossy:
-        fields["is_listed"] = lambda prepared, settings: settings.max_error is not None
+        is_listed = fields.get("is_listed", lambda prepared, settings: True)
+        fields["is_listed"] = lambda prepared, settings: (
+            settings.max_error is not None and is_listed(prepared, settings)
+        )
     fields.setdefault("apply", lambda config: config.with_technique(technique))
     return Move(name=technique.label, **fields)
 

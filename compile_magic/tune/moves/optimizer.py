@@ -6,7 +6,14 @@ from compile_magic.backends.rewrites import AppliesTo, Technique
 from compile_magic.measure.step_facts import can_fuse
 from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
-from compile_magic.tune.moves.move import WORTH_A_TRY, Move, adding, needs_own_loop, unless_kept
+from compile_magic.tune.moves.move import (
+    WORTH_A_TRY,
+    Move,
+    Tried,
+    adding,
+    needs_own_loop,
+    unless_kept,
+)
 
 
 def _optimizer(label: str, function: str, *, compiles: bool) -> Move:
@@ -38,6 +45,7 @@ def _optimizer(label: str, function: str, *, compiles: bool) -> Move:
         gain=lambda shares: max(0.6 * shares.optimizer, WORTH_A_TRY),
         evidence=lambda shares: f"The optimizer takes {shares.optimizer:.0%} of the step.",
         cost=1.0 if compiles else 0.5,
+        tried=Tried.COMPILED if compiles else Tried.BOTH,
     )
 
 

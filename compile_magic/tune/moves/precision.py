@@ -2,14 +2,36 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 
-from compile_magic.backends.rewrites import Technique
+from compile_magic.backends.config import Config
+from compile_magic.backends.rewrites import AppliesTo, Technique
+from compile_magic.fast.mixed_precision import product_weights
 from compile_magic.measure.step_facts import abilities_of
 from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
-from compile_magic.tune.moves.move import Move, adding, needs_own_loop, products_text
+from compile_magic.tune.moves.move import (
+    Move,
+    Tried,
+    adding,
+    needs_inference,
+    needs_own_loop,
+    products_text,
+)
 from compile_magic.tune.shares import Shares
+
+
+def _technique(label: str, dtype: str | None) -> Technique:
+    return Technique(
+        label=label,
+        function="autocast" if dtype else "tf32",
+        arguments=('"{device}"', f"{{torch}}.{dtype}") if dtype else (),
+        kind="precision",
+        is_lossy=True,
+        dtype=dtype,
+    )
 
 
 def _precision(label: str, dtype: str | None, saving: float) -> Move:
@@ -31,20 +53,42 @@ def _precision(label: str, dtype: str | None, saving: float) -> Move:
     def gain(shares: Shares) -> float:
         return saving * (shares.products + shares.attention + (shares.fusible / 2 if dtype else 0))
 
-    technique = Technique(
-        label=label,
-        function="autocast" if dtype else "tf32",
-        arguments=('"{device}"', f"{{torch}}.{dtype}") if dtype else (),
-        kind="precision",
-        is_lossy=True,
-        dtype=dtype,
-    )
     return adding(
-        technique,
+        _technique(label, dtype),
         obstacles=(needs_own_loop, obstacle),
         gain=gain,
         evidence=products_text,
         saves_memory=dtype is not None,
+    )
+
+
+def _needs_products(prepared: PreparedStep, settings: Settings) -> str | None:
+    found = (list(product_weights(model, prepared.device.type)) for model in prepared.models)
+    if len(prepared.models) == len(prepared.targets) and any(found):
+        return None
+    return "The target is not a module with linear layers or convolutions."
+
+
+def _half_weights(autocast: Move, dtype: str) -> Move:
+    """It does all that the ``autocast`` move does, and so takes that one's place."""
+    technique = replace(
+        _technique(f"{autocast.name} weights", dtype),
+        function="half_weights",
+        subject=AppliesTo.MODEL,
+    )
+
+    def apply(config: Config) -> Config | None:
+        others = tuple(t for t in config.rewrites.techniques if t.function != "autocast")
+        return config.rewritten(techniques=others).with_technique(technique)
+
+    return adding(
+        technique,
+        apply=apply,
+        is_listed=lambda prepared, settings: prepared.kind != "training",
+        obstacles=(*autocast.obstacles, needs_inference, _needs_products),
+        gain=autocast.gain,
+        evidence=products_text,
+        tried=Tried.UNCOMPILED,
     )
 
 
@@ -54,3 +98,4 @@ PRECISIONS = (
     _precision("bf16", "bfloat16", 0.8),
     _precision("tf32", None, 0.6),
 )
+HALF_WEIGHTS = _half_weights(PRECISIONS[0], "float16"), _half_weights(PRECISIONS[1], "bfloat16")

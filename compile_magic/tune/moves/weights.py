@@ -1,8 +1,9 @@
-"""Moves that run inference on copies of the weights: frozen, channels-last or quantized."""
+"""Moves that change how the weights are held: frozen, channels-last or quantized."""
 
 from __future__ import annotations
 
 import importlib.util
+from dataclasses import replace
 
 from compile_magic.backends.rewrites import AppliesTo, Technique
 from compile_magic.fast.layout import convolution_weights
@@ -12,9 +13,11 @@ from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
 from compile_magic.tune.moves.move import (
     Move,
+    Tried,
     adding,
     needs_gpu,
     needs_inference,
+    needs_own_loop,
     products_text,
     with_option,
 )
@@ -70,9 +73,17 @@ CHANNELS_LAST = adding(
     _LAYOUT,
     # Freezing lays the weights out by itself.
     apply=lambda config: None if config.freezes else config.with_technique(_LAYOUT),
+    is_listed=lambda prepared, settings: prepared.kind != "training",
     obstacles=(_needs_convolutions, needs_inference),
     gain=lambda shares: 0.14 * shares.convolution,
     evidence=lambda shares: f"Convolutions take {shares.convolution:.0%} of the step.",
+    tried=Tried.BOTH,
+)
+CHANNELS_LAST_IN_TRAINING = replace(
+    CHANNELS_LAST,
+    is_listed=lambda prepared, settings: prepared.kind == "training",
+    obstacles=(_needs_convolutions, needs_own_loop),
+    tried=Tried.UNCOMPILED,  # Inductor chooses layouts by itself
 )
 QUANTIZING = (
     _quantizing("int8", 0.4),
