@@ -103,8 +103,8 @@ opt = torch.optim.Adam(model.parameters(), 1e-5)""",
     "x = torch.rand(4096, 2, device=device)",
     f"{PINN_LOSS}\nopt.zero_grad()\nanswer.backward()\nopt.step()",
     by_hand=f"""from torch.fx.experimental.proxy_tensor import make_fx
-weights = dict(model.named_parameters())
-def loss_and_gradients(weights, x, network=model):
+network, weights = model, dict(model.named_parameters())
+def loss_and_gradients(weights, x):
     model = lambda at: torch.func.functional_call(network, weights, at)
 {textwrap.indent(PINN_LOSS, "    ")}
     return answer, torch.autograd.grad(answer, list(weights.values()))

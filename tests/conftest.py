@@ -48,3 +48,13 @@ def device(request, shell):
     """Runs a test on each device. Cells see it as the variable ``device``."""
     shell["device"] = request.param
     return request.param
+
+
+@pytest.fixture
+def graphing(device, monkeypatch):
+    """The device on which ``fast.graphed`` captures: a GPU, or a CPU that records its ops."""
+    if device == "cpu":
+        from tests.recorded_graphs import RecordedGraphs
+
+        monkeypatch.setattr("compile_magic.fast.graphing.CudaGraphs", RecordedGraphs)
+    return device

@@ -12,6 +12,7 @@ from compile_magic.fast.attention import prefer_attention
 from compile_magic.fast.compiling import compile, compile_blocks, leave_eager
 from compile_magic.fast.freezing import compile_frozen
 from compile_magic.fast.generation import static_cache
+from compile_magic.fast.graphing import graphed
 from compile_magic.fast.installing import undo
 from compile_magic.fast.layout import channels_last
 from compile_magic.fast.mixed_precision import autocast, half_weights
@@ -27,6 +28,7 @@ __all__ = [
     "compile_frozen",
     "compile_optimizer",
     "fuse_optimizer",
+    "graphed",
     "half_weights",
     "in_tf32",
     "leave_eager",

@@ -8,6 +8,7 @@ import functools
 import inspect
 import operator
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
@@ -28,6 +29,7 @@ class Stage(enum.IntEnum):
     ATTENTION = enum.auto()
     AUTOCAST = enum.auto()
     COMPILE = enum.auto()
+    GRAPH = enum.auto()
     DECODING = enum.auto()
     FLOAT32 = enum.auto()
     HALF_WEIGHTS = enum.auto()
@@ -76,8 +78,8 @@ class Faster:
         return function
 
     def uncompiled(self) -> Function:
-        """The same with nothing compiled."""
-        return self.through(set(Stage) - {Stage.COMPILE})
+        """The same with nothing compiled or captured."""
+        return self.through(set(Stage) - {Stage.COMPILE, Stage.GRAPH})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # as a part of something that is compiled or exported
@@ -86,6 +88,13 @@ class Faster:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ((self.original,), 0)
+
+
+class FasterFunction(Faster):
+    """In a class's body it becomes a method, as the function would."""
+
+    def __get__(self, instance: Any, kind: type | None = None) -> Function:
+        return self if instance is None else types.MethodType(self, instance)
 
 
 class Installed:
@@ -190,7 +199,7 @@ def faster_for(target: Any) -> Faster:
         return method_of(target.__self__, name)
     if not callable(target):
         raise TypeError(f"Pass a module, a method or a function, not a {type(target).__name__}.")
-    return Faster(target)
+    return FasterFunction(target) if inspect.isfunction(target) else Faster(target)
 
 
 def attribute_of(target: Any) -> str | None:

@@ -15,8 +15,10 @@ from compile_magic.fast.installing import Function, Stage, holding, method_of
 _FUSING_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
-def _are_alike(weights: list[torch.Tensor], gradients: list[Any]) -> bool:
+def can_fuse_weights(weights: list[torch.Tensor], gradients: list[Any]) -> bool:
     """Whether a fused kernel can walk through each weight and its gradient together."""
+    if not all(dtype.is_floating_point for dtype in set(map(attrgetter("dtype"), weights))):
+        return False
     if set(map(attrgetter("layout"), gradients)) != {torch.strided}:
         return False
     if all(map(torch.Tensor.is_contiguous, (*weights, *gradients))):
@@ -85,10 +87,9 @@ def _fusing(optimizer: Any, step: Function) -> Function:
     def fuse(group: dict[str, Any], undo: contextlib.ExitStack) -> None:
         """Unless the plain step has yet to make the state."""
         weights, states, device = _due(optimizer, group)
-        is_real = all(dtype.is_floating_point for dtype in set(map(attrgetter("dtype"), weights)))
-        is_served = device is not None and device.type in _FUSING_DEVICES and is_real
+        is_served = device is not None and device.type in _FUSING_DEVICES
         has_state = group.get("momentum") == 0 or all(states)
-        if is_served and has_state and _are_alike(weights, [weight.grad for weight in weights]):
+        if is_served and has_state and can_fuse_weights(weights, [own.grad for own in weights]):
             undo.enter_context(holding([(group, "fused", True), (group, "foreach", None)]))
             undo.enter_context(counts.of(group, states, device))
             undo.callback(increment_version, weights)  # as the plain step does

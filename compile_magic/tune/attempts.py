@@ -75,6 +75,9 @@ class TrialResult:
     capture: Capture | None = field(default=None, repr=False)
 
 
+_BASELINE = TrialResult(TrialState.TIMED, "", Comparison(1.0, (1.0, 1.0), "no_difference"))
+
+
 @dataclass(frozen=True)
 class TrialRecord:
     candidate: Candidate
@@ -121,7 +124,8 @@ def with_no_compiler(outcome: TrialResult, best: TrialRecord | None) -> TrialRes
         return outcome
     if not outcome.fits:
         return replace(outcome, ending=TrialState.REJECTED)
-    if found.verdict == "faster" and found.speedup >= LEAST_GAP * (best.speedup if best else 1.0):
+    speed = found.speedup / (best.speedup if best else 1.0)
+    if takes_over(outcome, best.outcome if best else _BASELINE, speed, is_preferred=False):
         return outcome
     than = f"`{best.config.label}`" if best else "the step as it is"
     reason = f"It is not shown to be faster than {than}."

@@ -116,7 +116,7 @@ class _State:
             if before and attempt.speedup > (1 + _LEAST_GAIN) * before and len(own.moves) == 1:
                 gains.append((attempt.speedup / before, own.moves[0]))
         moves = [move for _, move in sorted(gains, key=lambda item: -item[0])]
-        for chosen in [moves, *([move] for move in moves)] if self.best and self.base else []:
+        for chosen in [moves, *([move] for move in moves)] if self.base else []:
             config, made = self.base or self.situation.default, list[Move]()
             for move in chosen:
                 if (more := move.apply(config)) is not None:

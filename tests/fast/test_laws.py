@@ -57,13 +57,15 @@ TECHNIQUES = {
         m, "math" if device == "cpu" else "cudnn"
     ),
     "bf16": lambda m, opt, device: fast.autocast(m, device, torch.bfloat16),
+    "bf16 weights": lambda m, opt, device: fast.half_weights(m, device, torch.bfloat16),
+    "graphed": lambda m, opt, device: fast.graphed(m),
     "tf32": lambda m, opt, device: fast.tf32(m),
     "int8": lambda m, opt, device: fast.quantize(m, "int8 weights"),
     "fused": lambda m, opt, device: fast.fuse_optimizer(opt),
     "compiled optimizer": lambda m, opt, device: fast.compile_optimizer(opt),
 }
-LOSSY = {"bf16": 0.08, "tf32": 0.01, "int8": 0.05}
-EXTRAS = ["layout", "attention", "bf16", "tf32", "int8", "fused"]
+LOSSY = {"bf16": 0.08, "bf16 weights": 0.08, "tf32": 0.01, "int8": 0.05}
+EXTRAS = ["layout", "attention", "bf16", "bf16 weights", "tf32", "int8", "fused"]
 SEEDS = range(int(os.environ.get("LIVES", "1")))
 
 
@@ -124,7 +126,7 @@ class Life:
 
     def on_inference(self):
         with torch.no_grad():
-            for _ in range(3):
+            for _ in range(6 if "graphed" in self.names else 3):
                 got, _ = self.call(self.image())
         assert (
             got["image"].is_contiguous() or "layout" not in self.names or "frozen" in self.names[0]
@@ -244,6 +246,8 @@ ON_ANY = [
     case("compile", "layout", "attention", "fused", marks=slow),
     case("compile", "bf16", "int8", marks=slow),
     case("blocks", "bf16", "layout", marks=slow),
+    case("bf16 weights", "layout", "bf16"),
+    case("compile", "bf16 weights", "int8", marks=slow),
     *(case(a, b, marks=[slow, pytest.mark.long]) for a in ("inductor", "frozen") for b in EXTRAS),
 ]
 ON_A_GPU = [case("graphs"), case("frozen graphs"), *(case("graphs", other) for other in EXTRAS)]
@@ -277,3 +281,11 @@ def test_a_life_beside_a_twin(names, device, seed):
 @pytest.mark.parametrize("names", ON_A_GPU)
 def test_a_life_under_cuda_graphs(names, seed):
     lives(names, "cuda", seed)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:fast.graphed runs")
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("names", [case("graphed"), case("graphed", "compile", "bf16 weights")])
+def test_a_life_as_one_graph(names, graphing, seed):
+    lives(names, graphing, seed)

@@ -1,0 +1,99 @@
+"""Step an optimizer inside a CUDA graph, while its learning rate and counts stay on the host."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from compile_magic.fast.installing import holding
+from compile_magic.fast.optimizers import can_fuse_weights
+
+_FUSED_IN_A_GRAPH = torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD
+_CAPTURABLE = torch.optim.RMSprop, torch.optim.Adamax, torch.optim.Adadelta, torch.optim.RAdam
+
+
+def is_served_optimizer(value: Any) -> bool:
+    """Whether it is one of torch's whose only state on the host is its counts."""
+    if type(value) not in (*_FUSED_IN_A_GRAPH, *_CAPTURABLE):
+        return False
+    groups = value.param_groups
+    settings = (own for g in groups for name in g.keys() - {"lr", "params"} for own in (g[name],))
+    parts = (part for own in settings for part in (own if isinstance(own, tuple) else (own,)))
+    return not any(map(torch.is_tensor, parts)) and not any(g["differentiable"] for g in groups)
+
+
+class Steps:
+    """The steps that one optimizer made in one call."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+        self.counts: collections.Counter[torch.Tensor] = collections.Counter()
+        """By weight."""
+        self.can_fuse = type(optimizer) in _FUSED_IN_A_GRAPH
+        self.is_scaled = False
+        """Whether a ``GradScaler`` makes them, and so may skip one."""
+
+    def add(self) -> None:
+        """Call it as a step begins."""
+        groups = self.optimizer.param_groups
+        due = [weight for group in groups for weight in group["params"] if weight.grad is not None]
+        self.counts.update(due)
+        self.can_fuse &= can_fuse_weights(due, [weight.grad for weight in due])
+
+
+class OptimizersOnDevice:
+    """Stand-ins on the device for what a call's optimizers keep on the host."""
+
+    def __init__(self, steps: Iterable[Steps], device: torch.device, *, rates: bool) -> None:
+        """Without ``rates``, the learning rates stay numbers, and a graph holds them as such."""
+        self._entries: list[tuple[Any, str, Any]] = []
+        self._rates: list[tuple[dict[str, Any], torch.Tensor]] = []
+        self._states: list[dict[str, Any]] = []
+        self._increments: list[float] = []
+        self._is_scaled = False
+        for own in steps:
+            self._add(own, device, rates=rates)
+        self._on_host = [state["step"] for state in self._states]
+        self._counts = torch.zeros(len(self._states), dtype=torch.float32, device=device)
+        self._entries += zip(self._states, ["step"] * len(self._states), self._counts, strict=True)
+
+    def _add(self, steps: Steps, device: torch.device, *, rates: bool) -> None:
+        optimizer = steps.optimizer
+        self._is_scaled |= steps.is_scaled
+        self._entries.append((vars(optimizer), "_warned_capturable_if_run_uncaptured", True))
+        if steps.can_fuse:  # a scaler then leaves it to the kernel to skip a step
+            self._entries.append((vars(optimizer), "_step_supports_amp_scaling", True))
+        for group in optimizer.param_groups:
+            has_own_counts = group.get("fused") or group.get("capturable")
+            for weight in () if has_own_counts else group["params"]:
+                if weight in steps.counts and "step" in optimizer.state.get(weight, ()):
+                    self._states.append(optimizer.state[weight])
+                    self._increments.append(float(steps.counts[weight]))
+            if steps.can_fuse:
+                self._entries += [(group, "fused", True), (group, "foreach", None)]
+            if "capturable" in group:
+                self._entries.append((group, "capturable", True))
+            if rates or torch.is_tensor(group["lr"]):
+                self._rates.append((group, torch.zeros((), dtype=torch.float32, device=device)))
+                self._entries.append((group, "lr", self._rates[-1][1]))
+
+    def standing_in(self) -> contextlib.AbstractContextManager[None]:
+        return holding(self._entries)
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Around a block that makes the steps, bring each side up to date with the other."""
+        for group, rate in self._rates:
+            own = group["lr"]
+            rate.fill_(own.reshape(()) if torch.is_tensor(own) else own)
+        if self._on_host:
+            self._counts.copy_(torch.stack(self._on_host), non_blocking=True)
+        yield
+        if self._on_host and self._is_scaled:
+            torch._foreach_copy_(self._on_host, list(self._counts.cpu()))
+        elif self._on_host:
+            torch._foreach_add_(self._on_host, self._increments)

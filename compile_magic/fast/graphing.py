@@ -1,0 +1,336 @@
+"""A whole function as one CUDA graph: its backward pass and its optimizers too.
+
+A call of a new kind is watched until two in a row did the same and changed no Python state. The
+next warms up, and the one after that is captured. From then on such calls are replayed.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from compile_magic.fast.capturing import CudaGraphs
+from compile_magic.fast.installing import Function, Stage, faster_for, holding, result_for
+from compile_magic.fast.reads import (
+    CannotGraph,
+    CodeRun,
+    Snapshot,
+    is_constant,
+    is_dense_tensor,
+    is_trusted,
+)
+from compile_magic.fast.replaying import Replay
+from compile_magic.fast.watching import Label, Watch, line_among, memory_id
+
+_MOST_GRAPHS, _MOST_KINDS = 8, 64
+_MOST_OBSTACLES = 4
+"""The watched calls that may show one before a kind is refused. The first often set things up."""
+_MOST_WATCHES = 24
+"""Of one kind of call, with those in which a ``GradScaler`` skips its step."""
+_MOST_PATIENCE = 256
+_MOST_NEW_IN_A_ROW = 100
+_IN_A_GRAPHED_CALL = threading.local()
+
+
+def _torch_settings() -> tuple[Any, ...]:
+    """Those that choose kernels or dtypes."""
+    precision_of = getattr(torch._C, "_get_fp32_precision_getter", None)  # since torch 2.9
+    return (
+        torch._C._len_torch_function_stack() and torch.get_default_device(),
+        (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        (precision_of("cuda", "matmul"), precision_of("cuda", "conv"))
+        if precision_of
+        else (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32),
+        (torch.are_deterministic_algorithms_enabled(), torch._C._get_cudnn_deterministic()),
+    )
+
+
+def _is_observed() -> bool:
+    """Whether the caller has something in place that must see each op, or each line."""
+    modes = {type(mode).__name__ for mode in torch.overrides._get_current_function_mode_stack()}
+    has_modes = torch._C._len_torch_dispatch_stack() or modes - {"DeviceContext"}
+    is_transformed = torch._C._are_functorch_transforms_active() or torch.is_anomaly_enabled()
+    return bool(has_modes or is_transformed or torch._C._is_tracing())
+
+
+class _Arguments:
+    """A call's arguments, taken apart: tensors to copy in, and objects to guard."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._given = args, kwargs
+        self.tensors: list[torch.Tensor] = []
+        self.objects: list[Any] = []
+        self.form = self._form_of(self._given)
+
+    def _form_of(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and is_dense_tensor(value):
+            self.tensors.append(value)
+            return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+        if type(value) in (tuple, list):
+            return type(value), *map(self._form_of, value)
+        if type(value) is dict:
+            return dict, *value, *map(self._form_of, value.values())
+        if is_constant(value):
+            return type(value), value
+        self.objects.append(value)
+        return None
+
+    def _with(self, tensors: Iterator[torch.Tensor], value: Any) -> Any:
+        if type(value) is torch.Tensor and is_dense_tensor(value):
+            return next(tensors)
+        if type(value) in (tuple, list):
+            return type(value)(self._with(tensors, item) for item in value)
+        if type(value) is dict:
+            return {key: self._with(tensors, item) for key, item in value.items()}
+        return value
+
+    def passed_to(self, function: Function, tensors: Sequence[Any] | None = None) -> Any:
+        args, kwargs = self._given if tensors is None else self._with(iter(tensors), self._given)
+        return function(*args, **kwargs)
+
+    def were_changed(self) -> bool:
+        now = _Arguments(*self._given)
+        return now.form != self.form or not all(map(operator.is_, now.tensors, self.tensors))
+
+
+def _is_freed(node: Any) -> bool:
+    """A saved tensor is unpacked only if it looks gone, since that may run a checkpoint again."""
+    try:
+        for name in (name for name in dir(node) if name.startswith("_raw_saved_")):
+            saved = getattr(node, name)  # which raises for a freed custom function
+            is_one = isinstance(saved, torch._C._autograd.SavedTensor)
+            if is_one and getattr(saved, "data", None) is None:
+                getattr(node, name.removeprefix("_raw"))
+    except RuntimeError:
+        return True
+    return False
+
+
+def _can_be_differentiated(tensor: torch.Tensor) -> bool:
+    """False once a backward pass has freed a part of what made it."""
+    waiting, seen = [tensor.grad_fn], set[Any]()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            if _is_freed(node):
+                return False
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return tensor.requires_grad
+
+
+def _obstacle_in(watch: Watch, arguments: _Arguments, result: Any) -> str | None:
+    if watch.obstacle:
+        return watch.obstacle
+    if len(watch.devices | {tensor.device for tensor in arguments.tensors}) > 1:
+        return "its tensors are on more than one device"
+    if arguments.were_changed() or any(kind == "argument" for kind, _ in watch.written):
+        return "it changes an argument in place"
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments.tensors):
+        return "an argument requires a gradient"
+    for value in (value for value in tree_leaves(result) if not is_constant(value)):
+        if not watch.is_made(value):
+            return f"it returns a {type(value).__name__} that is not a tensor of its own making"
+        if _can_be_differentiated(value):
+            return "it returns a tensor whose backward pass is yet to come"
+    return None
+
+
+@dataclass
+class _Kind:
+    """What is known of the calls that have the same arguments' form, state and settings."""
+
+    calls: int = 0
+    watches: int = 0
+    obstacles: int = 0
+    ops: list[Any] | None = None
+    replay: Replay | None = None
+    makes_constants: bool = False
+    is_warm: bool = False
+    is_refused: bool = False
+
+    @property
+    def graph(self) -> Any:
+        return self.replay and self.replay.graph
+
+
+class Graphed:
+    """Calls a function, by a graph's replay wherever that is right."""
+
+    def __init__(self, function: Function, name: str) -> None:
+        self.function, self._name = function, name
+        self.replays = 0
+        self.refusal: str | None = None
+        """Why the latest kind of call that was refused runs as it is."""
+        self._graphs, self._lock = CudaGraphs(), threading.Lock()
+        self._run = CodeRun()
+        self._state: Snapshot | None = None
+        self._key: frozenset[Any] = frozenset()
+        """The state's values. A frozenset is hashed only once."""
+        self._changed: str | None = None
+        self._kinds: dict[tuple[Any, ...], _Kind] = {}
+        """The one used last comes last."""
+        self._patience = self._new_in_a_row = 0
+        self._is_off = False
+
+    def _refuse(self, reason: str) -> None:
+        if reason != self.refusal:
+            frames = traceback.walk_stack(sys._getframe())
+            modules = (frame.f_globals.get("__name__") for frame, _ in frames)
+            depth = len(list(itertools.takewhile(is_trusted, modules)))
+            warnings.warn(
+                f"fast.graphed runs {self._name} as it is: {reason}.", stacklevel=depth + 1
+            )
+        self.refusal = reason
+
+    def _present_state(self, arguments: _Arguments) -> Snapshot:
+        state, roots = self._state, [self.function, *arguments.objects]
+        is_alike = state is not None and len(roots) == len(state.roots)
+        if state and is_alike and all(map(operator.is_, roots, state.roots)) and state.is_current():
+            return state
+        self._state = Snapshot(self._run, roots)
+        self._changed = state.first_difference(self._state) if state else None
+        if state is None or self._changed:
+            key = frozenset(self._state.values.items())
+            self._key = next((known[0] for known in self._kinds if known[0] == key), key)
+        return self._state
+
+    def _kind_of(self, arguments: _Arguments, state: Snapshot) -> _Kind:
+        gradients = tuple(weight.grad is None for weight in state.weights)
+        key = self._key, arguments.form, gradients, _torch_settings()
+        self._kinds[key] = kind = self._kinds.pop(key, None) or _Kind()
+        kind.calls += 1
+        self._new_in_a_row = self._new_in_a_row + 1 if kind.calls == 1 else 0
+        if self._new_in_a_row > _MOST_NEW_IN_A_ROW:
+            what = f"`{self._changed}`" if self._changed else "an argument's size or number"
+            raise CannotGraph(f"{what} is different at every call")
+        if self._new_in_a_row > 2 * _MOST_OBSTACLES:
+            self._patience = max(self._patience, 1)
+        if len(self._kinds) > _MOST_KINDS:
+            del self._kinds[next(key for key, own in self._kinds.items() if not own.graph)]
+        return kind
+
+    def _watched(self, kind: _Kind, arguments: _Arguments, state: Snapshot) -> Any:
+        labels: dict[int, Label] = {memory_id(t): ("state", memory_id(t)) for t in state.tensors}
+        gradients = ((n, w.grad) for n, w in enumerate(state.weights) if is_dense_tensor(w.grad))
+        labels |= {memory_id(own): ("gradient", n) for n, own in gradients}  # type: ignore[arg-type]
+        labels |= {memory_id(own): ("argument", n) for n, own in enumerate(arguments.tensors)}
+        watch, known = Watch(self._run, labels, self._graphs.device_type), self._run.size
+        result = watch.call(functools.partial(arguments.passed_to, self.function))
+        kind.watches += 1
+        kind.is_refused = kind.watches > _MOST_WATCHES
+        if self._run.size > known:  # it may read more than was known
+            self._state = None
+        elif all(steps.counts for steps in watch.steps.values()):  # a scaler may skip a step
+            try:
+                self._judge(kind, watch, arguments, result)
+            except CannotGraph as error:
+                self._switch_off(error)
+        return result
+
+    def _change_since(self, key: frozenset[Any]) -> str | None:
+        return None if self._key is key else f"it changes `{self._changed}`, and a graph would not"
+
+    def _judge(self, kind: _Kind, watch: Watch, arguments: _Arguments, result: Any) -> None:
+        key, state = self._key, self._present_state(arguments)
+        obstacle = self._change_since(key) or _obstacle_in(watch, arguments, result)
+        if not watch.devices:
+            kind.is_refused = True
+        elif obstacle is None and watch.ops == kind.ops:
+            kind.replay = Replay(state, watch, follows_rates=not self._run.reads_rates)
+            kind.makes_constants = watch.makes_constants
+        else:
+            kind.obstacles += 1
+            # A function that changes its state makes each call one of a new kind.
+            if max(kind.obstacles, self._new_in_a_row if obstacle else 0) >= _MOST_OBSTACLES:
+                kind.is_refused = True
+                self._refuse(obstacle or watch.wait or "it runs other ops at each call")
+        kind.ops = None if obstacle or kind.replay else watch.ops
+
+    def _capture(self, kind: _Kind, replay: Replay, arguments: _Arguments, state: Snapshot) -> None:
+        made = {key: own.replay for key, own in self._kinds.items() if own.replay and own.graph}
+        beside = next((own.graph for own in made.values() if own.device == replay.device), None)
+        key, function = self._key, functools.partial(arguments.passed_to, self.function)
+        try:
+            with state.put_back_after_an_error():
+                replay.capture(function, self._graphs, beside)
+                self._present_state(arguments)
+                if change := self._change_since(key):
+                    raise CannotGraph(change)
+        except Exception as error:  # the function runs next, and raises what is its own
+            replay.graph, kind.is_warm = None, False
+            if kind.makes_constants and not replay.fills_constants:
+                replay.fills_constants = True
+                return
+            kind.replay, kind.is_refused = None, True
+            line = line_among(reversed(list(traceback.walk_tb(error.__traceback__))))
+            said = str(error).partition("\n")[0].rstrip(".")
+            is_ours = isinstance(error, CannotGraph)
+            self._refuse(said if is_ours else f"{line} cannot be captured ({said})")
+            return
+        self._patience = min(2 * self._patience + 1, _MOST_PATIENCE)
+        for old in list(made)[: max(len(made) + 1 - _MOST_GRAPHS, 0)]:
+            del self._kinds[old]
+
+    def _switch_off(self, error: CannotGraph) -> None:
+        self._is_off, self._kinds, self._state = True, {}, None
+        self._refuse(self.refusal or str(error))
+
+    def _plan(self, arguments: _Arguments) -> Function | None:
+        """What is to make this call, unless the function itself."""
+        kind = self._kind_of(arguments, state := self._present_state(arguments))
+        if kind.replay is None:
+            can_watch = callable(sys.getprofile() or print)  # cProfile could not be put back
+            is_due = can_watch and kind.calls > self._patience and not kind.is_refused
+            return functools.partial(self._watched, kind, arguments, state) if is_due else None
+        if not kind.replay.written_memory.isdisjoint(map(memory_id, arguments.tensors)):
+            return None  # a copy of that argument would miss the write
+        if kind.is_warm and kind.replay.graph is None:
+            self._capture(kind, kind.replay, arguments, state)
+        if kind.replay is None:
+            return None
+        if not kind.is_warm:
+            kind.is_warm, function = True, functools.partial(arguments.passed_to, self.function)
+            return functools.partial(kind.replay.warm_up, function, arguments.tensors)
+        self._graphs.take_turn(kind.replay.device)
+        self.replays += 1
+        return functools.partial(kind.replay, arguments.tensors)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_inner = vars(_IN_A_GRAPHED_CALL) or self._graphs.is_capturing()
+        if not (self._is_off or is_inner or _is_observed()):
+            with self._lock, holding([(vars(_IN_A_GRAPHED_CALL), "is_set", True)]):
+                try:
+                    work = self._plan(_Arguments(args, kwargs))
+                except CannotGraph as error:
+                    work = None
+                    self._switch_off(error)
+                if work is not None:
+                    return work()
+        return self.function(*args, **kwargs)
+
+
+def graphed(target: Any) -> Any:
+    """Run a function, method or module as one CUDA graph, so that Python launches no kernel.
+
+    A training step may hold its backward pass, clipping, a ``GradScaler`` and its optimizers, whose
+    learning rates may change freely. Pass the data as arguments, on the GPU. Whatever a graph
+    would not do rightly runs as it is, and a warning says why. With no GPU this changes nothing.
+    """
+    if not CudaGraphs.is_available() and callable(target):
+        return target
+    faster = faster_for(target)
+    name = getattr(target, "__name__", type(target).__name__)
+    faster.add(Stage.GRAPH, lambda function: Graphed(function, f"`{name}`"))
+    return result_for(faster)

@@ -1,0 +1,290 @@
+"""The Python state that a function reads, and whether it is still the same.
+
+A CUDA graph replays no Python, so it is right only while that state is as it was at its capture.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import enum
+import functools
+import itertools
+import numbers
+import operator
+import sys
+import types
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from compile_magic.fast.graph_optimizers import is_served_optimizer
+from compile_magic.fast.installing import is_from_fast
+
+_THIS_LIBRARY = __name__.removesuffix(".reads")
+_MOST_VALUES, _MOST_ARRAY_BYTES = 200_000, 4096
+_LOOK_UP_ANY_NAME = frozenset(("getattr", "vars", "__dict__", "__getattribute__", "attrgetter"))
+_SEQUENCES = list, set, collections.deque
+_RECORDS = torch.nn.Module, types.SimpleNamespace, argparse.Namespace, collections.UserDict
+_CONSTANTS = numbers.Number, str, bytes, range, enum.Enum, type(None), type(Ellipsis)
+_SETTINGS = torch.dtype, torch.device, torch.layout, torch.memory_format
+_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+_TENSOR_MARKS = (
+    *(torch.Tensor.data_ptr, torch.Tensor.size, torch.Tensor.stride),
+    operator.attrgetter("requires_grad"),
+)
+
+
+class CannotGraph(Exception):
+    """Its message says why a call cannot be a CUDA graph."""
+
+
+def is_constant(value: Any) -> bool:
+    return isinstance(value, (*_CONSTANTS, *_SETTINGS))
+
+
+def is_dense_tensor(value: Any) -> bool:
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_nested
+    return is_plain and value.layout == torch.strided
+
+
+def is_trusted(module: Any) -> bool:
+    """Whether a module of this name is torch's, Python's or ours, whose own state is no input."""
+    top = str(module).partition(".")[0]
+    is_ours = f"{module}.".startswith(f"{_THIS_LIBRARY}.")
+    return is_ours or top == "torch" or (top in sys.stdlib_module_names and top != "__main__")
+
+
+def _strings_in(constants: Iterable[Any]) -> Iterator[str]:
+    for value in constants:
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, tuple | frozenset):
+            yield from _strings_in(value)
+
+
+class CodeRun:
+    """The code that a function has been seen to run, and so the names that it may look up."""
+
+    def __init__(self) -> None:
+        self.codes: dict[int, types.CodeType] = {}
+        self.names: set[str] = set()
+        self.own_names: set[str] = set()
+        """Those in code that is not trusted."""
+        self.scopes: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        """Each module's variables, and those of them that are named."""
+        self.whole_kinds: set[type] = set()
+        """The types of which any attribute may be read, by a name that is worked out."""
+        self._looking_up: set[int] = set()
+
+    @property
+    def size(self) -> int:
+        return len(self.codes) + len(self.whole_kinds)
+
+    @property
+    def reads_rates(self) -> bool:
+        """Whether it may look at a learning rate, other than in an optimizer of torch's."""
+        return "lr" in self.own_names
+
+    def add(self, frame: types.FrameType) -> None:
+        code, scope = frame.f_code, frame.f_globals
+        if id(code) not in self.codes:
+            self.codes[id(code)] = code
+            self.names |= (names := {*code.co_names, *_strings_in(code.co_consts)})
+            if is_trusted(scope.get("__name__")):
+                read = {name for name in code.co_names if name.startswith("_global_")}  # hooks
+            else:
+                read, self.own_names = set(code.co_names), self.own_names | names
+                self._looking_up.update([id(code)] if read & _LOOK_UP_ANY_NAME else [])
+            if read:
+                self.scopes.setdefault(id(scope), (scope, set()))[1].update(read)
+        if id(code) in self._looking_up:
+            at_hand = (*frame.f_locals.values(), *map(scope.get, code.co_names))
+            self.whole_kinds.update(map(type, at_hand))
+
+
+class Snapshot:
+    """All that some code can reach from some values by the names that it has, as it is now."""
+
+    def __init__(self, run: CodeRun, roots: Sequence[Any]) -> None:
+        self._run, self.roots = run, roots
+        self._followed: set[int] = set()
+        """The ids of the parameter groups whose learning rate may change."""
+        self._attributes: list[tuple[Any, str]] = []
+        self._items: list[tuple[Any, str]] = []
+        self._containers: list[Any] = []
+        self._tables: list[Any] = []
+        self._arrays: list[Any] = []
+        self.tensors: list[torch.Tensor] = []
+        self.values: dict[str, Any] = {}
+        """By its path, what stands for each value. Equal snapshots have equal ones."""
+        self._seen: dict[int, tuple[str, Any]] = {}
+        self._waiting = collections.deque((f"<{n}>", root) for n, root in enumerate(roots))
+        for scope, names in run.scopes.values():
+            prefix = "" if scope.get("__name__") == "__main__" else f"{scope.get('__name__')}."
+            self._add_items(prefix, scope, sorted(names & scope.keys()))
+        while self._waiting:
+            path, value = self._waiting.popleft()
+            while path in self.values:
+                path += "'"
+            self.values[path] = self._visited(path, value)
+        self.weights = [t for t in self.tensors if t.requires_grad and t.is_leaf]
+        self._views = [
+            view
+            for own in filter(None, self._containers)
+            for view in ((own.keys(), own.values()) if isinstance(own, dict) else (own,))
+        ]
+        self._objects, self._marks = self._present_objects(), self._present_marks()
+
+    def _add_items(self, prefix: str, table: Any, names: Iterable[str]) -> None:
+        self._tables.append(table)
+        for name in names:
+            self._items.append((table, name))
+            self._waiting.append((f"{prefix}{name}", table[name]))
+
+    def _add_attribute(self, path: str, owner: Any, name: str) -> None:
+        with contextlib.suppress(AttributeError, ValueError):  # an empty slot or cell
+            self._waiting.append((path, getattr(owner, name)))
+            self._attributes.append((owner, name))
+
+    def _add_named(self, path: str, owner: Any, *, is_whole: bool = False) -> None:
+        table = getattr(owner, "__dict__", {})
+        names = (name for name in table if is_whole or name in self._run.names)
+        self._add_items(f"{path}.", table, [name for name in names if name != "__getstate__"])
+
+    def _visited(self, path: str, value: Any) -> Any:
+        """Queue what the value leads to, and give what stands for it."""
+        if is_constant(value):
+            return type(value), value
+        if id(value) in self._seen and not isinstance(value, tuple):
+            return self._seen[id(value)][0]
+        self._seen[id(value)] = path, value
+        if isinstance(value, torch.Tensor):
+            return self._of_tensor(path, value)
+        if isinstance(value, (tuple, frozenset, dict, *_SEQUENCES)):
+            return self._of_container(path, value)
+        if callable(value) and (found := self._of_function(path, value)):
+            return found
+        return self._of_object(path, value)
+
+    def _of_tensor(self, path: str, tensor: torch.Tensor) -> Any:
+        self._add_named(path, tensor, is_whole=not is_dense_tensor(tensor))
+        if not is_dense_tensor(tensor):
+            return id(tensor)
+        self.tensors.append(tensor)
+        for name in _HOOKS if tensor.requires_grad else ():
+            self._add_attribute(f"{path}.{name}", tensor, name)
+        return id(tensor), *(mark(tensor) for mark in _TENSOR_MARKS)
+
+    def _of_container(self, path: str, value: Any) -> Any:
+        if len(self.values) + len(self._waiting) + len(value) > _MOST_VALUES:
+            raise CannotGraph(f"`{path}` holds too many values to compare at every call")
+        if id(value) in self._followed:
+            self._add_items(f"{path}.", value, [name for name in value if name != "lr"])
+            return id(value)
+        if isinstance(value, dict):
+            self._containers.append(value)
+            for index, (key, item) in enumerate(value.items()):
+                label = repr(key) if is_constant(key) else f"<{index}>"
+                self._waiting += [] if is_constant(key) else [(f"{path}.key{label}", key)]
+                self._waiting.append((f"{path}[{label}]", item))
+            return type(value), len(value), *filter(is_constant, value)
+        self._containers += [value] if isinstance(value, _SEQUENCES) else []
+        self._waiting += ((f"{path}[{index}]", item) for index, item in enumerate(value))
+        return type(value), len(value)
+
+    def _of_function(self, path: str, value: Any) -> Any:
+        if isinstance(value, types.MethodType):
+            owner = "self" if path.startswith("<") else f"{path}.__self__"
+            self._waiting += [(owner, value.__self__), (path, value.__func__)]
+        elif isinstance(value, functools.partial):
+            self._waiting.append((path, (value.func, value.args, value.keywords)))
+        elif is_from_fast(value):
+            self._add_items(f"{path}.", vars(value), vars(value).keys() & {"original"})
+            self._items += [(vars(value), name) for name in vars(value).keys() & {"call"}]
+            return id(vars(value).get("call"))
+        elif not isinstance(value, types.FunctionType):
+            return None
+        elif id(value.__code__) in self._run.codes:
+            cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+            for name, cell in cells:
+                self._add_attribute(name, cell, "cell_contents")
+            for name in ("__defaults__", "__kwdefaults__"):
+                self._add_attribute(f"{path}.{name}", value, name)
+            self._add_named(path, value)
+        return type(value), id(getattr(value, "__code__", None))
+
+    def _of_object(self, path: str, value: Any) -> Any:
+        kind = type(value)
+        source = type(value.__self__) if hasattr(kind, "__self__") else kind
+        if isinstance(value, Iterator) or "random" in source.__module__.lstrip("_").split("."):
+            raise CannotGraph(f"it may take values from `{path}`, which a graph would not")
+        if (kind.__module__, kind.__name__) == ("numpy", "ndarray"):
+            if value.nbytes > _MOST_ARRAY_BYTES:
+                raise CannotGraph(f"the array `{path}` is too large to compare at every call")
+            self._arrays.append(value)
+            return value.dtype, value.shape, value.tobytes()
+        if isinstance(value, types.ModuleType | type):
+            if not is_trusted(value.__module__ if isinstance(value, type) else value.__name__):
+                self._add_named(value.__name__, value)
+            if isinstance(value, type):
+                self._waiting += [(base.__name__, base) for base in value.__bases__]
+            return id(value)
+        is_torchs = kind.__module__.startswith("torch.") and "._" not in kind.__module__
+        if is_trusted(kind.__module__) and not (is_torchs or isinstance(value, _RECORDS)):
+            return id(value)
+        if is_served_optimizer(value) and not self._run.reads_rates:
+            self._followed.update(map(id, value.param_groups))
+        self._waiting.append((kind.__name__, kind))
+        self._add_named(path, value, is_whole=kind in self._run.whole_kinds)
+        for base in kind.__mro__:
+            for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+                if isinstance(slot, types.MemberDescriptorType):
+                    self._add_attribute(f"{path}.{name}", value, name)
+        return kind if hasattr(value, "__dict__") else id(value)
+
+    def _present_objects(self) -> list[Any]:
+        return [
+            *itertools.starmap(operator.getitem, self._items),
+            *itertools.starmap(getattr, self._attributes),
+            *itertools.chain.from_iterable(self._views),
+        ]
+
+    def _present_marks(self) -> list[Any]:
+        marks: list[Any] = [*map(len, self._containers), *map(len, self._tables)]
+        for mark in _TENSOR_MARKS:
+            marks += map(mark, self.tensors)
+        return marks + [array.tobytes() for array in self._arrays]
+
+    def is_current(self) -> bool:
+        """A quick test. After False, a new snapshot may still have equal ``values``."""
+        if self._present_marks() != self._marks:
+            return False
+        try:
+            return all(map(operator.is_, self._present_objects(), self._objects))
+        except (KeyError, AttributeError, ValueError):  # it was deleted
+            return False
+
+    def first_difference(self, other: Snapshot) -> str | None:
+        """The path of a value that is not the same in both."""
+        paths = itertools.chain(self.values, other.values)
+        return next((p for p in paths if self.values.get(p) != other.values.get(p)), None)
+
+    @contextlib.contextmanager
+    def put_back_after_an_error(self) -> Iterator[None]:
+        """For a block that starts while this is current."""
+        contents = [own.copy() if isinstance(own, dict) else list(own) for own in self._containers]
+        try:
+            yield
+        except BaseException:
+            for (table, name), value in zip(self._items, self._objects, strict=False):
+                if isinstance(table, dict) and table.get(name) is not value:
+                    table[name] = value
+            for own, before in zip(self._containers, contents, strict=True):
+                now, then = (c.values() if isinstance(c, dict) else c for c in (own, before))
+                if len(now) != len(then) or not all(map(operator.is_, now, then)):
+                    own.clear()
+                    (own.update if isinstance(own, dict | set) else own.extend)(before)
+            raise

@@ -1,0 +1,109 @@
+"""One captured call, and all that is copied into and out of its graph at each replay."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from compile_magic.fast.capturing import (
+    CudaGraphs,
+    FillsConstants,
+    renew_accumulators,
+    without_validation,
+)
+from compile_magic.fast.graph_optimizers import OptimizersOnDevice
+from compile_magic.fast.reads import Snapshot
+from compile_magic.fast.watching import Watch, memory_id
+
+OnTensors = Callable[[Sequence[torch.Tensor]], Any]
+"""Makes a call with these in place of the tensors among its arguments."""
+
+
+def _copy_all(targets: Sequence[Any], sources: Sequence[Any]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+class Replay:
+    """Make it from a watched call. Then ``warm_up``, ``capture``, and call it."""
+
+    def __init__(self, state: Snapshot, watch: Watch, *, follows_rates: bool) -> None:
+        self._state = state
+        """It also keeps alive what the graph reads."""
+        (self.device,) = watch.devices
+        self.graph: Any = None
+        self.fills_constants = False
+        self._optimizers = OptimizersOnDevice(
+            watch.steps.values(), self.device, rates=follows_rates
+        )
+        self._read_gradients = [state.weights[n] for kind, n in watch.read if kind == "gradient"]
+        self.written_memory = {memory for kind, memory in watch.written if kind == "state"}
+        self._written = [t for t in state.tensors if memory_id(t) in self.written_memory]
+        self._inputs: list[torch.Tensor] = []
+        self._gradients_in: list[torch.Tensor] = []
+
+    @contextlib.contextmanager
+    def _as_in_a_graph(self) -> Iterator[None]:
+        filling = FillsConstants() if self.fills_constants else contextlib.nullcontext()
+        with self._optimizers.standing_in(), without_validation(), filling:
+            yield
+
+    def warm_up(self, function: OnTensors, tensors: Sequence[torch.Tensor]) -> Any:
+        """A real call, made just as the capture will be, so that nothing is left to compile."""
+        self._inputs = [tensor.detach().clone() for tensor in tensors]
+        with self._optimizers.stepping(), self._as_in_a_graph():
+            return function(self._inputs)
+
+    def capture(self, function: OnTensors, graphs: CudaGraphs, beside: Any) -> None:
+        """It runs the function's Python and none of its kernels, so no weight changes."""
+        weights = self._state.weights
+        given: list[Any] = [weight.grad for weight in weights]
+        self._inputs = [torch.empty_like(tensor) for tensor in self._inputs]
+        self._gradients_in = [torch.empty_like(weight) for weight in self._read_gradients]
+        renew_accumulators(weights)
+        try:
+            for weight, gradient in zip(self._read_gradients, self._gradients_in, strict=True):
+                weight.grad = gradient
+            before = [weight.grad for weight in weights]
+            torch.clear_autocast_cache()
+            with self._as_in_a_graph(), torch.compiler.set_stance("eager_on_recompile"):
+                graph, result = graphs.capture(lambda: function(self._inputs), self.device, beside)
+            self._note_outputs(result)
+            self._note_gradients(before)
+            self.graph = graph
+        finally:
+            torch.clear_autocast_cache()
+            for weight, gradient in zip(weights, given, strict=True):
+                weight.grad = gradient
+
+    def _note_outputs(self, result: Any) -> None:
+        leaves, self._layout = tree_flatten(result)
+        self._outputs = [own.detach() if torch.is_tensor(own) else own for own in leaves]
+
+    def _note_gradients(self, before: Sequence[Any]) -> None:
+        weights = self._state.weights
+        moved = [w for w, old in zip(weights, before, strict=True) if w.grad is not old]
+        self._dropped = [weight for weight in moved if weight.grad is None]
+        self._renewed = [weight for weight in moved if weight.grad is not None]
+        self._gradients_out: list[Any] = [weight.grad for weight in self._renewed]
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
+        given = [weight.grad for weight in self._read_gradients]
+        with torch.no_grad():
+            _copy_all([*self._inputs, *self._gradients_in], [*tensors, *given])
+            with self._optimizers.stepping():
+                self.graph.replay()
+            increment_version(self._written)
+            _copy_all(given, self._gradients_in)
+            for weight in (*self._dropped, *self._renewed):  # first, to free their memory
+                weight.grad = None
+            copies = torch._foreach_mul(self._gradients_out, 1) if self._renewed else ()
+            for weight, gradient in zip(self._renewed, copies, strict=True):
+                weight.grad = gradient
+            outputs = [own.clone() if torch.is_tensor(own) else own for own in self._outputs]
+        return tree_unflatten(outputs, self._layout)
