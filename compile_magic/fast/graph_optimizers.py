@@ -14,6 +14,8 @@ from compile_magic.fast.optimizers import can_fuse_weights
 
 _FUSED_IN_A_GRAPH = torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD
 _CAPTURABLE = torch.optim.RMSprop, torch.optim.Adamax, torch.optim.Adadelta, torch.optim.RAdam
+_NOTES = {"_warned_capturable_if_run_uncaptured": True, "_need_device_dtype_check_for_fused": False}
+"""What such a step would leave on its optimizer."""
 
 
 def is_served_optimizer(value: Any) -> bool:
@@ -64,7 +66,7 @@ class OptimizersOnDevice:
     def _add(self, steps: Steps, device: torch.device, *, rates: bool) -> None:
         optimizer = steps.optimizer
         self._is_scaled |= steps.is_scaled
-        self._entries.append((vars(optimizer), "_warned_capturable_if_run_uncaptured", True))
+        self._entries += ((vars(optimizer), *note) for note in _NOTES.items())
         if steps.can_fuse:  # a scaler then leaves it to the kernel to skip a step
             self._entries.append((vars(optimizer), "_step_supports_amp_scaling", True))
         for group in optimizer.param_groups:

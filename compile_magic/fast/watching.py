@@ -100,9 +100,9 @@ class Watch(TorchDispatchMode):
             self.wait = f"{line_among(traceback.walk_stack(sys._getframe()))} waits for the GPU"
         if "c10d" in op.namespace:
             self._refuse("communicates with other processes")
-        elif on_host and torch.Tag.nondeterministic_seeded in tags:
+        elif on_host and not is_mixed and torch.Tag.nondeterministic_seeded in tags:
             self._refuse("draws random numbers on the host")
-        elif on_host and is_mixed and ("copy" in str(op) or any(t.ndim for t in on_host)):
+        elif on_host and is_mixed and ("copy" in str(op) or any(t.numel() > 1 for t in on_host)):
             self._refuse("copies between the host and the GPU")
         elif any(t.device.type != self._device_type and not self.is_made(t) for t in given):
             self._refuse("uses a tensor on the host")
