@@ -35,23 +35,28 @@ _GRADIENTS, _UPDATE, _WEIGHTS = "<gradients>", "<update>", "<weights>"
 
 
 @dataclass(frozen=True)
-class _Sample:
+class Sample:
+    """Every ``stride``-th number of a tensor, on the host."""
+
     values: torch.Tensor
     shape: torch.Size
     stride: int
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> _Sample:
+    def of(cls, tensor: torch.Tensor) -> Sample:
         stride = tensor.numel() // _MOST_NUMBERS | 1
         values = dense(tensor).reshape(-1)[::stride].to(CPU, copy=True)
         return cls(values, tensor.shape, stride)
+
+    def minus(self, other: Sample) -> Sample:
+        return Sample(self.values - other.values, self.shape, self.stride)
 
 
 @dataclass
 class Answer:
     """What one step gave. It lies on the host, so that it adds to no peak."""
 
-    groups: dict[str, list[_Sample]] = field(default_factory=lambda: collections.defaultdict(list))
+    groups: dict[str, list[Sample]] = field(default_factory=lambda: collections.defaultdict(list))
     """The tensors whose errors are pooled: an output over its calls, or all gradients."""
     fed: list[torch.Tensor] = field(default_factory=list)
     """In ``generate``, the tokens that each call was given."""
@@ -61,7 +66,7 @@ class Answer:
     def add(self, name: str, value: Any) -> None:
         for path, tensor in _tensors(value, name):
             if len(self.groups[path]) < _MOST_CALLS and tensor.numel():
-                self.groups[path].append(_Sample.of(tensor))
+                self.groups[path].append(Sample.of(tensor))
 
 
 def _tensors(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
@@ -104,7 +109,7 @@ def _watching(answer: Answer, runner: Runner, target: Target, own: Callable[...,
 def _add_gradients(answer: Answer, weights: list[torch.Tensor]) -> None:
     for weight in weights:
         gradient = weight.grad if weight.grad is not None else weight.new_zeros(())
-        answer.groups[_GRADIENTS].append(_Sample.of(gradient.expand_as(weight)))
+        answer.groups[_GRADIENTS].append(Sample.of(gradient.expand_as(weight)))
 
 
 def _stepping(
@@ -120,11 +125,11 @@ def _stepping(
         if weight.grad is not None and weight.grad.layout == torch.strided:
             generator = torch.Generator(weight.device).manual_seed(seed)
             weight.grad.detach().normal_(0, 0.01, generator=generator)
-    before = list(map(_Sample.of, weights)) if is_first else []
+    before = list(map(Sample.of, weights)) if is_first else []
     result = step(*args, **kwargs)
-    for old, new in zip(before, map(_Sample.of, weights), strict=False):
+    for old, new in zip(before, map(Sample.of, weights), strict=False):
         answer.groups[_WEIGHTS].append(new)
-        answer.groups[_UPDATE].append(_Sample(new.values - old.values, new.shape, new.stride))
+        answer.groups[_UPDATE].append(new.minus(old))
     return result
 
 
@@ -168,7 +173,7 @@ def answer_of(
     return answer
 
 
-def _sums(actual: list[_Sample], expected: list[_Sample]) -> tuple[float, float]:
+def sums_of_squares(actual: list[Sample], expected: list[Sample]) -> tuple[float, float]:
     """The sums of squared errors and squared expected values. Integers count mismatches."""
     errors = squares = 0.0
     for own, typed in zip(actual, expected, strict=False):
@@ -183,8 +188,8 @@ def _sums(actual: list[_Sample], expected: list[_Sample]) -> tuple[float, float]
     return errors, squares
 
 
-def _error(actual: list[_Sample], expected: list[_Sample]) -> float:
-    errors, squares = _sums(actual, expected)
+def _error(actual: list[Sample], expected: list[Sample]) -> float:
+    errors, squares = sums_of_squares(actual, expected)
     share = errors / squares if squares else math.inf if errors else 0.0
     return math.sqrt(share) if all(is_inexact(sample.values) for sample in expected) else share
 
@@ -193,9 +198,9 @@ def _update_error(actual: Answer, typed: Answer) -> float:
     """The relative error of the optimizer's update, less what the weights' last bit explains."""
     if not (weights := typed.groups.get(_WEIGHTS)):
         return 0.0
-    errors, squares = _sums(actual.groups[_UPDATE], typed.groups[_UPDATE])
+    errors, squares = sums_of_squares(actual.groups[_UPDATE], typed.groups[_UPDATE])
     eps = max(torch.finfo(sample.values.dtype).eps for sample in weights)
-    excess = math.sqrt(errors) - eps * math.sqrt(_sums(weights, weights)[1])
+    excess = math.sqrt(errors) - eps * math.sqrt(sums_of_squares(weights, weights)[1])
     return max(excess, 0.0) / (math.sqrt(squares) or math.ulp(1))
 
 

@@ -13,13 +13,16 @@ import torch
 from compile_magic.backends.code import Code
 from compile_magic.backends.config import Config
 from compile_magic.backends.eager import Eager
+from compile_magic.backends.protocol import Wrap
 from compile_magic.backends.rewritten import rewritten
 from compile_magic.backends.writing import Handle, Writer
 from compile_magic.compiler import tensors
 from compile_magic.compiler.captured import Capture, Graph
 from compile_magic.compiler.dynamo.frames import AROUND_HOOKS
 from compile_magic.fast.installing import AROUND_WEIGHTS, is_from_fast
+from compile_magic.runtime import devices
 from compile_magic.runtime.patching import ABSENT, replaced, set_item
+from compile_magic.step.definition import RunStep
 from compile_magic.step.prepare import PreparedStep
 from compile_magic.step.targets import Target
 
@@ -69,6 +72,11 @@ class Coded(Eager):
         self._writer = Writer(self.prepared, config)
         self._entries: list[Entry] = []
         self.installed: list[Any] = []
+        self.graphed: Any = None
+        """If the step is one CUDA graph, what ``fast.graphed`` replays it with."""
+        self._whole: Any = None
+        self._is_replayed = True
+        self._results: list[Any] | None = None
 
     @functools.cached_property
     def code(self) -> Code:
@@ -88,6 +96,41 @@ class Coded(Eager):
                 if handle is not None and self.config.other is None:
                     targets[index] = replace(target, plain=_uncompiled(target, handle, installed))
         self.targets, self.prepared = targets, replace(self.prepared, targets=targets)
+        if self.config.rewrites.graph and (whole := self.prepared.step.in_a_graph):
+            self._whole = scope[whole.call.name]
+            self.graphed = self._whole.call
+
+    def _bound(self, callees: list[Callable[..., Any]]) -> RunStep:
+        if self.graphed is None or (whole := self.prepared.step.in_a_graph) is None:
+            return super()._bound(callees)
+        return whole.bind([*callees, self._whole_step])
+
+    def _whole_step(self, *args: Any) -> Any:
+        result = (self._whole if self._is_replayed else self.graphed.function)(*args)
+        if self._results is not None:
+            self._results.append(result)
+        return result
+
+    @contextlib.contextmanager
+    def noting_results(self) -> Iterator[list[Any]]:
+        """Gives a list of what the graphed function returns in a block."""
+        with replaced(self, "_results", results := list[Any]()):
+            yield results
+
+    @contextlib.contextmanager
+    def unreplayed(self) -> Iterator[None]:
+        """Under the settings of the capture, so that the same compiled code runs."""
+        if self.graphed is None or not self._is_replayed:
+            yield
+            return
+        with replaced(self, "_is_replayed", False), self.graphed.as_captured():
+            yield
+
+    @contextlib.contextmanager
+    def active(self, wrap: Wrap | None = None) -> Iterator[RunStep]:
+        """A replay would call nothing that is wrapped."""
+        with self.unreplayed() if wrap else contextlib.nullcontext(), super().active(wrap) as run:
+            yield run
 
     def _owners(self, scope: dict[str, Any]) -> Iterator[Any]:
         """All whose attributes the code may set."""
@@ -131,9 +174,9 @@ class Coded(Eager):
         return []
 
     def pooled_bytes(self) -> int:
-        """What it holds that the step's peak does not show: on a CPU, copies of the weights."""
         if self.prepared.accelerators:
-            return 0
+            pools = self.graphed.pools() if self.graphed else ()
+            return devices.idle_pool_bytes(self.prepared.device, pools)
         return tensors.bytes_beyond(self._weights_in_use(), self.prepared.guard.tensors)
 
     def _weights_in_use(self) -> Iterator[torch.Tensor]:
@@ -152,5 +195,6 @@ class Coded(Eager):
 
     def close(self) -> None:
         self.functions, self._entries, self.installed = [None] * len(self.targets), [], []
+        self.graphed = self._whole = None
         self.targets = [replace(target, plain=None) for target in self.targets]
         self.prepared = replace(self.prepared, targets=self.targets)

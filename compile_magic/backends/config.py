@@ -15,6 +15,9 @@ from compile_magic.report.labels import NO_BACKEND
 from compile_magic.settings.values import Backend
 from compile_magic.step.definition import Call
 
+RECORDING_CALLS = 3
+"""Inductor's CUDA graphs are recorded on the second call, and then replayed."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
@@ -59,8 +62,8 @@ class Config:
         return self.rewritten(techniques=tuple(in_order))
 
     def uncompiled(self) -> Config:
-        """The same rewrites, with no compiler."""
-        return replace(UNCOMPILED, rewrites=self.rewrites)
+        """The same rewrites, with no compiler and no CUDA graph."""
+        return replace(UNCOMPILED, rewrites=replace(self.rewrites, graph=False))
 
     @property
     def label(self) -> str:
@@ -84,7 +87,15 @@ class Config:
 
     @property
     def wants_cuda_graphs(self) -> bool:
-        return self.backend == "cudagraphs" or bool(self.all_options.get("triton.cudagraphs"))
+        has_own = self.backend == "cudagraphs" or self.rewrites.graph
+        return has_own or bool(self.all_options.get("triton.cudagraphs"))
+
+    @property
+    def warm_up_calls(self) -> int:
+        """How many calls after its last compile it may take to reach its speed."""
+        if self.rewrites.graph:
+            return 8  # watched, warmed up and captured, perhaps at a second try
+        return RECORDING_CALLS if self.wants_cuda_graphs else 1
 
     @property
     def freezes(self) -> bool:

@@ -36,6 +36,10 @@ class Eager:
     def _context(self) -> contextlib.AbstractContextManager[Any]:
         return eagerly()
 
+    def _bound(self, callees: list[Callable[..., Any]]) -> RunStep:
+        """The step, where nothing is wrapped."""
+        return self.prepared.step.bind(callees)
+
     def _stand_in(self, index: int) -> Callable[..., Any]:
         """What runs in a target's place."""
         function = self.functions[index]
@@ -68,8 +72,11 @@ class Eager:
                         guard.holding(vars(target.callee), target.attribute, function)
                     )
             stack.callback(self._timed_forwards.clear)
-            run = step.bind(callees)
+            run = step.bind(callees) if wrap else self._bound(callees)
             yield _with_fresh_casts(run) if step.modes.autocast else run
+
+    def unreplayed(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def unwrapped(self) -> Iterator[None]:

@@ -51,6 +51,9 @@ class CompiledRunner(Runner, Protocol):
     def graphs_run(self, run: Callable[[], object]) -> list[Graph]:
         """The compiled graphs that are seen to run in ``run``. Call this while it is active."""
 
+    def unreplayed(self) -> AbstractContextManager[None]:
+        """For a block, a step that is one CUDA graph launches its kernels from Python."""
+
     def pooled_bytes(self) -> int:
         """The memory that a peak would miss: a GPU's graph pools, or a CPU's weight copies."""
 

@@ -45,6 +45,8 @@ class Rewrites:
     """Whether the loss is compiled with the model."""
     derivatives: bool = False
     """Whether ``autograd.grad`` is traced, with the loss wherever that can be cut out."""
+    graph: bool = False
+    """Whether the step, from the model's call to the optimizer, is one CUDA graph."""
     memory_budget: float | None = None
     """The share of the activations that are kept for the backward pass, and not worked out anew."""
 
@@ -88,6 +90,7 @@ class Rewrites:
             "deferred stop": self.deferred_stop,
             "loss compiled": self.loss,
             "derivatives traced": self.derivatives,
+            "one CUDA graph": self.graph,
             f"memory budget {self.memory_budget}": self.memory_budget is not None,
         }
         return [*(label for label in flags if flags[label]), *(t.label for t in self.techniques)]

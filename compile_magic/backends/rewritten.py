@@ -38,10 +38,13 @@ def rewritten(prepared: PreparedStep, rewrites: Rewrites) -> PreparedStep:
     if rewrites.takes_loss and (fused := with_loss(prepared)):
         call, index = fused.call, len(step.calls)
         step = replace(step, calls=[*step.calls, call], bind=fused.bind, with_loss=fused)
+        step = replace(step, in_a_graph=fused.in_a_graph)
         targets = [
             Target(call.name, call.callee, index, call.definition, call.usage),
             *(t for t in targets if t.call is not None and t.call not in fused.inside),
         ]
+    if rewrites.graph and step.in_a_graph is None:
+        raise ValueError("The lines of the loss are not among those that can be one graph.")
     if rewrites.dtype is not None:
         eager_run = copy.copy(eager_run)
         eager_run.float_dtypes = {*eager_run.float_dtypes, getattr(torch, rewrites.dtype)}

@@ -18,6 +18,7 @@ from compile_magic.compiler.inductor.edits import KernelSwap
 from compile_magic.compiler.inductor.options import option_patch
 from compile_magic.compiler.inductor.probe import Probe, cuda_graph_skips
 from compile_magic.compiler.inductor.recovery import surviving_interrupts
+from compile_magic.runtime import devices
 from compile_magic.step.prepare import PreparedStep
 
 
@@ -71,14 +72,15 @@ class TorchCompile(Coded):
 
     def graphs_run(self, run: Callable[[], object]) -> list[Graph]:
         probe = Probe(self.capture)
-        with probe.counting():
+        with self.unreplayed(), probe.counting():
             run()
         self._swap.confirm()
         return list({id(graph): graph for graph in probe.graphs_run}.values())
 
     def pooled_bytes(self) -> int:
         if self._sandbox is not None and self.prepared.accelerators:
-            return self._sandbox.graph_pool_bytes(self.prepared.device)
+            own_bytes = devices.idle_pool_bytes(self.prepared.device, self._sandbox.graph_pools())
+            return own_bytes + super().pooled_bytes()
         return super().pooled_bytes()
 
     def _weights_in_use(self) -> Iterator[torch.Tensor]:

@@ -84,7 +84,7 @@ class Writer:
         self._definitions.append(target.definition or "")
         if loss is not None and target.callee is loss.call.callee:
             self._definitions += filter(None, [loss.caller])
-            self._step = loss.source
+            self._step = self._step if self._config.rewrites.graph else loss.source
         else:
             self.replace_in_step(target.name, f"{name}({target.usage})")
         return Handle(name, target.callee, is_new=True)
@@ -234,6 +234,8 @@ class Writer:
 
     def write(self) -> Code:
         prepared, config, name = self._prepared, self._config, self.variables.name
+        whole = prepared.step.in_a_graph if config.rewrites.graph else None
+        self._step = whole.source if whole else None
         self._undo_compiled_functions()
         for target in prepared.targets:
             self.handles.append(self._speed_up(in_place_of(target, config.other), target.name))
@@ -247,6 +249,10 @@ class Writer:
         for technique in config.rewrites.on(AppliesTo.OPTIMIZER):
             for optimizer in prepared.optimizers:
                 self.add(f"{self._fast}.{technique.function}({name(optimizer, 'optimizer')})")
+        if whole is not None:
+            self.variables.scope[whole.call.name] = whole.call.callee
+            self._definitions.append(whole.call.definition or "")
+            self._apply(Handle(whole.call.name, whole.call.callee), f"{self._fast}.graphed", [])
         return self.code()
 
     def code(self) -> Code:

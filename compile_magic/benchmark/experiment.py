@@ -16,7 +16,8 @@ import torch
 from compile_magic.accuracy.check import WHOLE_CHECK, Checker, Extent
 from compile_magic.backends.as_typed import AsTyped
 from compile_magic.backends.choose import runner_for
-from compile_magic.backends.config import Config
+from compile_magic.backends.coded import Coded
+from compile_magic.backends.config import RECORDING_CALLS, Config
 from compile_magic.backends.eager import Eager
 from compile_magic.backends.protocol import CompiledRunner, Runner
 from compile_magic.backends.rewrites import AppliesTo
@@ -165,8 +166,7 @@ class Experiment:
         """Drop all compiled code."""
         self._compiled.close()
 
-    def warm_up(self, runner: Runner, *, cuda_graphs: bool = False) -> timing.WarmUp:
-        least = 3 if cuda_graphs else 1  # they are recorded on the second call, and then replayed
+    def warm_up(self, runner: Runner, least: int = 1) -> timing.WarmUp:
         return timing.warm_up(runner, self._clock, least=least, calls=self.settings.warmup)
 
     def _warm_eager(self) -> None:
@@ -232,14 +232,14 @@ class Experiment:
     def _warm_and_confirm(self, runner: CompiledRunner) -> tuple[timing.WarmUp, Confirmed]:
         """A long loop is warm after its first turns, unless a later one compiles."""
         start: Any = LoopStart(runner)
-        first = self.warm_up(start, cuda_graphs=runner.config.wants_cuda_graphs)
+        first = self.warm_up(start, runner.config.warm_up_calls)
         warm_up = replace(first, steady_s=first.steady_s / start.share)
         compiles, start_s = runner.compiles, time.perf_counter()
         found = confirmed(runner)
         if start.share == 1 or runner.compiles == compiles:
             return warm_up, found
         spent_s = time.perf_counter() - start_s
-        later = self.warm_up(runner, cuda_graphs=runner.config.wants_cuda_graphs)
+        later = self.warm_up(runner, runner.config.warm_up_calls)
         extra_s = first.extra_s + max(spent_s - later.steady_s, 0.0) + later.extra_s
         return replace(later, extra_s=extra_s), confirmed(runner)
 
@@ -261,7 +261,8 @@ class Experiment:
         """With the user's own compiled code if its guards hold, or else a compile of the same."""
         while True:
             try:
-                typed.note(warm_up=self.warm_up(typed.runner, cuda_graphs=typed.runner.is_isolated))
+                least = RECORDING_CALLS if typed.runner.is_isolated else 1
+                typed.note(warm_up=self.warm_up(typed.runner, least))
                 typed.note(recompiled=typed.runner.is_isolated)
                 return
             except CompileMagicError:
@@ -442,7 +443,8 @@ class Experiment:
         pooled_bytes: Callable[[], int] = int,
     ) -> None:
         self.measure_peak(side, unavailable, pooled_bytes)
-        if self.prepared.kind == "training" and side.measured.training is None:
+        is_one_graph = isinstance(side.runner, Coded) and side.runner.config.rewrites.graph
+        if self.prepared.kind == "training" and side.measured.training is None and not is_one_graph:
             with optional("The split of the training step", unavailable, WHILE_RUNNING):
                 side.note(training=costs.training_split(side.runner))
         elif self.prepared.kind == "generation" and side.measured.tokens is None:

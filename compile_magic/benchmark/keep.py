@@ -28,7 +28,7 @@ def keep(experiment: Experiment, config: Config, variant: VariantMeasurements) -
     experiment.progress(Update(RunStage.KEEPING))
     runner = runner_for(experiment.prepared, config).for_keeping()
     runner.build()
-    experiment.warm_up(runner, cuda_graphs=config.wants_cuda_graphs)
+    experiment.warm_up(runner, config.warm_up_calls)
     HISTORY.add_kept(runner.capture.snapshot())
     values = list(map(_kept, runner.prepared.targets, runner.functions, runner.installed))
     kept = Kept.PARTLY_EAGER if runner.capture.hit_limit else Kept.WHOLE

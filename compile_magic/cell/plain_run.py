@@ -97,7 +97,7 @@ class PlainRun:
             site.state = None
         step = replace(self._replayed(choice, None, stack), taken=self._recorder.taken)
         if not step.calls and (loss := step.with_loss):  # its weights are plain tensors
-            step = replace(step, calls=[loss.call], bind=loss.bind)
+            step = replace(step, calls=[loss.call], bind=loss.bind, in_a_graph=None)
         return step
 
     @contextlib.contextmanager

@@ -18,6 +18,7 @@ from typing import Any
 
 from compile_magic.barrier.native import Watched, has_written
 from compile_magic.cell.choose import Choice
+from compile_magic.cell.cuts import Cuts, stand_in_name
 from compile_magic.cell.instrument import (
     GROWING,
     SIMPLE,
@@ -41,19 +42,17 @@ from compile_magic.compiler.dynamo.frames import original
 from compile_magic.compiler.dynamo.switches import eagerly
 from compile_magic.errors import StepError
 from compile_magic.state.iterators import is_consumable, stand_in_for
-from compile_magic.state.nested import holds_tensor, tensors_in
+from compile_magic.state.nested import holds_tensor
 from compile_magic.step.definition import (
     Bind,
     Call,
     Line,
     RunStep,
     Step,
-    WithLoss,
     as_input,
     is_state,
 )
 from compile_magic.step.functions import code_of
-from compile_magic.step.loss import cut_out
 from compile_magic.step.names import module_names
 from compile_magic.step.source import Source, free_name
 
@@ -252,7 +251,7 @@ class Replay(ast.NodeTransformer):
         if index is None:
             index = len(self._calls)
             self._calls.append(call)
-        return _name(f"__call_{index}__", at)
+        return _name(stand_in_name(index), at)
 
     def _in_turn(self, site: CallSite) -> ast.expr:
         """For ``layer`` in a loop over layers: each one's stand-in, in the order of the calls."""
@@ -353,6 +352,7 @@ class Replay(ast.NodeTransformer):
                 f"Of line{'s' if len(self._cut_lines) > 1 else ''} {named}, only the model's work "
                 "and the waits for its values are timed. What prints, logs or saves runs once."
             )
+        as_typed = copy.deepcopy(body)
         if isinstance(body[-1], ast.Expr | ast.Assign):  # for --train
             body[-1] = ast.copy_location(ast.Return(body[-1].value), body[-1])
         used = {node.id for top in body for node in ast.walk(top) if isinstance(node, ast.Name)}
@@ -384,6 +384,17 @@ class Replay(ast.NodeTransformer):
         source = self._cell.source.split("\n")
         data = [value for value in values.values() if not isinstance(value, types.ModuleType)]
         written = {name for statement in self.statements for name in names_written(statement.node)}
+        cuts = Cuts(
+            cell=self._cell,
+            source=self._source,
+            calls=self._calls,
+            values=values,
+            constants=self._values,
+            series=self._series,
+            recorded_lines=self._recorded_lines | self._cut_lines,
+            taken={*self._names, *values},
+            binder=lambda own, calls: self._binder([*starts, *own], values, calls),
+        )
         return Step(
             calls=self._calls,
             bind=bind,
@@ -399,7 +410,8 @@ class Replay(ast.NodeTransformer):
             names={**names, **self._reads()},
             only=only,
             notes=self._notes,
-            with_loss=self._with_loss(copy.deepcopy([*starts, *body]), values),
+            with_loss=cuts.with_loss(body, as_typed),
+            in_a_graph=cuts.in_a_graph(as_typed),
         )
 
     @property
@@ -414,7 +426,7 @@ class Replay(ast.NodeTransformer):
         return Source.of(self._cell.source, top)
 
     def _binder(self, body: list[ast.stmt], values: Mapping[str, Any], calls: int) -> Bind:
-        stand_ins = [f"__call_{index}__" for index in range(calls)]
+        stand_ins = list(map(stand_in_name, range(calls)))
         code = code_of("step", [*stand_ins, *values], body, self._cell.filename)
         scope = {"__builtins__": builtins, "__cycle__": itertools.cycle}
 
@@ -422,45 +434,6 @@ class Replay(ast.NodeTransformer):
             return types.FunctionType(code, scope, "step", (*callees, *values.values()))
 
         return bind
-
-    def _with_loss(self, body: list[ast.stmt], values: Mapping[str, Any]) -> WithLoss | None:
-        """The step with the model's call and the loss as one function. Changes ``body``."""
-        indexes = {f"__call_{index}__": index for index in range(len(self._calls))}
-        scope = {n: v for n, v in values.items() if isinstance(v, types.ModuleType)}
-        inside: set[int] = set()
-
-        def calls_model(node: ast.AST) -> bool:
-            if not indexes:  # the weights are plain tensors
-                read = tensors_in(values.get(node.id)) if isinstance(node, ast.Name) else ()
-                return any(tensor.requires_grad and tensor.is_leaf for tensor in read)
-            return isinstance(node, ast.Call) and getattr(node.func, "id", None) in indexes
-
-        def typed(node: ast.expr) -> str | None:
-            name = node.func if isinstance(node, ast.Call) and not node.args else node
-            if not isinstance(name, ast.Name) or not isinstance(name.ctx, ast.Load):
-                return None
-            if name.id in self._series or (name is node and name.id in self._values):
-                return " ".join((ast.get_source_segment(self._cell.source, node) or "").split())
-            if name is not node or name.id in scope:
-                return None
-            if name.id in indexes:
-                inside.add(indexes[name.id])
-                return self._calls[indexes[name.id]].name
-            return name.id if name.id in values or not hasattr(builtins, name.id) else None
-
-        count = len(self._calls)
-        around, taken = self._cell.around or self._cell.tree, {*self._names, *values}
-        cut = cut_out(body, f"__call_{count}__", calls_model, typed, around, self._source, taken)
-        if cut is None:
-            return None
-        scope |= {"__builtins__": builtins}
-        return WithLoss(
-            call=cut.call({**scope, "__name__": "__main__"}, self._cell.filename),
-            source=cut.source,
-            bind=self._binder(body, values, count + 1),
-            inside=frozenset(inside),
-            is_one_call=cut.is_one_call,
-        )
 
 
 def _never_compiled(callee: Callable[..., Any]) -> Callable[..., Any]:

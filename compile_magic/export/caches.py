@@ -28,7 +28,7 @@ def _gathered(experiment: Experiment, config: Config) -> bytes | None:
     """It compiles again, from the disk cache, so that no other compile gets into the file."""
     with own_caches(), contextlib.closing(runner_for(experiment.prepared, config)) as runner:
         runner.build()
-        experiment.warm_up(runner, cuda_graphs=config.wants_cuda_graphs)
+        experiment.warm_up(runner, config.warm_up_calls)
         found = torch.compiler.save_cache_artifacts()
     return found[0] if found else None
 

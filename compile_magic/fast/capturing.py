@@ -13,7 +13,7 @@ import torch
 from compile_magic.fast.installing import holding
 
 
-class FillsConstants(torch.overrides.TorchFunctionMode):
+class _FillsConstants(torch.overrides.TorchFunctionMode):
     """Makes ``torch.tensor(1.0, device="cuda")`` by a kernel. A copy from the host would wait."""
 
     def __torch_function__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -25,12 +25,13 @@ class FillsConstants(torch.overrides.TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def without_validation() -> Iterator[None]:
-    """``torch.distributions`` waits for the GPU to check its arguments."""
+def without_waits(*, constants: bool) -> Iterator[None]:
+    """Take out two that change no answer: distributions' checks, and perhaps copies of numbers."""
     before = torch.distributions.Distribution._validate_args
     try:
         torch.distributions.Distribution.set_default_validate_args(False)
-        yield
+        with _FillsConstants() if constants else contextlib.nullcontext():
+            yield
     finally:
         torch.distributions.Distribution.set_default_validate_args(before)
 

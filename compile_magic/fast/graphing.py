@@ -6,12 +6,14 @@ next warms up, and the one after that is captured. From then on such calls are r
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import operator
 import sys
 import threading
 import traceback
+import types
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +22,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from compile_magic.fast.capturing import CudaGraphs
+from compile_magic.fast.capturing import CudaGraphs, without_waits
 from compile_magic.fast.installing import Function, Stage, faster_for, holding, result_for
 from compile_magic.fast.reads import (
     CannotGraph,
@@ -84,8 +86,9 @@ class _Arguments:
             return dict, *value, *map(self._form_of, value.values())
         if is_constant(value):
             return type(value), value
-        self.objects.append(value)
-        return None
+        is_method = isinstance(value, types.MethodType)  # which is a new object at each call
+        self.objects += (value.__self__, value.__func__) if is_method else (value,)
+        return is_method
 
     def _with(self, tensors: Iterator[torch.Tensor], value: Any) -> Any:
         if type(value) is torch.Tensor and is_dense_tensor(value):
@@ -178,11 +181,23 @@ class Graphed:
         self._state: Snapshot | None = None
         self._key: frozenset[Any] = frozenset()
         """The state's values. A frozenset is hashed only once."""
-        self._changed: str | None = None
+        self.changed: str | None = None
+        """A part of the state that the latest change of it changed."""
         self._kinds: dict[tuple[Any, ...], _Kind] = {}
         """The one used last comes last."""
         self._patience = self._new_in_a_row = 0
         self._is_off = False
+
+    def _captured(self) -> dict[tuple[Any, ...], Replay]:
+        return {key: own.replay for key, own in self._kinds.items() if own.replay and own.graph}
+
+    def pools(self) -> set[tuple[int, ...]]:
+        """The ids of its graphs' memory pools."""
+        return {tuple(replay.graph.pool()) for replay in self._captured().values()}
+
+    def as_captured(self) -> contextlib.AbstractContextManager[None]:
+        """For a block, the settings under which its graphs ran the function."""
+        return without_waits(constants=any(r.fills_constants for r in self._captured().values()))
 
     def _refuse(self, reason: str) -> None:
         if reason != self.refusal:
@@ -200,8 +215,8 @@ class Graphed:
         if state and is_alike and all(map(operator.is_, roots, state.roots)) and state.is_current():
             return state
         self._state = Snapshot(self._run, roots)
-        self._changed = state.first_difference(self._state) if state else None
-        if state is None or self._changed:
+        self.changed = state.first_difference(self._state) if state else None
+        if state is None or self.changed:
             key = frozenset(self._state.values.items())
             self._key = next((known[0] for known in self._kinds if known[0] == key), key)
         return self._state
@@ -213,7 +228,7 @@ class Graphed:
         kind.calls += 1
         self._new_in_a_row = self._new_in_a_row + 1 if kind.calls == 1 else 0
         if self._new_in_a_row > _MOST_NEW_IN_A_ROW:
-            what = f"`{self._changed}`" if self._changed else "an argument's size or number"
+            what = f"`{self.changed}`" if self.changed else "an argument's size or number"
             raise CannotGraph(f"{what} is different at every call")
         if self._new_in_a_row > 2 * _MOST_OBSTACLES:
             self._patience = max(self._patience, 1)
@@ -240,7 +255,7 @@ class Graphed:
         return result
 
     def _change_since(self, key: frozenset[Any]) -> str | None:
-        return None if self._key is key else f"it changes `{self._changed}`, and a graph would not"
+        return None if self._key is key else f"it changes `{self.changed}`, and a graph would not"
 
     def _judge(self, kind: _Kind, watch: Watch, arguments: _Arguments, result: Any) -> None:
         key, state = self._key, self._present_state(arguments)
@@ -259,7 +274,7 @@ class Graphed:
         kind.ops = None if obstacle or kind.replay else watch.ops
 
     def _capture(self, kind: _Kind, replay: Replay, arguments: _Arguments, state: Snapshot) -> None:
-        made = {key: own.replay for key, own in self._kinds.items() if own.replay and own.graph}
+        made = self._captured()
         beside = next((own.graph for own in made.values() if own.device == replay.device), None)
         key, function = self._key, functools.partial(arguments.passed_to, self.function)
         try:

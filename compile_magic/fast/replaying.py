@@ -12,9 +12,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from compile_magic.fast.capturing import (
     CudaGraphs,
-    FillsConstants,
     renew_accumulators,
-    without_validation,
+    without_waits,
 )
 from compile_magic.fast.graph_optimizers import OptimizersOnDevice
 from compile_magic.fast.reads import Snapshot
@@ -49,8 +48,7 @@ class Replay:
 
     @contextlib.contextmanager
     def _as_in_a_graph(self) -> Iterator[None]:
-        filling = FillsConstants() if self.fills_constants else contextlib.nullcontext()
-        with self._optimizers.standing_in(), without_validation(), filling:
+        with self._optimizers.standing_in(), without_waits(constants=self.fills_constants):
             yield
 
     def warm_up(self, function: OnTensors, tensors: Sequence[torch.Tensor]) -> Any:

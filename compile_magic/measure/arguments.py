@@ -190,7 +190,7 @@ def _record(runner: CompiledRunner) -> None:
     if not kernels:
         return
     keep([made := Recording(wrappers, len(kernels))])
-    with runner.active() as run, contextlib.ExitStack() as stack:
+    with runner.unreplayed(), runner.active() as run, contextlib.ExitStack() as stack:
         scopes = {key: wrapper_globals(key) for key in parsed}
         for key, definition in kernels:
             add = functools.partial(made.add, key, definition)

@@ -58,12 +58,12 @@ def failure_of(error: BaseException) -> Failure:
     return Failure(Stop.ERROR, f"{type(error).__name__}: {error}", full_text(error))
 
 
-def _rehearse(prepared: PreparedStep) -> None:
-    """Run two watched eager steps, to see what the second writes and catch a bad index safely."""
+def rehearse_steps(prepared: PreparedStep, count: int) -> None:
+    """Run watched eager steps, to see what the later ones write and catch a bad index safely."""
     watcher = UnchartedRun(prepared.guard.save_before_write)
     with Eager(prepared).active() as run, prepared.safety.new_path():
         prepared.guard.reset()
-        for _ in range(2):
+        for _ in range(count):
             interrupts.allowed(lambda: watcher.run(run))
             prepared.guard.reset_inputs()
     prepared.guard.restore()
@@ -73,7 +73,7 @@ def recompile_in_use(runner: CompiledRunner) -> Recompiled | None:
     """Call again with only the inputs reset, and see whether a guard fails."""
     guard = runner.prepared.guard
     try:
-        _rehearse(runner.prepared)
+        rehearse_steps(runner.prepared, 2)
         with (
             runner.active() as run,
             torch.compiler.set_stance("fail_on_recompile"),

@@ -222,6 +222,7 @@ def _launches(runner: CompiledRunner, probe: Probe, step_s: float | None) -> Com
     def once() -> list[Launched | OwnLaunch]:
         marks, own = Marks(on_device=on_device), list[OwnLaunch]()
         with (
+            runner.unreplayed(),
             runner.active() as run,
             _at_timed_speed(runner, run, marks, step_s),
             probe.marking(marks),

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import platform
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +97,15 @@ def peak_bytes(device: torch.device, work: Callable[[], object]) -> int | None:
     allocator.reset_peak_memory_stats(device)
     work()
     return int(allocator.max_memory_allocated(device))
+
+
+def idle_pool_bytes(device: torch.device, pools: Collection[tuple[int, ...]]) -> int:
+    """The memory that some pools of CUDA graphs keep with no tensor in it."""
+    return sum(
+        segment["total_size"] - segment["allocated_size"]
+        for segment in (torch.cuda.memory_snapshot() if pools else ())
+        if tuple(segment["segment_pool_id"]) in pools and segment["device"] == device.index
+    )
 
 
 @functools.cache

@@ -46,6 +46,17 @@ class Line:
 
 
 @dataclass(frozen=True, kw_only=True)
+class InAGraph:
+    """The same step, in which one new function has the lines that can be one CUDA graph."""
+
+    call: Call
+    source: Source
+    """The step's lines with a call of the new function."""
+    bind: Bind
+    """With one more stand-in at the end, for the new function."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class WithLoss:
     """The same step, in which one new function calls the model and works out the loss."""
 
@@ -59,6 +70,7 @@ class WithLoss:
     inside: frozenset[int] = frozenset()
     """The indexes of the step's own calls that the new function makes."""
     is_one_call: bool = False
+    in_a_graph: InAGraph | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +108,7 @@ class Step:
     trainer: Trainer | None = None
     """The library's loop that this is one step of."""
     with_loss: WithLoss | None = None
+    in_a_graph: InAGraph | None = None
     others: Sequence[Call] = ()
     """For ``--vs``: other implementations of its target."""
     own_run: OwnRun | None = None

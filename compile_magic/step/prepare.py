@@ -32,7 +32,7 @@ from compile_magic.state.guard import StateGuard
 from compile_magic.state.reach import is_array, reachable
 from compile_magic.step import targets as targeting
 from compile_magic.step.added_backward import with_backward
-from compile_magic.step.definition import Bind, Step
+from compile_magic.step.definition import Step
 from compile_magic.step.names import names_of
 from compile_magic.step.own_compiled_code import OwnCompiledCode, own_compiled_code
 from compile_magic.step.priming import call_others_once
@@ -145,8 +145,11 @@ def _looked_up_late(callee: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: own.get(name, callee)(*args, **kwargs)
 
 
-def _looking_up_late(bind: Bind) -> Bind:
-    return lambda callees: bind(list(map(_looked_up_late, callees)))
+def _looking_up_late(form: Any) -> Any:
+    """A step, and each of its other forms, with a ``bind`` that looks such methods up late."""
+    bind, names = form.bind, ("with_loss", "in_a_graph")
+    others = {name: _looking_up_late(own) for name in names if (own := getattr(form, name, None))}
+    return replace(form, bind=lambda callees: bind(list(map(_looked_up_late, callees))), **others)
 
 
 def _scales(objects: list[Any]) -> list[float]:
@@ -224,10 +227,7 @@ def _prepared(
     unavailable: list[Unavailable] = []
     others = (original(other.callee) for other in step.others)
     step = replace(
-        step,
-        bind=_looking_up_late(step.bind),
-        with_loss=step.with_loss
-        and replace(step.with_loss, bind=_looking_up_late(step.with_loss.bind)),
+        _looking_up_late(step),
         state=[*step.state, *others, *hooks.of_all_modules_and_optimizers()],
     )
     with contextlib.ExitStack() as stack:

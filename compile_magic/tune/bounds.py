@@ -20,6 +20,7 @@ from compile_magic.fast.layout import convolution_weights
 from compile_magic.measure.checked import Deviation, Draws
 from compile_magic.measure.measurements import Costs
 from compile_magic.report.units import percent, size
+from compile_magic.tune import replays
 
 MARGIN = 0.8
 """The share of ``--max-error`` that may be spent. The rest is for inputs that were not seen."""
@@ -97,6 +98,9 @@ class Bounds:
             with optional("A trial's error", self._prepared.unavailable, WHILE_RUNNING):
                 variant.note(deviation=None if draws else self._deviation(variant.runner))
             return None
+        if isinstance(runner := variant.runner, Coded) and rewrites.graph:
+            if fault := replays.fault_of(runner):
+                return fault
         # Another layout or dtype spreads the same random numbers otherwise.
         draws |= self._prepared.is_random and not config.is_compiled
         own = None

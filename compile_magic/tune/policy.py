@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from compile_magic.backends.config import UNCOMPILED, Config
 from compile_magic.tune.attempts import Candidate, TrialRecord, TrialState, best_of
-from compile_magic.tune.moves.extent import BLOCKS, DERIVATIVES
+from compile_magic.tune.moves.extent import BLOCKS, DERIVATIVES, LOSS
 from compile_magic.tune.moves.generation import ON_OUR_CACHE, STATIC_CACHE
 from compile_magic.tune.moves.launches import CUDA_GRAPHS
 from compile_magic.tune.moves.move import Move
+from compile_magic.tune.moves.whole_graph import WHOLE_GRAPH
 from compile_magic.tune.shares import Shares
 
 _LEAST_GAIN = 0.025
@@ -105,6 +106,24 @@ class _State:
             if config is not None and move not in spent and gains[move] >= _LEAST_GAIN:
                 yield Candidate(config, best.config if best else None, (move,))
 
+    def _with_all(self, base: Config | None, moves: Sequence[Move]) -> Iterator[Candidate]:
+        config, made = base or self.situation.default, list[Move]()
+        for move in moves:
+            if (more := move.apply(config)) is not None:
+                config, made = more, [*made, move]
+        if made and self.is_new(config):
+            yield Candidate(config, base, tuple(made), is_sure=True)
+
+    def in_one_graph(self) -> Iterator[Candidate]:
+        """Once a graph alone has gained, all that is left to compile goes inside it at once."""
+        gained = (a for a in self.uncompiled if a.outcome.ending is TrialState.TIMED)
+        is_tried = any(attempt.config.rewrites.graph for attempt in self.attempts)
+        if any(attempt.config.rewrites.graph for attempt in gained) and not is_tried:
+            losses = filter(self.situation.moves.__contains__, (DERIVATIVES, LOSS))
+            yield from self._with_all(
+                self.best.config if self.best else None, [WHOLE_GRAPH, *losses]
+            )
+
     def combined(self) -> Iterator[Candidate]:
         """The base with every move that gained in another trial; and then with each alone."""
         gains = []
@@ -117,12 +136,7 @@ class _State:
                 gains.append((attempt.speedup / before, own.moves[0]))
         moves = [move for _, move in sorted(gains, key=lambda item: -item[0])]
         for chosen in [moves, *([move] for move in moves)] if self.base else []:
-            config, made = self.base or self.situation.default, list[Move]()
-            for move in chosen:
-                if (more := move.apply(config)) is not None:
-                    config, made = more, [*made, move]
-            if made and self.is_new(config):
-                yield Candidate(config, self.base, tuple(made), is_sure=True)
+            yield from self._with_all(self.base, chosen)
 
     def needs_blocks(self) -> bool:
         """Whether the whole model takes too long to compile, or does not in one piece."""
@@ -163,6 +177,7 @@ def _in_order(state: _State) -> Iterator[Candidate]:
     yield from state.with_no_compile()
     if base is None:
         yield from _made_again(state.attempts)
+    yield from state.in_one_graph()
     rejected = (a.config for a in state.attempts if a.outcome.ending is TrialState.REJECTED)
     is_refused = state.best is None and any(not config.rewrites for config in rejected)
     for cached in (c for c, move, _ in made if move is STATIC_CACHE and not is_refused):

@@ -162,14 +162,9 @@ class Sandbox:
         finally:
             self._modules += [m for m in PyCodeCache.modules[count:] if hasattr(m, "call")]
 
-    def graph_pool_bytes(self, device: torch.device) -> int:
-        """The memory that this variant's CUDA graphs keep, whether or not a tensor is in it."""
-        pools = {tuple(manager.cuda_graphs_thread_pool) for manager in self._managers()}
-        return sum(
-            segment["total_size"] - segment["allocated_size"]
-            for segment in (torch.cuda.memory_snapshot() if pools else ())
-            if tuple(segment["segment_pool_id"]) in pools and segment["device"] == device.index
-        )
+    def graph_pools(self) -> set[tuple[int, ...]]:
+        """The ids of the memory pools of this variant's CUDA graphs."""
+        return {tuple(manager.cuda_graphs_thread_pool) for manager in self._managers()}
 
     def frozen_weights(self) -> list[torch.Tensor]:
         """The constants that this variant's generated code holds."""

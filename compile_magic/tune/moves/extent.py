@@ -11,7 +11,7 @@ from compile_magic.report.units import count
 from compile_magic.settings import Settings
 from compile_magic.step import blocks
 from compile_magic.step.prepare import PreparedStep
-from compile_magic.tune.moves.launches import WITH_GRAPHS
+from compile_magic.tune.moves.launches import without_graphs
 from compile_magic.tune.moves.move import (
     WORTH_A_TRY,
     Move,
@@ -24,8 +24,7 @@ def _in_blocks(config: Config) -> Config | None:
     """A CUDA graph for each block would cost more than it spares, and so would frozen weights."""
     if config.blocks or config.freezes or config.rewrites.takes_loss:
         return None
-    mode = next((plain for plain, own in WITH_GRAPHS.items() if own == config.mode), config.mode)
-    return replace(config, blocks=True, mode=mode).rewritten(mask=False)
+    return replace(config, blocks=True, mode=without_graphs(config.mode)).rewritten(mask=False)
 
 
 def _needs_blocks(prepared: PreparedStep, settings: Settings) -> str | None:

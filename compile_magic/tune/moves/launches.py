@@ -7,13 +7,18 @@ from dataclasses import replace
 from compile_magic.backends.config import Config
 from compile_magic.tune.moves.move import Move, needs_gpu, overhead_text, with_option
 
-WITH_GRAPHS = {None: "reduce-overhead", "max-autotune-no-cudagraphs": "max-autotune"}
+_WITH_GRAPHS = {None: "reduce-overhead", "max-autotune-no-cudagraphs": "max-autotune"}
+
+
+def without_graphs(mode: str | None) -> str | None:
+    return next((plain for plain, own in _WITH_GRAPHS.items() if own == mode), mode)
 
 
 def _with_graphs(config: Config) -> Config | None:
-    if config.mode not in WITH_GRAPHS or config.options.get("cpp_wrapper") or config.blocks:
+    is_excluded = config.options.get("cpp_wrapper") or config.blocks or config.rewrites.graph
+    if config.mode not in _WITH_GRAPHS or is_excluded:
         return None
-    return replace(config, mode=WITH_GRAPHS[config.mode])
+    return replace(config, mode=_WITH_GRAPHS[config.mode])
 
 
 CUDA_GRAPHS = Move(

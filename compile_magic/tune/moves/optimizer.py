@@ -32,14 +32,16 @@ def _optimizer(label: str, function: str, *, compiles: bool) -> Move:
         is_scheduled = any("initial_lr" in group for group in groups)
         return "Each new learning rate would compile it again." if is_scheduled else None
 
+    technique = Technique(
+        label=label,
+        function=function,
+        subject=AppliesTo.OPTIMIZER,
+        kind="optimizer",
+        compiles=compiles,
+    )
     return adding(
-        Technique(
-            label=label,
-            function=function,
-            subject=AppliesTo.OPTIMIZER,
-            kind="optimizer",
-            compiles=compiles,
-        ),
+        technique,
+        apply=lambda config: None if config.rewrites.graph else config.with_technique(technique),
         is_listed=lambda prepared, settings: bool(prepared.optimizers),
         obstacles=(unless_kept, needs_own_loop, obstacle),
         gain=lambda shares: max(0.6 * shares.optimizer, WORTH_A_TRY),

@@ -1,0 +1,134 @@
+"""Cut some of a step's lines out as a function, and put a call of it in their place."""
+
+from __future__ import annotations
+
+import ast
+import re
+import textwrap
+import types
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from compile_magic.step.definition import Call
+from compile_magic.step.functions import code_of
+
+Typed = Callable[[ast.expr], str | None]
+"""How the user typed a value that the new function must be passed; None for anything else."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    name: str
+    parameters: list[str]
+    arguments: list[ast.expr]
+    body: list[ast.stmt]
+    usage: str
+    """The line that calls it, as the user is to type it."""
+
+    def call(self, scope: dict[str, Any], filename: str) -> Call:
+        text = textwrap.indent("\n".join(map(ast.unparse, self.body)), "    ")
+        definition = f"def {self.name}({', '.join(self.parameters)}):\n{text}"
+        code = code_of(self.name, self.parameters, self.body, filename)
+        return Call(self.name, types.FunctionType(code, scope), definition)
+
+
+def names_in(nodes: Iterable[ast.AST], kind: type[ast.expr_context]) -> list[str]:
+    found = (part for node in nodes for part in ast.walk(node))
+    return list({n.id: 0 for n in found if isinstance(n, ast.Name) and isinstance(n.ctx, kind)})
+
+
+def blocks_in(body: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
+    yield body
+    for statement in body:
+        if isinstance(statement, ast.With | ast.For | ast.While | ast.If):
+            yield from blocks_in(statement.body)
+
+
+class _Parameters(ast.NodeTransformer):
+    """Replaces what the statements take from outside by parameters."""
+
+    def __init__(self, typed: Typed, taken: Collection[str]) -> None:
+        self._typed, self._taken = typed, taken
+        self.own: set[str] = set()
+        self.found: dict[str, tuple[str, ast.expr]] = {}
+        """By its text as typed, each parameter's name and argument."""
+
+    def _statement(self, node: ast.stmt) -> ast.stmt:
+        binders = ast.comprehension | ast.For | ast.withitem
+        for part in (part for part in ast.walk(node) if isinstance(part, binders)):
+            bound = part.optional_vars if isinstance(part, ast.withitem) else part.target
+            self.own.update(names_in(filter(None, [bound]), ast.Store))
+        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            self.visit(ast.copy_location(ast.Name(node.target.id, ast.Load()), node))
+        self.generic_visit(node)
+        self.own.update(names_in([node], ast.Store))
+        return node
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.stmt):
+            return self._statement(node)
+        is_own = isinstance(node, ast.Name) and node.id in self.own
+        if not isinstance(node, ast.expr) or is_own or (text := self._typed(node)) is None:
+            return super().visit(node)
+        if text not in self.found:
+            name = re.sub(r"\W+", "_", text).strip("_")[:24].rstrip("_")
+            used = {*self._taken, *(name for name, _ in self.found.values())}
+            if not text.isidentifier() and (name in used or not name.isidentifier()):
+                name = f"value_{len(self.found)}"
+            self.found[text] = text if text.isidentifier() else name, node
+        return ast.copy_location(ast.Name(self.found[text][0], ast.Load()), node)
+
+
+def has_untimed_between(lines: Sequence[ast.stmt], around: ast.AST) -> bool:
+    """Whether a line of ``around`` that is not timed, such as a print, lies among these."""
+    own = (part for line in lines for part in ast.walk(line) if isinstance(part, ast.stmt))
+    starts = {(part.lineno, part.col_offset) for part in own}
+    first, end = min(starts), (lines[-1].end_lineno or 0, lines[-1].end_col_offset or 0)
+    others = ((s.lineno, s.col_offset) for s in ast.walk(around) if isinstance(s, ast.stmt))
+    return any(first < start < end and start not in starts for start in others)
+
+
+def cut_lines(
+    block: list[ast.stmt],
+    span: slice,
+    name: str,
+    stand_in: str,
+    typed: Typed,
+    around: ast.AST,
+    wanted: Collection[str] = (),
+) -> Cut:
+    """Replace a ``span`` of a block with a call of ``stand_in``.
+
+    It gives the variables that the rest of the code ``around`` reads, and the ``wanted`` ones.
+    """
+    lines = block[span]
+    first, last = lines[0].lineno, lines[-1].end_lineno or lines[-1].lineno
+    parameters = _Parameters(typed, names_in([around], ast.Load) + names_in(lines, ast.Store))
+    for line in lines:
+        parameters.visit(line)
+    loops = (node for node in ast.walk(around) if isinstance(node, ast.For | ast.While))
+    inner = {part.lineno for line in lines for part in ast.walk(line) if isinstance(part, ast.For)}
+    repeats = any(
+        node.lineno <= first <= (node.end_lineno or 0) and node.lineno not in inner
+        for node in loops
+    )
+    names = (node for node in ast.walk(around) if isinstance(node, ast.Name))
+    outside = (node for node in names if node.lineno > last or (repeats and node.lineno < first))
+    read = {*names_in(outside, ast.Load), *wanted}
+    read.update(parameters.found if repeats else ())  # the next pass starts from these
+    results = ", ".join(name for name in names_in(lines, ast.Store) if name in read)
+
+    def at_the_end(text: str) -> Any:
+        return ast.increment_lineno(ast.parse(text).body[0], last - 1)
+
+    assigning = f"{results} = " if results else ""
+    block[span] = [use := at_the_end(f"{assigning}{stand_in}()")]
+    use.value.args = [argument for _, argument in parameters.found.values()]
+    return Cut(
+        name,
+        [name for name, _ in parameters.found.values()],
+        use.value.args,
+        [*lines, at_the_end(f"return {results}")] if results else lines,
+        f"{assigning}{name}({', '.join(parameters.found)})",
+    )

@@ -1,0 +1,47 @@
+"""The move that makes a whole training step one CUDA graph."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from compile_magic.backends.config import Config
+from compile_magic.backends.rewrites import AppliesTo
+from compile_magic.settings import Settings
+from compile_magic.step.prepare import PreparedStep
+from compile_magic.tune.moves.launches import without_graphs
+from compile_magic.tune.moves.move import (
+    Move,
+    Tried,
+    needs_gpu,
+    needs_own_loop,
+    overhead_text,
+    unless_kept,
+)
+
+
+def _in_one_graph(config: Config) -> Config | None:
+    """It takes the place of Inductor's graphs, and fuses the optimizer by itself."""
+    if config.rewrites.graph or config.backend == "cudagraphs" or config.options.get("cpp_wrapper"):
+        return None
+    techniques = tuple(config.rewrites.on(AppliesTo.TARGET, AppliesTo.MODEL))
+    plain = replace(config, mode=without_graphs(config.mode))
+    return None if plain.wants_cuda_graphs else plain.rewritten(graph=True, techniques=techniques)
+
+
+def _obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
+    if prepared.step.in_a_graph is None or prepared.added_backward:
+        return "No lines in a row go from the model to the backward pass with nothing on the host."
+    if prepared.safety.barrier.left_out:
+        return "A function that the step calls prints, logs or saves, and a graph would not."
+    return "The step is a long loop. Time one pass of it." if prepared.long_loop else None
+
+
+WHOLE_GRAPH = Move(
+    name="one CUDA graph",
+    apply=_in_one_graph,
+    is_listed=lambda prepared, settings: prepared.kind == "training",
+    obstacles=(needs_gpu, unless_kept, needs_own_loop, _obstacle),
+    gain=lambda shares: shares.overhead,
+    evidence=overhead_text,
+    tried=Tried.UNCOMPILED,
+)

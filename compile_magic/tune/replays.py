@@ -1,0 +1,93 @@
+"""Check a step's CUDA graph: that it is replayed, and does what the checked code does."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+
+import torch
+
+from compile_magic.accuracy.deviation import Sample, sums_of_squares
+from compile_magic.backends.coded import Coded
+from compile_magic.measure.compiles import rehearse_steps
+from compile_magic.report.units import percent
+from compile_magic.runtime import interrupts
+from compile_magic.state.nested import tensors_in
+
+_SAME = 1e-3
+_TIMES_THE_NOISE = 4
+"""Some kernels add in no fixed order, so two plain steps differ as well."""
+_STEPS_IN_A_ROW = 3
+Effects = dict[str, list[Sample]]
+
+
+def _state(runner: Coded) -> list[Sample]:
+    guard = runner.prepared.guard
+    return [Sample.of(t) for t in guard.tensors if guard.changes(t) and t.is_floating_point()]
+
+
+def _effects(runner: Coded, *, replayed: bool) -> Effects:
+    guard = runner.prepared.guard
+    with contextlib.nullcontext() if replayed else runner.unreplayed(), runner.active() as run:
+        guard.reset()
+        before = _state(runner)
+        with runner.noting_results() as results:
+            interrupts.allowed(run)
+    gradients = (t.grad for t in guard.tensors if t.is_leaf and t.grad is not None)
+    after = _state(runner)
+    return {
+        "result": [Sample.of(tensor) for tensor in tensors_in(results)],
+        "gradient": list(map(Sample.of, gradients)),
+        "state": after,
+        "update": [new.minus(old) for old, new in zip(before, after, strict=True)],
+    }
+
+
+def _errors(actual: Effects, expected: Effects) -> dict[str, float]:
+    """Each is relative. That of the update is less what the state's last bit explains."""
+    errors = {}
+    for name in ("result", "gradient", "update"):
+        squared, size = sums_of_squares(actual[name], expected[name])
+        error = math.sqrt(squared) if len(actual[name]) == len(expected[name]) else math.inf
+        if name == "update" and (state := expected["state"]):
+            eps = max(torch.finfo(sample.values.dtype).eps for sample in state)
+            error = max(error - eps * math.sqrt(sums_of_squares(state, state)[1]), 0.0)
+        errors[name] = error / (math.sqrt(size) or math.ulp(1))
+    return errors
+
+
+def _goes_on_replaying(runner: Coded) -> bool:
+    """In use nothing resets the state between steps. A first step alone finds no gradients."""
+    prepared, counts = runner.prepared, set[int]()
+    rehearse_steps(prepared, _STEPS_IN_A_ROW)
+    with runner.active() as run, prepared.safety.barrier.new_path():
+        prepared.guard.reset()
+        without = [own for own in prepared.guard.tensors if own.is_leaf and own.grad is None]
+        for _ in range(_STEPS_IN_A_ROW):
+            before = runner.graphed.replays
+            interrupts.allowed(run)
+            counts.add(runner.graphed.replays - before)
+            prepared.guard.reset_inputs()
+            for tensor in without:
+                tensor.grad = None
+    return len(counts) == 1
+
+
+def fault_of(runner: Coded) -> str | None:
+    """Why a warm variant's graph cannot be trusted, if it cannot."""
+    graphed, guard = runner.graphed, runner.prepared.guard
+    try:
+        expected, calls = _effects(runner, replayed=False), graphed.replays
+        actual = _effects(runner, replayed=True)
+        if graphed.replays == calls or graphed.refusal:
+            return f"It is no graph: {graphed.refusal or 'none was replayed'}."
+        noise = _errors(_effects(runner, replayed=False), expected)
+        for name, error in _errors(actual, expected).items():
+            if not error <= max(_SAME, _TIMES_THE_NOISE * noise[name]):
+                return f"In a replay its {name} differs by {percent(min(error, 9.99))}."
+        if _goes_on_replaying(runner):
+            return None
+        cause = f", since `{graphed.changed}` changes" if graphed.changed else ""
+        return f"The next step needs another graph{cause}."
+    finally:
+        guard.restore()

@@ -1,0 +1,136 @@
+"""The tuner makes a step one CUDA graph. On a CPU a recording of its ops stands in for that."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from compile_magic.backends.config import Config
+from compile_magic.tune import moves, policy
+from compile_magic.tune import search as searching
+from compile_magic.tune.moves.move import Tried, needs_gpu
+
+pytestmark = pytest.mark.slow
+SET_UP = """
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(7, 16), nn.Tanh(), nn.Linear(16, 3)).to(device)
+    opt = torch.optim.Adam(net.parameters(), 1e-2)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(opt, 0.95)
+    seen, done, bonus, log = torch.randn(32, 7).to(device), torch.randn(32, 3).to(device), 0.5, []
+"""
+LOSS = """policy = torch.distributions.Normal(net(seen), 1.0)
+loss = bonus * policy.mean.square().mean() - policy.log_prob(done).mean()
+"""
+UPDATE = """opt.zero_grad()
+loss.backward()
+nn.utils.clip_grad_norm_(net.parameters(), 0.5)
+opt.step()
+"""
+
+
+@pytest.fixture
+def tuned(shell, search, graphing, monkeypatch):
+    """A search in which a graph always wins, since a recording of ops is no faster than they."""
+    usual = moves.WHOLE_GRAPH
+    move = replace(usual, obstacles=tuple(o for o in usual.obstacles if o is not needs_gpu))
+    move = replace(move, gain=lambda shares: 1.0)
+    monkeypatch.setattr(policy, "WHOLE_GRAPH", move)
+    monkeypatch.setattr(searching, "with_no_compiler", lambda outcome, best: outcome)
+    shell.run(SET_UP)
+
+    def run(cell, *, compiled=False, **options):
+        def finalists(self):
+            timed = [a for a in self.attempts if a.speedup and a.config.rewrites.graph]
+            return [a for a in timed if a.config.is_compiled == compiled][:1] or plain(self)
+
+        monkeypatch.setattr(searching.Search, "_finalists", finalists)
+        monkeypatch.setattr("compile_magic.tune.trials.Trials._timed_afresh", in_this_order)
+        return search(cell, only=["loss"] * compiled, more=[move], tried=Tried.BOTH, **options)
+
+    def in_this_order(self, variants, *_):
+        self._experiment.time(variants, repeat=5)
+        return variants
+
+    plain = searching.Search._finalists
+    return run
+
+
+def life(shell, snippet, step):
+    """New batches, a short one, an annealed coefficient, an evaluation and a reload."""
+    shell.run(SET_UP)
+    shell.run(f"{snippet}\nimport copy\nsaved = copy.deepcopy(net.state_dict())")
+    for turn in range(40):
+        rows = 10 if turn % 20 == 19 else 32
+        torch.manual_seed(turn)
+        shell["seen"], shell["done"] = (torch.randn(rows, n).to(shell["device"]) for n in (7, 3))
+        shell["bonus"] = 0.5 - turn // 15 / 10
+        shell.run(f"{step}\nlog.append(loss.item())")
+        if turn == 12:
+            shell.run("with torch.no_grad(): net.eval()(seen[:1]); net.train()")
+            shell.run("net.load_state_dict(saved)")
+    return shell["log"]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_update_is_one_graph_and_the_rest_stays_on_the_host(shell, tuned, compiled):
+    cell = f"{LOSS}{UPDATE}schedule.step()"
+    start = Config() if compiled else None
+    report, _ = tuned(cell, compiled=compiled, start=start)
+    best = report.variants[0]
+    assert "one CUDA graph" in best.label, report.tuning.trials
+    assert (best.status, best.accuracy.passed, best.training) == ("ok", True, None)
+    assert ("loss compiled" in best.label) == compiled
+    assert re.fullmatch(r"loss = graphed_step\(.*\)\nschedule.step\(\)", best.step)
+    losses = life(shell, "", cell)
+    assert life(shell, best.snippet, best.step) == pytest.approx(losses, rel=1e-4)
+    assert shell["graphed_step"].call.replays > 15
+
+
+def test_a_function_of_the_users_is_graphed_whole(shell, tuned):
+    body = "".join(f"    {line}\n" for line in (LOSS + UPDATE).splitlines())
+    shell.run(f"def update(seen, done):\n{body}    return loss")
+    report, _ = tuned("loss = update(seen, done)")
+    assert report.variants[0].step == "loss = graphed_step(update, seen, done)"
+
+
+def test_a_wait_inside_is_named(shell, tuned):
+    body = "".join(f"    {line}\n" for line in (LOSS + UPDATE).splitlines())
+    shell.run(f"def update(seen, done):\n{body}    return loss.item()")
+    _, trials = tuned("loss = update(seen, done)")
+    trial = trials["uncompiled, one CUDA graph"]
+    assert trial.outcome == "rejected"
+    assert "It is no graph: line" in trial.reason
+
+
+def test_a_replay_that_does_something_else_is_rejected(tuned, monkeypatch):
+    monkeypatch.setattr("compile_magic.fast.replaying._copy_all", lambda *_: None)
+    _, trials = tuned(LOSS + UPDATE)
+    assert "In a replay its result differs" in trials["uncompiled, one CUDA graph"].reason
+
+
+def test_a_step_that_would_need_a_graph_for_each_call_is_rejected(shell, tuned):
+    shell.run("rates = torch.optim.lr_scheduler.OneCycleLR(opt, 0.01, total_steps=99)")
+    _, trials = tuned(f"{LOSS}{UPDATE}rates.step()")
+    assert "another graph, since" in trials["uncompiled, one CUDA graph"].reason
+
+
+def test_one_pass_of_a_loop_is_the_graph(shell, tuned):
+    shell.run("batches = [(seen + n, done) for n in range(3)]")
+    report, _ = tuned(
+        "for x, y in batches:\n"
+        "    x = x.to(device)\n"
+        "    opt.zero_grad()\n"
+        "    with torch.autocast(device, dtype=torch.bfloat16):\n"
+        "        out = net(x)\n"
+        "        loss = nn.functional.mse_loss(out, y)\n"
+        "    loss.backward()\n"
+        "    opt.step()\n"
+        "    log.append(loss.item())"
+    )
+    assert report.variants[0].step == (
+        "for x, y in batches:\n"
+        "    x = x.to(device)\n"
+        "    loss = graphed_step(opt, device, net, x, y)\n"
+        "    log.append(loss.item())"
+    )
