@@ -61,7 +61,6 @@ class Replay:
         """It runs the function's Python and none of its kernels, so no weight changes."""
         weights = self._state.weights
         given: list[Any] = [weight.grad for weight in weights]
-        self._inputs = [torch.empty_like(tensor) for tensor in self._inputs]
         self._gradients_in = [torch.empty_like(weight) for weight in self._read_gradients]
         renew_accumulators(weights)
         try:

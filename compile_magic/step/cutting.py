@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import bisect
 import re
 import textwrap
 import types
@@ -80,13 +81,22 @@ class _Parameters(ast.NodeTransformer):
         return ast.copy_location(ast.Name(self.found[text][0], ast.Load()), node)
 
 
-def has_untimed_between(lines: Sequence[ast.stmt], around: ast.AST) -> bool:
-    """Whether a line of ``around`` that is not timed, such as a print, lies among these."""
-    own = (part for line in lines for part in ast.walk(line) if isinstance(part, ast.stmt))
-    starts = {(part.lineno, part.col_offset) for part in own}
-    first, end = min(starts), (lines[-1].end_lineno or 0, lines[-1].end_col_offset or 0)
-    others = ((s.lineno, s.col_offset) for s in ast.walk(around) if isinstance(s, ast.stmt))
-    return any(first < start < end and start not in starts for start in others)
+class TypedLines:
+    """Where the statements of the user's code start."""
+
+    def __init__(self, around: ast.AST) -> None:
+        self._starts = sorted(_starts_in([around]))
+
+    def has_untimed_among(self, lines: Sequence[ast.stmt]) -> bool:
+        """Whether one that is not timed, such as a print, lies among some of a repeat's."""
+        own, end = _starts_in(lines), (lines[-1].end_lineno or 0, lines[-1].end_col_offset or 0)
+        first, last = (bisect.bisect_left(self._starts, at) for at in (min(own), end))
+        return not own.issuperset(self._starts[first:last])
+
+
+def _starts_in(nodes: Iterable[ast.AST]) -> set[tuple[int, int]]:
+    parts = (part for node in nodes for part in ast.walk(node))
+    return {(part.lineno, part.col_offset) for part in parts if isinstance(part, ast.stmt)}
 
 
 def cut_lines(
@@ -113,8 +123,9 @@ def cut_lines(
         node.lineno <= first <= (node.end_lineno or 0) and node.lineno not in inner
         for node in loops
     )
-    names = (node for node in ast.walk(around) if isinstance(node, ast.Name))
-    outside = (node for node in names if node.lineno > last or (repeats and node.lineno < first))
+    start, end = (first, lines[0].col_offset), (last, lines[-1].end_col_offset or 0)
+    names = {n: (n.lineno, n.col_offset) for n in ast.walk(around) if isinstance(n, ast.Name)}
+    outside = (node for node, at in names.items() if at >= end or (repeats and at < start))
     read = {*names_in(outside, ast.Load), *wanted}
     read.update(parameters.found if repeats else ())  # the next pass starts from these
     results = ", ".join(name for name in names_in(lines, ast.Store) if name in read)

@@ -17,9 +17,9 @@ from compile_magic.runtime.user_code import is_users
 from compile_magic.step.cutting import (
     Cut,
     Typed,
+    TypedLines,
     blocks_in,
     cut_lines,
-    has_untimed_between,
     names_in,
 )
 from compile_magic.step.definition import RunStep, Step, WithLoss
@@ -96,7 +96,7 @@ def cut_out(
         return None
     block, span = found
     lines = block[span]
-    if has_untimed_between(lines, around):  # it may need their values
+    if TypedLines(around).has_untimed_among(lines):  # it may need their values
         return None
     name, wanted = free_name("forward_and_loss", taken), ["loss"] if following else []
     cut = cut_lines(block, span, name, stand_in, typed, around, wanted)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from compile_magic.step.cutting import blocks_in, has_untimed_between, names_in
+from compile_magic.step.cutting import TypedLines, blocks_in, names_in
 from compile_magic.step.loss import backward_in
 
 _HOST_METHODS = ("item", "tolist", "cpu", "numpy", "cuda", "synchronize", "append", "extend")
@@ -44,37 +44,39 @@ class GraphLines:
     def __init__(
         self, values: Mapping[str, Any], around: ast.AST, recorded: Collection[int]
     ) -> None:
-        self._values, self._around, self._recorded = values, around, recorded
+        self._values, self._typed, self._recorded = values, TypedLines(around), recorded
         self._varying = _varying_numbers(around, values)
 
     def _fits(self, statement: ast.stmt, own: Collection[str]) -> bool:
         """``own`` are the variables that the lines before it in the graph assign."""
-        own = {*own, *(names_in([statement], ast.Store) if hasattr(statement, "body") else ())}
+        inner = names_in([statement], ast.Store) if hasattr(statement, "body") else []
         for part in ast.walk(statement):
             if isinstance(part, ast.stmt):
                 kinds = ast.Assign | ast.AugAssign | ast.Expr | ast.With | ast.For
                 if not isinstance(part, kinds) or part.lineno in self._recorded:
                     return False
-            if isinstance(part, ast.AugAssign) and getattr(part.target, "id", None) not in own:
-                return False
+            if isinstance(part, ast.AugAssign) and isinstance(part.target, ast.Name):
+                if part.target.id not in own and part.target.id not in inner:
+                    return False
             if isinstance(part, ast.Attribute | ast.Subscript) and isinstance(part.ctx, ast.Store):
                 return False
             if isinstance(part, ast.Call) and _is_on_the_host(part, self._values):
                 return False
         is_steady = self._varying.isdisjoint(names_in([statement], ast.Load))
-        return is_steady and not has_untimed_between([statement], self._around)
+        return is_steady and not self._typed.has_untimed_among([statement])
 
     def _runs(self, block: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
-        run: list[ast.stmt] = []
+        run, own = list[ast.stmt](), set[str]()
         for statement in block:
-            if run and has_untimed_between([run[-1], statement], self._around):
+            if run and self._typed.has_untimed_among([run[-1], statement]):
                 yield run
-                run = []
-            if self._fits(statement, names_in(run, ast.Store)):
+                run, own = [], set()
+            if self._fits(statement, own):
                 run.append(statement)
+                own.update(names_in([statement], ast.Store))
             else:
                 yield run
-                run = []
+                run, own = [], set()
         yield run
 
     def among(

@@ -105,6 +105,7 @@ def test_the_pasted_loss_and_optimizer_train_as_the_cell_does(
     ("cell", "line"),
     [
         ("F.cross_entropy(model(x), y).backward()", "loss = forward_and_loss(model, x, y)"),
+        ("out = model(x); loss = criterion(out, y); loss.backward(); out", "out, loss = forward_"),
         ("train_step(x, y)", "scores, loss = forward_and_loss(a, b)"),
         (
             "for a, b in [(x, y)] * 2:\n    out = model(a.float())\n    loss = criterion(out, b)\n"
