@@ -19,7 +19,7 @@ from compile_magic.backends.writing import Handle, Writer
 from compile_magic.compiler import tensors
 from compile_magic.compiler.captured import Capture, Graph
 from compile_magic.compiler.dynamo.frames import AROUND_HOOKS
-from compile_magic.fast.installing import AROUND_WEIGHTS, is_from_fast
+from compile_magic.fast.installing import AROUND_WEIGHTS, Stage, is_from_fast
 from compile_magic.runtime import devices
 from compile_magic.runtime.patching import ABSENT, replaced, set_item
 from compile_magic.step.definition import RunStep
@@ -175,7 +175,9 @@ class Coded(Eager):
 
     def pooled_bytes(self) -> int:
         if self.prepared.accelerators:
-            pools = self.graphed.pools() if self.graphed else ()
+            every = filter(is_from_fast, [*self.installed, self._whole])
+            graphs = filter(None, (faster.made.get(Stage.GRAPH) for faster in every))
+            pools = {pool for graphed in graphs for pool in graphed.pools()}
             return devices.idle_pool_bytes(self.prepared.device, pools)
         return tensors.bytes_beyond(self._weights_in_use(), self.prepared.guard.tensors)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from compile_magic.backends.keeping_eager import Place
-from compile_magic.backends.rewrites import Rewrites, Technique
+from compile_magic.backends.rewrites import GRAPHED, Rewrites, Technique
 from compile_magic.compiler.inductor.edits import Edit
 from compile_magic.compiler.inductor.options import mode_options
 from compile_magic.report.labels import NO_BACKEND
@@ -63,7 +63,8 @@ class Config:
 
     def uncompiled(self) -> Config:
         """The same rewrites, with no compiler and no CUDA graph."""
-        return replace(UNCOMPILED, rewrites=replace(self.rewrites, graph=False))
+        others = tuple(technique for technique in self.rewrites.techniques if technique != GRAPHED)
+        return replace(UNCOMPILED, rewrites=replace(self.rewrites, graph=False, techniques=others))
 
     @property
     def label(self) -> str:
@@ -87,13 +88,13 @@ class Config:
 
     @property
     def wants_cuda_graphs(self) -> bool:
-        has_own = self.backend == "cudagraphs" or self.rewrites.graph
+        has_own = self.backend == "cudagraphs" or self.rewrites.is_graphed
         return has_own or bool(self.all_options.get("triton.cudagraphs"))
 
     @property
     def warm_up_calls(self) -> int:
         """How many calls after its last compile it may take to reach its speed."""
-        if self.rewrites.graph:
+        if self.rewrites.is_graphed:
             return 8  # watched, warmed up and captured, perhaps at a second try
         return RECORDING_CALLS if self.wants_cuda_graphs else 1
 

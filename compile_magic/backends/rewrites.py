@@ -33,6 +33,9 @@ class Technique:
     """Whether it calls the compiler by itself."""
 
 
+GRAPHED = Technique(label="CUDA graphs", function="graphed", kind="graph")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Rewrites:
     techniques: tuple[Technique, ...] = ()
@@ -63,6 +66,11 @@ class Rewrites:
     @property
     def is_lossy(self) -> bool:
         return bool(self.lossy)
+
+    @property
+    def is_graphed(self) -> bool:
+        """Whether ``fast.graphed`` is around the step, or around its targets."""
+        return self.graph or GRAPHED in self.techniques
 
     @property
     def takes_loss(self) -> bool:

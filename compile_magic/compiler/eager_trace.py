@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from compile_magic.compiler import tensors
+from compile_magic.compiler.arithmetic import work_of
 from compile_magic.compiler.backward import is_traced, makes_graph
 from compile_magic.compiler.backward import wrapped as around_each_backward
 from compile_magic.compiler.captured import OwnLaunch, Position
@@ -267,7 +268,8 @@ class OpTrace(_Watcher):
         if _touches_data(op, args, result):
             name = op.__name__.partition(".")[0]
             in_optimizer = not backward and self._in_optimizer()
-            self.ops.append(TracedOp(name, *place, backward, span, in_optimizer=in_optimizer))
+            work = work_of(op, args, kwargs or {}, result)
+            self.ops.append(TracedOp(name, *place, backward, span, False, in_optimizer, *work))
         else:
             self.idle_s.append(span.time_s)
         return result

@@ -55,6 +55,9 @@ class TracedOp:
     is_users: bool = False
     """Whether it is no op, but the launch of a hand-written Triton kernel."""
     in_optimizer: bool = False
+    operations: int = 0
+    weight_bytes: int = 0
+    """For a product, a convolution or an attention: its arithmetic, and the weights it reads."""
 
     @property
     def label(self) -> str:

@@ -10,9 +10,9 @@ from compile_magic.settings.backends import traits_of
 
 _MOST_TENSORS = 4
 _OF_ONE_GRAPH = (
-    "The graph is replayed from about the fifth call, whatever the learning rate. Another shape, "
-    "or another number that the step reads, runs without it until that has come often enough for "
-    "a graph of its own. Pass a number that changes at every step as a tensor."
+    "The graph is replayed from about the fifth call. Another shape, or another number that the "
+    "code reads, runs without it until that has come often enough for a graph of its own. A "
+    "learning rate may change freely. Pass any other number that changes each time as a tensor."
 )
 
 
@@ -23,7 +23,7 @@ def _listed(tensors: tuple[str, ...]) -> str:
 
 def holds_for(variant: VariantMeasurements, step: StepFacts) -> str:
     shapes = [tensors for tensors in (variant.check.shapes if variant.check else ()) if tensors]
-    if variant.rewrites.graph and variant.is_correct:
+    if variant.rewrites.is_graphed and variant.is_correct:
         return _OF_ONE_GRAPH
     is_dynamos = variant.backend != NO_BACKEND and traits_of(variant.backend).uses_dynamo
     if not (shapes and variant.is_correct and is_dynamos) or variant.compile_s is None:

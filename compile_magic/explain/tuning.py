@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from compile_magic.explain.accuracy import reason_of
 from compile_magic.explain.failures import error_of
+from compile_magic.explain.limits import limit_text
 from compile_magic.explain.summary import verdict_text
 from compile_magic.measure.measurements import Measurements, VariantMeasurements
 from compile_magic.report import labels
@@ -40,7 +41,7 @@ def summed_up(tuning: Tuning, variants: Sequence[Variant], run: Measurements) ->
             f". Its peak is {size(winner.peak_memory_bytes)}, where eager's is "
             f"{size(run.eager.peak_memory_bytes)} and the limit {size(limit)}"
         )
-    return replace(tuning, summary=f"{text}.")
+    return replace(tuning, summary=f"{text}. {limit_text(winner, run)}".rstrip())
 
 
 def _eager_fits(run: Measurements) -> bool:
@@ -65,7 +66,8 @@ def no_winner(tuning: Tuning, best: Variant, its_answer: str, run: Measurements)
 def rejection(variant: VariantMeasurements) -> str:
     """Why a variant cannot win, however fast it is."""
     if not variant.runs or variant.check is None:
-        return (error_of(variant) or "Nothing was compiled.").partition("\n")[0]
+        first, *rest = (error_of(variant) or "Nothing was compiled.").split("\n")
+        return " ".join([first, *rest[:1]]) if first.endswith(":") else first
     if variant.matches:
         return "It recompiles until torch's limit, and then runs eagerly."
     lead = "Wrong answer." if variant.check.passed is False else "Its answer cannot be checked."

@@ -15,6 +15,7 @@ from compile_magic.fast.generation import static_cache
 from compile_magic.fast.graphing import graphed
 from compile_magic.fast.installing import undo
 from compile_magic.fast.layout import channels_last
+from compile_magic.fast.masks import skip_masks
 from compile_magic.fast.mixed_precision import autocast, half_weights
 from compile_magic.fast.optimizers import compile_optimizer, fuse_optimizer
 from compile_magic.fast.quantizing import quantize
@@ -34,6 +35,7 @@ __all__ = [
     "leave_eager",
     "prefer_attention",
     "quantize",
+    "skip_masks",
     "static_cache",
     "tf32",
     "undo",

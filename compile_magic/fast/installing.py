@@ -29,6 +29,7 @@ class Stage(enum.IntEnum):
     ATTENTION = enum.auto()
     AUTOCAST = enum.auto()
     COMPILE = enum.auto()
+    MASKS = enum.auto()
     GRAPH = enum.auto()
     DECODING = enum.auto()
     FLOAT32 = enum.auto()
@@ -53,6 +54,8 @@ class Faster:
         self.original, self.owner, self.name = original, owner, name
         self.replaces = vars(owner).get(name, MISSING) if name else MISSING
         self.layers: dict[Stage, Layer] = {}
+        self.made: dict[Stage, Any] = {}
+        """What each layer has made of the one inside it."""
         self.call = self.when_traced = original
         """What a call runs; and what it runs inside something else that is being compiled."""
         if name:  # Schedulers and accelerate take a method apart, to wrap it.
@@ -68,7 +71,9 @@ class Faster:
     def add(self, stage: Stage, layer: Layer) -> None:
         """Add a layer, in place of any that the stage had."""
         self.layers[stage] = layer
-        self.call = self.through(Stage)
+        self.call = self.original
+        for own in sorted(self.layers):
+            self.call = self.made[own] = self.layers[own](self.call)
 
     def through(self, stages: Iterable[Stage], function: Function | None = None) -> Function:
         """The original, or another ``function``, inside the layers of these stages alone."""
@@ -126,7 +131,8 @@ class Installed:
         """One that somebody else has wrapped stays where it is, but calls the original."""
         self.take_out_of(vars(self.owner), names)
         for faster in map(self.methods.pop, names):
-            faster.layers, faster.call, faster.when_traced = {}, faster.original, faster.original
+            faster.layers, faster.made = {}, {}
+            faster.call = faster.when_traced = faster.original
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self.owner, "__getstate__")

@@ -17,6 +17,11 @@ from compile_magic.runtime.patching import ABSENT, replaced
 _WINDOWS = "sliding_window", "attention_chunk_size"
 
 
+def is_model(value: Any) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")
+    return library is not None and isinstance(value, library.PreTrainedModel)
+
+
 def decoding_with(compiled: Callable[..., Any], eager: Callable[..., Any]) -> Callable[..., Any]:
     """A ``forward`` that is eager until the static cache is allocated, and compiled after.
 

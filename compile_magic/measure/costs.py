@@ -1,23 +1,32 @@
-"""A step's costs beside its time: peak memory, the parts of training, and tokens."""
+"""A step's costs beside its time: peak memory, the parts of training, tokens and arithmetic."""
 
 from __future__ import annotations
 
+import contextlib
 import gc
 from collections.abc import Callable, Iterable
 
 import torch
 
+from compile_magic import fast
 from compile_magic.backends.protocol import Runner
+from compile_magic.backends.rewrites import Rewrites
+from compile_magic.backends.rewritten import rewritten
 from compile_magic.compiler import tensors
 from compile_magic.compiler.memory import most_allocated
+from compile_magic.fast.layout import convolution_weights
 from compile_magic.integrations.transformers import tokens_generated
 from compile_magic.measure.clock import clock_for
 from compile_magic.measure.long_loop import LoopStart
 from compile_magic.measure.profiles import passes
+from compile_magic.measure.step_facts import abilities_of
 from compile_magic.measure.training import split_once
 from compile_magic.report.model import TrainingSplit
 from compile_magic.runtime import devices, interrupts
 from compile_magic.state.nested import tensors_in
+from compile_magic.step.prepare import PreparedStep
+
+_FASTEST_FIRST = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
 
 def peak_memory_bytes(runner: Runner, pooled_bytes: Callable[[], int] = int) -> int | None:
@@ -71,3 +80,15 @@ def tokens(runner: Runner) -> int | None:
         runner.prepared.guard.reset()
         generator = runner.prepared.eager_run.whole.generator
         return tokens_generated(generator, lambda: interrupts.allowed(run))
+
+
+def arithmetic_ceiling(prepared: PreparedStep, rewrites: Rewrites) -> tuple[str, float]:
+    """In the fastest kind of number that a step's products may use with some rewrites."""
+    dtypes = rewritten(prepared, rewrites).eager_run.float_dtypes
+    dtype = next((own for own in _FASTEST_FIRST if own in dtypes), torch.float32)
+    is_allowed = prepared.step.modes.values["matmul_precision"] != "highest" or rewrites.lossy
+    has_tf32 = abilities_of(prepared.device).tf32 and dtype == torch.float32
+    in_tf32 = has_tf32 and (is_allowed or any(map(convolution_weights, prepared.models)))
+    with prepared.step.modes.applied(), fast.in_tf32() if in_tf32 else contextlib.nullcontext():
+        most_per_s = devices.arithmetic_ceiling(prepared.device, dtype)
+    return "TF32" if in_tf32 else str(dtype).removeprefix("torch."), most_per_s

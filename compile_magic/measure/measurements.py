@@ -254,6 +254,8 @@ class Measurements:
     kept: tuple[str, Kept] | None = None
     """For ``--keep``: the variable's name, and what it holds."""
     tuning: Tuning | None = None
+    arithmetic_ceiling: tuple[str, float] | None = None
+    """The fastest kind of number in a winner's products, and the device's operations a second."""
     why_unprotected: str | None = None
     """Why the trials of ``--tune`` or ``--locate`` ran in the user's own process."""
     max_error: float | None = None

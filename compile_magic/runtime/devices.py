@@ -127,3 +127,24 @@ def bandwidth_ceiling(device: torch.device, threads: int) -> float:
         synchronize()
         best_s = min(best_s, (time.perf_counter() - start) / passes)
     return 2 * size / best_s
+
+
+def arithmetic_ceiling(device: torch.device, dtype: torch.dtype) -> float:
+    """Floating-point operations per second in the best of some ever larger square products."""
+    synchronize, best_per_s = synchronizer([device]), 0.0
+    for side in (256, 512, 1024, 2048, 4096):
+        if 8 * side**2 * dtype.itemsize > (free_bytes(device) or 2**40):
+            break
+        square = torch.full((side, side), 1 / side, dtype=dtype, device=device)
+        passes, product = 1 if device.type == "cpu" else 8, torch.empty_like(square)
+        for _ in range(3):
+            synchronize()
+            start = time.perf_counter()
+            for _ in range(passes):
+                torch.mm(square, square, out=product)
+            synchronize()
+            spent_s = time.perf_counter() - start
+            best_per_s = max(best_per_s, 2 * side**3 * passes / spent_s)
+        if spent_s > 0.005:
+            break
+    return best_per_s

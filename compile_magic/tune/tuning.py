@@ -15,7 +15,7 @@ from compile_magic.benchmark.experiment import Experiment
 from compile_magic.compiler.features import WHILE_RUNNING, optional
 from compile_magic.errors import SettingsError
 from compile_magic.explain.tuning import rejection
-from compile_magic.measure import profiles, timing
+from compile_magic.measure import costs, profiles, timing
 from compile_magic.measure.clock import clock_for
 from compile_magic.measure.exported import kind_of
 from compile_magic.measure.measurements import Measurements
@@ -183,4 +183,10 @@ def tune(
     tuning = replace(tuning, trials=[*tuning.trials, *skipped])
     by_label = {attempt.config.label: attempt.config for attempt in search.attempts}
     run = replace(run, tuning=tuning, max_memory_bytes=bounds.memory_bytes, precision_alone=alone)
-    return run, by_label.get(run.variants[0].label, situation.default)
+    config = by_label.get(run.variants[0].label, situation.default)
+    if tuning.winner and any(op.operations for op in run.eager.ops or ()):
+        with optional("The device's arithmetic", prepared.unavailable, WHILE_RUNNING):
+            run = replace(
+                run, arithmetic_ceiling=costs.arithmetic_ceiling(prepared, config.rewrites)
+            )
+    return run, config

@@ -221,3 +221,23 @@ def test_a_model_that_is_unfit_for_a_static_cache_keeps_its_own(graphs):
     fast.compile(fast.static_cache(model), backend=graphs.backend)
     assert model.generate(ids, max_new_tokens=20).equal(want)
     assert not graphs
+
+
+def test_channels_last_in_training_hands_on_a_write_to_its_image():
+    class Centres(nn.Conv2d):
+        def forward(self, x):
+            assert x.is_contiguous(memory_format=torch.channels_last)
+            return super().forward(x.sub_(1))
+
+    model, x = fast.channels_last(Centres(3, 4, 3)), torch.ones(2, 3, 5, 5)
+    model(x=x).view(-1).sum().backward()
+    assert not x.any()
+    assert model.weight.grad.is_contiguous()
+
+
+def test_16_bit_weights_serve_torchs_own_transformer_and_leave_other_precisions_alone():
+    plain = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval()
+    model, x = fast.half_weights(copy.deepcopy(plain), "cpu", torch.bfloat16), torch.randn(2, 3, 16)
+    with torch.no_grad():
+        assert 0 < (model(x) - plain(x)).norm() < 0.05 * plain(x).norm()
+        assert model.double()(x.double()).equal(plain.double()(x.double()))

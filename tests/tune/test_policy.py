@@ -5,12 +5,20 @@ from dataclasses import replace
 import pytest
 import torch
 
-from compile_magic.backends.config import Config
+from compile_magic.backends.config import UNCOMPILED, Config
 from compile_magic.compiler.captured import Span
 from compile_magic.compiler.observed import TracedOp
 from compile_magic.measure.statistics import Comparison
 from compile_magic.tune import moves
-from compile_magic.tune.attempts import Candidate, TrialRecord, TrialResult, TrialState, takes_over
+from compile_magic.tune.attempts import (
+    Candidate,
+    TrialRecord,
+    TrialResult,
+    TrialState,
+    leaders,
+    takes_over,
+    with_no_compiler,
+)
 from compile_magic.tune.ladder import trials_of
 from compile_magic.tune.moves.generation import ON_OUR_CACHE, STATIC_CACHE
 from compile_magic.tune.policy import Situation, left_untried, needed_s, next_candidate
@@ -221,3 +229,54 @@ def test_a_best_trial_that_did_not_win_says_why_its_gain_does_not_count():
     (best,) = trials_of(climbed(("a", None, 1.1, None)), {"a": 1.08}, "a", won=False)
     assert (best.speedup, best.outcome) == (1.08, "slower")
     assert "not beyond the noise" in best.reason
+
+
+ALONE = Situation(
+    moves=(moves.CUDA_GRAPHS, FUSED, moves.LOSS),
+    uncompiled_moves=(FUSED, moves.WHOLE_GRAPH, moves.CHANNELS_LAST_IN_TRAINING),
+    shares=Shares(overhead=0.8, convolution=0.0),
+)
+
+
+def test_moves_with_no_compile_come_first_and_one_at_a_time():
+    assert labels(in_turn(ALONE, [], TrialState.RUNNING, 2)) == [
+        "uncompiled, one CUDA graph",
+        "inductor",
+    ]
+    assert labels(in_turn(ALONE, [], TrialState.SLOW_UNCOMPILED, 3))[1:] == [
+        "uncompiled, fused optimizer",
+        "inductor",
+    ]
+
+
+def test_a_graph_that_gained_alone_gets_the_first_compile_and_one_that_failed_gets_none():
+    graph = next_candidate(ALONE, [])
+    assert labels([next_candidate(ALONE, [timed(graph, 9, wins=True)])]) == [
+        "loss compiled, one CUDA graph"
+    ]
+    later = in_turn(ALONE, [ended(graph, TrialState.REJECTED)], TrialState.RUNNING)
+    assert not any(candidate.config.rewrites.graph for candidate in later)
+
+
+def test_16_bit_weights_that_gained_alone_take_the_place_of_autocast():
+    autocast, half = moves.PRECISIONS[1], moves.HALF_WEIGHTS[1]
+    situation = Situation(moves=(autocast,), uncompiled_moves=(half,))
+    best = Candidate(autocast.apply(Config()), Config(), (autocast,))
+    attempts = [timed(next_candidate(situation, []), 2, wins=True), timed(best, 1.5, wins=True)]
+    assert labels([next_candidate(situation, attempts)]) == ["bf16 weights"]
+
+
+@pytest.mark.parametrize(
+    ("speedup", "wanted"), [(2.0, [False, True]), (1.8, [True, False]), (1.2, [True])]
+)
+def test_an_uncompiled_trial_is_a_finalist_while_it_may_win(speedup, wanted):
+    plain = timed(Candidate(FUSED.apply(UNCOMPILED)), speedup, wins=True)
+    found = leaders([timed(Candidate(Config()), 2, wins=True), plain])
+    assert [attempt.config.is_compiled for attempt in found] == wanted
+
+
+def test_an_uncompiled_trial_must_gain_to_count():
+    level, faster = (timed(Candidate(UNCOMPILED), speedup) for speedup in (1.01, 1.3))
+    assert with_no_compiler(level.outcome, None).ending is TrialState.SLOW_UNCOMPILED
+    assert with_no_compiler(faster.outcome, None).ending is TrialState.TIMED
+    assert with_no_compiler(faster.outcome, faster).ending is TrialState.SLOW_UNCOMPILED

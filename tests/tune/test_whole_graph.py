@@ -9,7 +9,7 @@ import torch
 from compile_magic.backends.config import Config
 from compile_magic.tune import moves, policy
 from compile_magic.tune import search as searching
-from compile_magic.tune.moves.move import Tried, needs_gpu
+from compile_magic.tune.moves.move import Tried
 
 pytestmark = pytest.mark.slow
 SET_UP = """
@@ -32,21 +32,24 @@ opt.step()
 @pytest.fixture
 def tuned(shell, search, graphing, monkeypatch):
     """A search in which a graph always wins, since a recording of ops is no faster than they."""
-    usual = moves.WHOLE_GRAPH
-    move = replace(usual, obstacles=tuple(o for o in usual.obstacles if o is not needs_gpu))
-    move = replace(move, gain=lambda shares: 1.0)
-    monkeypatch.setattr(policy, "WHOLE_GRAPH", move)
+    on_any_device = [
+        replace(move, obstacles=move.obstacles[1:], gain=lambda shares: 1.0)
+        for move in (moves.WHOLE_GRAPH, moves.GRAPH_ALONE)
+    ]
+    monkeypatch.setattr(policy, "WHOLE_GRAPH", on_any_device[0])
     monkeypatch.setattr(searching, "with_no_compiler", lambda outcome, best: outcome)
     shell.run(SET_UP)
 
-    def run(cell, *, compiled=False, **options):
+    def run(cell, flags="", *, compiled=False, **options):
         def finalists(self):
-            timed = [a for a in self.attempts if a.speedup and a.config.rewrites.graph]
+            timed = [a for a in self.attempts if a.speedup and a.config.rewrites.is_graphed]
             return [a for a in timed if a.config.is_compiled == compiled][:1] or plain(self)
 
         monkeypatch.setattr(searching.Search, "_finalists", finalists)
         monkeypatch.setattr("compile_magic.tune.trials.Trials._timed_afresh", in_this_order)
-        return search(cell, only=["loss"] * compiled, more=[move], tried=Tried.BOTH, **options)
+        return search(
+            cell, flags, only=["loss"] * compiled, more=on_any_device, tried=Tried.BOTH, **options
+        )
 
     def in_this_order(self, variants, *_):
         self._experiment.time(variants, repeat=5)
@@ -54,6 +57,11 @@ def tuned(shell, search, graphing, monkeypatch):
 
     plain = searching.Search._finalists
     return run
+
+
+def spoil(targets, sources):
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source + 1)
 
 
 def life(shell, snippet, step):
@@ -104,7 +112,7 @@ def test_a_wait_inside_is_named(shell, tuned):
 
 
 def test_a_replay_that_does_something_else_is_rejected(tuned, monkeypatch):
-    monkeypatch.setattr("compile_magic.fast.replaying._copy_all", lambda *_: None)
+    monkeypatch.setattr("compile_magic.fast.replaying._copy_all", spoil)
     _, trials = tuned(LOSS + UPDATE)
     assert "In a replay its result differs" in trials["uncompiled, one CUDA graph"].reason
 
@@ -134,3 +142,12 @@ def test_one_pass_of_a_loop_is_the_graph(shell, tuned):
         "    loss = graphed_step(opt, device, net, x, y)\n"
         "    log.append(loss.item())"
     )
+
+
+def test_inference_gets_a_graph_with_no_compile_and_the_check_sees_its_replays(tuned, monkeypatch):
+    cell = "with torch.no_grad():\n    out = net(seen)"
+    best = tuned(cell)[0].variants[0]
+    assert (best.label, best.accuracy.passed) == ("uncompiled, CUDA graphs", True)
+    assert best.snippet.endswith("fast.graphed(net)")
+    monkeypatch.setattr("compile_magic.fast.replaying._copy_all", spoil)
+    assert "Wrong answer" in tuned(cell, "--cold")[1][best.label].reason

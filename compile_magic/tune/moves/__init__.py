@@ -1,6 +1,6 @@
 """Every move. To add one, put its technique in ``fast``, describe it here, and list it."""
 
-from compile_magic.tune.moves.attention import ATTENTIONS
+from compile_magic.tune.moves.attention import ATTENTIONS, NO_MASKS
 from compile_magic.tune.moves.autotuning import COORDINATE_DESCENT, MAX_AUTOTUNE
 from compile_magic.tune.moves.extent import BLOCKS, DERIVATIVES, DYNAMIC, LOSS
 from compile_magic.tune.moves.generation import GENERATION_MOVES
@@ -14,11 +14,11 @@ from compile_magic.tune.moves.weights import (
     FREEZING,
     QUANTIZING,
 )
-from compile_magic.tune.moves.whole_graph import WHOLE_GRAPH
+from compile_magic.tune.moves.whole_graph import GRAPH_ALONE, WHOLE_GRAPH
 
 MOVES = (
     *(CUDA_GRAPHS, FREEZING, CHANNELS_LAST, CPP_WRAPPER, COORDINATE_DESCENT, MAX_AUTOTUNE),
     *(BLOCKS, DYNAMIC, *GENERATION_MOVES, DERIVATIVES, LOSS, *OPTIMIZERS, *ATTENTIONS),
-    *(WHOLE_GRAPH, CHANNELS_LAST_IN_TRAINING),
+    *(NO_MASKS, WHOLE_GRAPH, GRAPH_ALONE, CHANNELS_LAST_IN_TRAINING),
     *(*PRECISIONS, *HALF_WEIGHTS, *QUANTIZING, *MEMORY_BUDGETS),
 )

@@ -1,8 +1,9 @@
-"""Moves to another attention kernel."""
+"""Moves to another attention kernel, or that let attention keep its own."""
 
 from __future__ import annotations
 
 from compile_magic.backends.rewrites import Technique
+from compile_magic.integrations import transformers
 from compile_magic.tune.moves.move import Move, adding, needs_own_loop
 
 
@@ -22,4 +23,17 @@ ATTENTIONS = (
     _attention("cuDNN attention", "cudnn", "cuda"),
     _attention("flash attention", "flash", "cuda"),
     _attention("unfused attention", "math", "cpu"),
+)
+NO_MASKS = adding(
+    Technique(label="masks skipped", function="skip_masks", kind="masks"),
+    is_listed=lambda prepared, settings: (
+        prepared.kind != "generation" and any(map(transformers.is_model, prepared.guard.objects))
+    ),
+    obstacles=(needs_own_loop,),
+    gain=lambda shares: 0.9 * shares.lost_attention + 0.25 * shares.attention,
+    evidence=lambda shares: (
+        "Attention lost its fused kernel, perhaps to a mask that only compiled code makes."
+        if shares.lost_attention
+        else f"Fused attention takes {shares.attention:.0%} of the step."
+    ),
 )

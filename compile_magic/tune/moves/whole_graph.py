@@ -1,18 +1,20 @@
-"""The move that makes a whole training step one CUDA graph."""
+"""Moves to a CUDA graph that needs no compiler: of a whole training step, or of each target."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from compile_magic.backends.config import Config
-from compile_magic.backends.rewrites import AppliesTo
+from compile_magic.backends.rewrites import GRAPHED, AppliesTo
 from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
 from compile_magic.tune.moves.launches import without_graphs
 from compile_magic.tune.moves.move import (
     Move,
     Tried,
+    adding,
     needs_gpu,
+    needs_inference,
     needs_own_loop,
     overhead_text,
     unless_kept,
@@ -28,11 +30,16 @@ def _in_one_graph(config: Config) -> Config | None:
     return None if plain.wants_cuda_graphs else plain.rewritten(graph=True, techniques=techniques)
 
 
+def _needs_no_effects(prepared: PreparedStep, settings: Settings) -> str | None:
+    """A repeat leaves them out, and so would be a graph where the user's own step is not."""
+    if prepared.safety.barrier.left_out:
+        return "A function that the step calls prints, logs or saves, and a graph would not."
+    return None
+
+
 def _obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
     if prepared.step.in_a_graph is None or prepared.added_backward:
         return "No lines in a row go from the model to the backward pass with nothing on the host."
-    if prepared.safety.barrier.left_out:
-        return "A function that the step calls prints, logs or saves, and a graph would not."
     return "The step is a long loop. Time one pass of it." if prepared.long_loop else None
 
 
@@ -40,7 +47,17 @@ WHOLE_GRAPH = Move(
     name="one CUDA graph",
     apply=_in_one_graph,
     is_listed=lambda prepared, settings: prepared.kind == "training",
-    obstacles=(needs_gpu, unless_kept, needs_own_loop, _obstacle),
+    obstacles=(needs_gpu, unless_kept, needs_own_loop, _needs_no_effects, _obstacle),
+    gain=lambda shares: shares.overhead,
+    evidence=overhead_text,
+    tried=Tried.UNCOMPILED,
+)
+GRAPH_ALONE = adding(
+    GRAPHED,
+    # Compiled code has Inductor's graphs.
+    apply=lambda config: None if config.is_compiled else config.with_technique(GRAPHED),
+    is_listed=lambda prepared, settings: prepared.kind == "inference",
+    obstacles=(needs_gpu, needs_inference, _needs_no_effects),
     gain=lambda shares: shares.overhead,
     evidence=overhead_text,
     tried=Tried.UNCOMPILED,
