@@ -90,8 +90,7 @@ opt.step()""",
     by_hand="model.to(memory_format=torch.channels_last)\n"
     "x = x.to(memory_format=torch.channels_last)",
 )
-PINN_LOSS = """at = x.clone().requires_grad_()
-u = model(at)
+PINN_LOSS = """u = model(at)
 (slope,) = torch.autograd.grad(u.sum(), at, create_graph=True)
 (curve,) = torch.autograd.grad(slope[:, 0].sum(), at, create_graph=True)
 answer = (slope[:, 1] + u[:, 0] * slope[:, 0] - 0.01 * curve[:, 0]).square().mean()"""
@@ -100,18 +99,18 @@ PINN = Case(
 hidden = [(nn.Linear(n, m), nn.Tanh()) for n, m in zip(widths, widths[1:])]
 model = nn.Sequential(*sum(hidden, ()), nn.Linear(64, 1)).to(device)
 opt = torch.optim.Adam(model.parameters(), 1e-5)""",
-    "x = torch.rand(4096, 2, device=device)",
+    "at = torch.rand(4096, 2, device=device, requires_grad=True)",
     f"{PINN_LOSS}\nopt.zero_grad()\nanswer.backward()\nopt.step()",
     by_hand=f"""from torch.fx.experimental.proxy_tensor import make_fx
 network, weights = model, dict(model.named_parameters())
-def loss_and_gradients(weights, x):
+def loss_and_gradients(weights, at):
     model = lambda at: torch.func.functional_call(network, weights, at)
 {textwrap.indent(PINN_LOSS, "    ")}
     return answer, torch.autograd.grad(answer, list(weights.values()))
-traced = torch.compile(make_fx(loss_and_gradients)(weights, x))
+traced = torch.compile(make_fx(loss_and_gradients)(weights, at))
 @torch.no_grad()
 def step():
-    for weight, gradient in zip(weights.values(), traced(weights, x)[1]):
+    for weight, gradient in zip(weights.values(), traced(weights, at)[1]):
         weight.grad = gradient
     opt.step()""",
 )

@@ -129,22 +129,30 @@ def bandwidth_ceiling(device: torch.device, threads: int) -> float:
     return 2 * size / best_s
 
 
+def _square_products(square: torch.Tensor) -> list[Callable[[], object]]:
+    """On a CPU a convolution goes through another library, which can be twice as fast."""
+    side = len(square)
+    image, weight = square.view(1, side, 1, side).permute(0, 3, 1, 2), square.view(side, side, 1, 1)
+    others = [functools.partial(torch.conv2d, image, weight)] if square.is_cpu else []
+    return [functools.partial(torch.mm, square, square), *others]
+
+
 def arithmetic_ceiling(device: torch.device, dtype: torch.dtype) -> float:
     """Floating-point operations per second in the best of some ever larger square products."""
     synchronize, best_per_s = synchronizer([device]), 0.0
+    passes = 1 if device.type == "cpu" else 8
     for side in (256, 512, 1024, 2048, 4096):
         if 8 * side**2 * dtype.itemsize > (free_bytes(device) or 2**40):
             break
-        square = torch.full((side, side), 1 / side, dtype=dtype, device=device)
-        passes, product = 1 if device.type == "cpu" else 8, torch.empty_like(square)
-        for _ in range(3):
+        square, times_s = torch.full((side, side), 1 / side, dtype=dtype, device=device), []
+        for product in 3 * _square_products(square):
             synchronize()
             start = time.perf_counter()
             for _ in range(passes):
-                torch.mm(square, square, out=product)
+                product()
             synchronize()
-            spent_s = time.perf_counter() - start
-            best_per_s = max(best_per_s, 2 * side**3 * passes / spent_s)
-        if spent_s > 0.005:
+            times_s.append(time.perf_counter() - start)
+        best_per_s = max(best_per_s, 2 * side**3 * passes / min(times_s))
+        if min(times_s) > 0.002:
             break
     return best_per_s
