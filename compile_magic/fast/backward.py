@@ -74,3 +74,28 @@ def with_switch(make_switch: Callable[[], Switch], function: Function) -> Functi
         return result
 
     return call
+
+
+def _is_freed(node: Any) -> bool:
+    """A saved tensor is unpacked only if it looks gone, since that may run a checkpoint again."""
+    try:
+        for name in (name for name in dir(node) if name.startswith("_raw_saved_")):
+            saved = getattr(node, name)  # which raises for a freed custom function
+            is_one = isinstance(saved, torch._C._autograd.SavedTensor)
+            if is_one and getattr(saved, "data", None) is None:
+                getattr(node, name.removeprefix("_raw"))
+    except RuntimeError:
+        return True
+    return False
+
+
+def can_be_differentiated(tensor: torch.Tensor) -> bool:
+    """False once a backward pass has freed a part of what made it."""
+    waiting, seen = [tensor.grad_fn], set[Any]()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            if _is_freed(node):
+                return False
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return tensor.requires_grad

@@ -13,27 +13,24 @@ import operator
 import sys
 import threading
 import traceback
-import types
 import warnings
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from compile_magic.fast.arguments import Arguments
 from compile_magic.fast.capturing import CudaGraphs, without_waits
 from compile_magic.fast.installing import Function, Stage, faster_for, holding, result_for
 from compile_magic.fast.reads import (
     CannotGraph,
     CodeRun,
     Snapshot,
-    is_constant,
     is_dense_tensor,
     is_trusted,
 )
 from compile_magic.fast.replaying import Replay
-from compile_magic.fast.watching import Label, Watch, line_among, memory_id
+from compile_magic.fast.watching import Label, Watch, line_among, memory_id, obstacle_in
 
 _MOST_GRAPHS, _MOST_KINDS = 8, 64
 _MOST_OBSTACLES = 4
@@ -65,89 +62,6 @@ def _is_observed() -> bool:
     has_modes = torch._C._len_torch_dispatch_stack() or modes - {"DeviceContext"}
     is_transformed = torch._C._are_functorch_transforms_active() or torch.is_anomaly_enabled()
     return bool(has_modes or is_transformed or torch._C._is_tracing())
-
-
-class _Arguments:
-    """A call's arguments, taken apart: tensors to copy in, and objects to guard."""
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._given = args, kwargs
-        self.tensors: list[torch.Tensor] = []
-        self.objects: list[Any] = []
-        self.form = self._form_of(self._given)
-
-    def _form_of(self, value: Any) -> Any:
-        if type(value) is torch.Tensor and is_dense_tensor(value):
-            self.tensors.append(value)
-            return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
-        if type(value) in (tuple, list):
-            return type(value), *map(self._form_of, value)
-        if type(value) is dict:
-            return dict, *value, *map(self._form_of, value.values())
-        if is_constant(value):
-            return type(value), value
-        is_method = isinstance(value, types.MethodType)  # which is a new object at each call
-        self.objects += (value.__self__, value.__func__) if is_method else (value,)
-        return is_method
-
-    def _with(self, tensors: Iterator[torch.Tensor], value: Any) -> Any:
-        if type(value) is torch.Tensor and is_dense_tensor(value):
-            return next(tensors)
-        if type(value) in (tuple, list):
-            return type(value)(self._with(tensors, item) for item in value)
-        if type(value) is dict:
-            return {key: self._with(tensors, item) for key, item in value.items()}
-        return value
-
-    def passed_to(self, function: Function, tensors: Sequence[Any] | None = None) -> Any:
-        args, kwargs = self._given if tensors is None else self._with(iter(tensors), self._given)
-        return function(*args, **kwargs)
-
-    def were_changed(self) -> bool:
-        now = _Arguments(*self._given)
-        return now.form != self.form or not all(map(operator.is_, now.tensors, self.tensors))
-
-
-def _is_freed(node: Any) -> bool:
-    """A saved tensor is unpacked only if it looks gone, since that may run a checkpoint again."""
-    try:
-        for name in (name for name in dir(node) if name.startswith("_raw_saved_")):
-            saved = getattr(node, name)  # which raises for a freed custom function
-            is_one = isinstance(saved, torch._C._autograd.SavedTensor)
-            if is_one and getattr(saved, "data", None) is None:
-                getattr(node, name.removeprefix("_raw"))
-    except RuntimeError:
-        return True
-    return False
-
-
-def _can_be_differentiated(tensor: torch.Tensor) -> bool:
-    """False once a backward pass has freed a part of what made it."""
-    waiting, seen = [tensor.grad_fn], set[Any]()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            if _is_freed(node):
-                return False
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return tensor.requires_grad
-
-
-def _obstacle_in(watch: Watch, arguments: _Arguments, result: Any) -> str | None:
-    if watch.obstacle:
-        return watch.obstacle
-    if len(watch.devices | {tensor.device for tensor in arguments.tensors}) > 1:
-        return "its tensors are on more than one device"
-    if arguments.were_changed() or any(kind == "argument" for kind, _ in watch.written):
-        return "it changes an argument in place"
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments.tensors):
-        return "an argument requires a gradient"
-    for value in (value for value in tree_leaves(result) if not is_constant(value)):
-        if not watch.is_made(value):
-            return f"it returns a {type(value).__name__} that is not a tensor of its own making"
-        if _can_be_differentiated(value):
-            return "it returns a tensor whose backward pass is yet to come"
-    return None
 
 
 @dataclass
@@ -209,7 +123,7 @@ class Graphed:
             )
         self.refusal = reason
 
-    def _present_state(self, arguments: _Arguments) -> Snapshot:
+    def _present_state(self, arguments: Arguments) -> Snapshot:
         state, roots = self._state, [self.function, *arguments.objects]
         is_alike = state is not None and len(roots) == len(state.roots)
         if state and is_alike and all(map(operator.is_, roots, state.roots)) and state.is_current():
@@ -221,7 +135,7 @@ class Graphed:
             self._key = next((known[0] for known in self._kinds if known[0] == key), key)
         return self._state
 
-    def _kind_of(self, arguments: _Arguments, state: Snapshot) -> _Kind:
+    def _kind_of(self, arguments: Arguments, state: Snapshot) -> _Kind:
         gradients = tuple(weight.grad is None for weight in state.weights)
         key = self._key, arguments.form, gradients, _torch_settings()
         self._kinds[key] = kind = self._kinds.pop(key, None) or _Kind()
@@ -236,7 +150,7 @@ class Graphed:
             del self._kinds[next(key for key, own in self._kinds.items() if not own.graph)]
         return kind
 
-    def _watched(self, kind: _Kind, arguments: _Arguments, state: Snapshot) -> Any:
+    def _watched(self, kind: _Kind, arguments: Arguments, state: Snapshot) -> Any:
         labels: dict[int, Label] = {memory_id(t): ("state", memory_id(t)) for t in state.tensors}
         gradients = ((n, w.grad) for n, w in enumerate(state.weights) if is_dense_tensor(w.grad))
         labels |= {memory_id(own): ("gradient", n) for n, own in gradients}  # type: ignore[arg-type]
@@ -257,9 +171,9 @@ class Graphed:
     def _change_since(self, key: frozenset[Any]) -> str | None:
         return None if self._key is key else f"it changes `{self.changed}`, and a graph would not"
 
-    def _judge(self, kind: _Kind, watch: Watch, arguments: _Arguments, result: Any) -> None:
+    def _judge(self, kind: _Kind, watch: Watch, arguments: Arguments, result: Any) -> None:
         key, state = self._key, self._present_state(arguments)
-        obstacle = self._change_since(key) or _obstacle_in(watch, arguments, result)
+        obstacle = self._change_since(key) or obstacle_in(watch, arguments, result)
         if not watch.devices:
             kind.is_refused = True
         elif obstacle is None and watch.ops == kind.ops:
@@ -273,7 +187,7 @@ class Graphed:
                 self._refuse(obstacle or watch.wait or "it runs other ops at each call")
         kind.ops = None if obstacle or kind.replay else watch.ops
 
-    def _capture(self, kind: _Kind, replay: Replay, arguments: _Arguments, state: Snapshot) -> None:
+    def _capture(self, kind: _Kind, replay: Replay, arguments: Arguments, state: Snapshot) -> None:
         made = self._captured()
         beside = next((own.graph for own in made.values() if own.device == replay.device), None)
         key, function = self._key, functools.partial(arguments.passed_to, self.function)
@@ -302,7 +216,7 @@ class Graphed:
         self._is_off, self._kinds, self._state = True, {}, None
         self._refuse(self.refusal or str(error))
 
-    def _plan(self, arguments: _Arguments) -> Function | None:
+    def _plan(self, arguments: Arguments) -> Function | None:
         """What is to make this call, unless the function itself."""
         kind = self._kind_of(arguments, state := self._present_state(arguments))
         if kind.replay is None:
@@ -327,7 +241,7 @@ class Graphed:
         if not (self._is_off or is_inner or _is_observed()):
             with self._lock, holding([(vars(_IN_A_GRAPHED_CALL), "is_set", True)]):
                 try:
-                    work = self._plan(_Arguments(args, kwargs))
+                    work = self._plan(Arguments(args, kwargs))
                 except CannotGraph as error:
                     work = None
                     self._switch_off(error)

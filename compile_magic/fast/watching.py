@@ -11,7 +11,10 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+from compile_magic.fast.arguments import Arguments
+from compile_magic.fast.backward import can_be_differentiated
 from compile_magic.fast.graph_optimizers import Steps, is_served_optimizer
 from compile_magic.fast.installing import is_from_fast
 from compile_magic.fast.reads import CodeRun, is_constant, is_dense_tensor, is_trusted
@@ -179,3 +182,21 @@ class Watch(TorchDispatchMode):
                 return function()
             finally:
                 sys.setprofile(before)
+
+
+def obstacle_in(watch: Watch, arguments: Arguments, result: Any) -> str | None:
+    """Why a watched call cannot be a graph, if that is plain before a capture is tried."""
+    if watch.obstacle:
+        return watch.obstacle
+    if len(watch.devices | {tensor.device for tensor in arguments.tensors}) > 1:
+        return "its tensors are on more than one device"
+    if arguments.were_changed() or any(kind == "argument" for kind, _ in watch.written):
+        return "it changes an argument in place"
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments.tensors):
+        return "an argument requires a gradient"
+    for value in (value for value in tree_leaves(result) if not is_constant(value)):
+        if not watch.is_made(value):
+            return f"it returns a {type(value).__name__} that is not a tensor of its own making"
+        if can_be_differentiated(value):
+            return "it returns a tensor whose backward pass is yet to come"
+    return None
