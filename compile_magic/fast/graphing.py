@@ -32,7 +32,8 @@ from compile_magic.fast.reads import (
 from compile_magic.fast.replaying import Replay
 from compile_magic.fast.watching import Label, Watch, line_among, memory_id, obstacle_in
 
-_MOST_GRAPHS, _MOST_KINDS = 8, 64
+_MOST_GRAPHS = 8
+_MOST_KINDS = 64
 _MOST_OBSTACLES = 4
 """The watched calls that may show one before a kind is refused. The first often set things up."""
 _MOST_WATCHES = 24

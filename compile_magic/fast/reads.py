@@ -24,7 +24,8 @@ from compile_magic.fast.graph_optimizers import is_served_optimizer
 from compile_magic.fast.installing import is_from_fast
 
 _THIS_LIBRARY = __name__.removesuffix(".reads")
-_MOST_VALUES, _MOST_ARRAY_BYTES = 200_000, 4096
+_MOST_VALUES = 200_000
+_MOST_ARRAY_BYTES = 4096
 _LOOK_UP_ANY_NAME = frozenset(("getattr", "vars", "__dict__", "__getattribute__", "attrgetter"))
 _SEQUENCES = list, set, collections.deque
 _RECORDS = torch.nn.Module, types.SimpleNamespace, argparse.Namespace, collections.UserDict

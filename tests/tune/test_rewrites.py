@@ -113,7 +113,7 @@ def test_the_pasted_loss_and_optimizer_train_as_the_cell_does(
             "out, loss = forward_and_loss(",
         ),
     ],
-    ids=["one line", "a function", "a loop"],
+    ids=["one line", "semicolons", "a function", "a loop"],
 )
 def test_the_loss_is_found_wherever_it_is_typed(shell, device, search, cell, line):
     shell.run(CLASSIFIER)
