@@ -57,4 +57,6 @@ def graphing(device, monkeypatch):
         from tests.recorded_graphs import RecordedGraphs
 
         monkeypatch.setattr("compile_magic.fast.graphing.CudaGraphs", RecordedGraphs)
+        # transformers asks this, and then does not wait for the device.
+        monkeypatch.setattr("torch.cuda.is_current_stream_capturing", RecordedGraphs.is_capturing)
     return device

@@ -5,7 +5,7 @@ on the same memory, with the numbers that they had. What would wait for a GPU ra
 """
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 WAITING = (
@@ -50,7 +50,10 @@ class Recording(TorchDispatchMode):
 class RecordedGraphs:
     device_type = "cpu"
     is_available = staticmethod(lambda: True)
-    is_capturing = staticmethod(lambda: False)
+
+    @staticmethod
+    def is_capturing():
+        return isinstance(_get_current_dispatch_mode(), Recording)
 
     def take_turn(self, device):
         pass

@@ -18,11 +18,13 @@ from compile_magic.fast.layout import channels_last
 from compile_magic.fast.masks import skip_masks
 from compile_magic.fast.mixed_precision import autocast, half_weights
 from compile_magic.fast.optimizers import compile_optimizer, fuse_optimizer
+from compile_magic.fast.padding import buckets
 from compile_magic.fast.quantizing import quantize
 from compile_magic.fast.tensor_float import in_tf32, tf32
 
 __all__ = [
     "autocast",
+    "buckets",
     "channels_last",
     "compile",
     "compile_blocks",

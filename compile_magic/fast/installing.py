@@ -31,6 +31,7 @@ class Stage(enum.IntEnum):
     COMPILE = enum.auto()
     MASKS = enum.auto()
     GRAPH = enum.auto()
+    BUCKETS = enum.auto()
     DECODING = enum.auto()
     FLOAT32 = enum.auto()
     HALF_WEIGHTS = enum.auto()

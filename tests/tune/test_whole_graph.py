@@ -34,7 +34,7 @@ def tuned(shell, search, graphing, monkeypatch):
     """A search in which a graph always wins, since a recording of ops is no faster than they."""
     on_any_device = [
         replace(move, obstacles=move.obstacles[1:], gain=lambda shares: 1.0)
-        for move in (moves.WHOLE_GRAPH, moves.GRAPH_ALONE)
+        for move in (moves.WHOLE_GRAPH, moves.BUCKETS, moves.GRAPH_ALONE)
     ]
     monkeypatch.setattr(policy, "WHOLE_GRAPH", on_any_device[0])
     monkeypatch.setattr(searching, "with_no_compiler", lambda outcome, best: outcome)
@@ -151,3 +151,15 @@ def test_inference_gets_a_graph_with_no_compile_and_the_check_sees_its_replays(t
     assert best.snippet.endswith("fast.graphed(net)")
     monkeypatch.setattr("compile_magic.fast.replaying._copy_all", spoil)
     assert "Wrong answer" in tuned(cell, "--cold")[1][best.label].reason
+
+
+def test_texts_of_many_lengths_share_a_few_graphs(shell, tuned):
+    pytest.importorskip("transformers")
+    shell.run("""
+        from tests.fast.test_padding import encoder
+        model = encoder().to(device)
+        texts = [torch.randint(1, 20, (1, n), device=device) for n in (3, 9, 17, 30, 33, 40)]
+    """)
+    report, _ = tuned("with torch.no_grad():\n    out = [model(t).pooler_output for t in texts]")
+    best = report.variants[0]
+    assert (best.label, best.accuracy.passed) == ("uncompiled, CUDA graphs, buckets", True)

@@ -30,7 +30,7 @@ def _in_one_graph(config: Config) -> Config | None:
     return None if plain.wants_cuda_graphs else plain.rewritten(graph=True, techniques=techniques)
 
 
-def _needs_no_effects(prepared: PreparedStep, settings: Settings) -> str | None:
+def needs_no_effects(prepared: PreparedStep, settings: Settings) -> str | None:
     """A repeat leaves them out, and so would be a graph where the user's own step is not."""
     if prepared.safety.barrier.left_out:
         return "A function that the step calls prints, logs or saves, and a graph would not."
@@ -47,7 +47,7 @@ WHOLE_GRAPH = Move(
     name="one CUDA graph",
     apply=_in_one_graph,
     is_listed=lambda prepared, settings: prepared.kind == "training",
-    obstacles=(needs_gpu, unless_kept, needs_own_loop, _needs_no_effects, _obstacle),
+    obstacles=(needs_gpu, unless_kept, needs_own_loop, needs_no_effects, _obstacle),
     gain=lambda shares: shares.overhead,
     evidence=overhead_text,
     tried=Tried.UNCOMPILED,
@@ -57,7 +57,7 @@ GRAPH_ALONE = adding(
     # Compiled code has Inductor's graphs.
     apply=lambda config: None if config.is_compiled else config.with_technique(GRAPHED),
     is_listed=lambda prepared, settings: prepared.kind == "inference",
-    obstacles=(needs_gpu, needs_inference, _needs_no_effects),
+    obstacles=(needs_gpu, needs_inference, needs_no_effects),
     gain=lambda shares: shares.overhead,
     evidence=overhead_text,
     tried=Tried.UNCOMPILED,
