@@ -55,9 +55,17 @@ def _parameters(model: torch.nn.Module) -> list[torch.Tensor]:
     return list(model.parameters())
 
 
-def _uncompiled(target: Target, handle: Handle, installed: Any) -> Callable[..., Any] | None:
-    """What the code makes of a target, less the compiling. The check compares with this."""
-    plain = installed.uncompiled() if is_from_fast(installed) else None
+def _reference(
+    target: Target, handle: Handle, installed: Any, config: Config
+) -> Callable[..., Any] | None:
+    """What the check compares with: what the code makes of a target, less the compiling.
+
+    With nothing compiled that would be the same, so an answer that is to stay meets the original's.
+    """
+    plain = None
+    if is_from_fast(installed):
+        is_alone = not (config.is_compiled or config.rewrites.is_lossy)
+        plain = installed.original if is_alone else installed.uncompiled()
     if target.call is not None and handle.owner is target.callee:
         return functools.partial(_with_call, target.callee, plain)
     return plain
@@ -94,7 +102,8 @@ class Coded(Eager):
                 self.installed.append(installed)
                 self.functions[index] = installed if target.call is None else function
                 if handle is not None and self.config.other is None:
-                    targets[index] = replace(target, plain=_uncompiled(target, handle, installed))
+                    plain = _reference(target, handle, installed, self.config)
+                    targets[index] = replace(target, plain=plain)
         self.targets, self.prepared = targets, replace(self.prepared, targets=targets)
         if self.config.rewrites.graph and (whole := self.prepared.step.in_a_graph):
             self._whole = scope[whole.call.name]

@@ -114,7 +114,8 @@ def _figures(timing: Timing) -> dict[str, str]:
 
 
 def _compiled_title(variant: Variant) -> str:
-    return "Compiled" if variant.is_valid else f"Compiled ({result_text(variant)})"
+    title = "Uncompiled" if variant.backend == labels.NO_BACKEND else "Compiled"
+    return title if variant.is_valid else f"{title} ({result_text(variant)})"
 
 
 def time_split(eager: Timing | None, variant: Variant, budget: Budget) -> list[Block]:
@@ -234,7 +235,9 @@ def about(report: Report, notes: list[Block]) -> list[Block]:
     blocks, env = list(notes), report.environment
     if step := report.step:
         compiled = ", ".join(f"`{name}`" for name in step.compiled)
-        blocks.append(Paragraph(f"{compiled} ({step.kind})", label="Compiled:"))
+        is_plain = bool(report.variants) and report.variants[0].backend == labels.NO_BACKEND
+        label = "Measured:" if is_plain else "Compiled:"
+        blocks.append(Paragraph(f"{compiled} ({step.kind})", label=label))
         if code := step.code or "\n".join(origin.code for origin in step.lines):
             place = units.place(step.lines[0].file, step.lines[0].line) if step.lines else ""
             blocks += excerpt(code, "python", listed("Timed", place, separator=" from "))

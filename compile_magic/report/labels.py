@@ -21,7 +21,7 @@ CHECK = {
 }
 NOT_LASTING = _ALL["gain"]["not_lasting"]
 NO_BACKEND = "none"
-"""The backend of a variant in which another implementation runs eagerly."""
+"""The backend of a variant that compiles nothing: another implementation, or a move alone."""
 
 
 def without_winner(baseline: str, *, is_unclear: bool) -> str:

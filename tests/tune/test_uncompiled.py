@@ -35,6 +35,7 @@ def test_channels_last_trains_as_the_cell_does(shell, device, alone):
     best = report.variants[0]
     assert (best.label, best.accuracy.passed) == ("uncompiled, channels-last", True)
     assert (best.compile_s, best.kernels) == (None, [])
+    assert any(value.max_abs_error for value in best.accuracy.outputs)  # not compared with itself
     assert best.snippet.endswith("fast.channels_last(model)")
     assert report.step.description.startswith("Measured `model`")
     assert trials[best.label].error < 1e-3

@@ -28,7 +28,7 @@ export function baselineName({ baseline, variants }: Report): string {
 /** Short names for `Report.eager` and a variant, side by side. */
 export function sidesOf({ baseline }: Report, { backend }: Variant) {
   if (baseline === 'original') return { before: LABELS.baseline.original, after: 'edit' };
-  return { before: LABELS.baseline.eager, after: backend === 'none' ? 'other' : 'compiled' };
+  return { before: LABELS.baseline.eager, after: backend === 'none' ? 'uncompiled' : 'compiled' };
 }
 
 /** Whether a result has a speed-up although its answer could not be checked. */
