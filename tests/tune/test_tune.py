@@ -13,6 +13,7 @@ from torch._inductor import config as inductor_config
 from compile_magic.measure import arguments
 from compile_magic.runtime import interrupts
 from compile_magic.runtime.deadline import OutOfTime, deadline
+from compile_magic.tune.attempts import best_of
 from compile_magic.tune.search import Search
 
 CONVNET = """
@@ -129,9 +130,9 @@ def test_an_interrupt_reports_what_the_search_has(shell, monkeypatch):
     shell.run(CONVNET)
     ended, has_stopped = Search._ended, []
 
-    def then_interrupt(*args):
-        ended(*args)
-        if not has_stopped:
+    def then_interrupt(search, *args):
+        ended(search, *args)
+        if not has_stopped and best_of(search.attempts):
             has_stopped.append(os.kill(os.getpid(), signal.SIGINT))
 
     monkeypatch.setattr(Search, "_ended", then_interrupt)

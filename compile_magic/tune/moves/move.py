@@ -67,7 +67,8 @@ def adding(technique: Technique, **fields: Any) -> Move:
             settings.max_error is not None and is_listed(prepared, settings)
         )
     fields.setdefault("apply", lambda config: config.with_technique(technique))
-    return Move(name=technique.label, **fields)
+    fields.setdefault("name", technique.label)
+    return Move(**fields)
 
 
 def with_rewrite(config: Config, name: str) -> Config | None:

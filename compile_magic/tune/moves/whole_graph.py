@@ -54,6 +54,7 @@ WHOLE_GRAPH = Move(
 )
 GRAPH_ALONE = adding(
     GRAPHED,
+    name="CUDA graphs with no compile",
     # Compiled code has Inductor's graphs.
     apply=lambda config: None if config.is_compiled else config.with_technique(GRAPHED),
     is_listed=lambda prepared, settings: prepared.kind == "inference",
