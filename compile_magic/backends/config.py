@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import types
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -43,8 +42,8 @@ class Config:
     """The modules that Dynamo is not to trace."""
     switches: Mapping[str, Any] = field(default_factory=dict)
     """Settings of torch's, each by its whole path."""
-    library: types.ModuleType | None = None
-    """``fast`` or an exported copy of it, if the code must use that even where torch would do."""
+    library: str | None = None
+    """The module name of ``fast`` or a copy, if the code must use it even where torch would do."""
 
     @property
     def is_compiled(self) -> bool:

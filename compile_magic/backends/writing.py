@@ -53,7 +53,7 @@ class Writer:
 
     @property
     def _fast(self) -> str:
-        return self.variables.module(self._config.library or fast)
+        return self.variables.module(sys.modules[self._config.library or fast.__name__])
 
     def add(self, line: str) -> None:
         self._lines[line] = None

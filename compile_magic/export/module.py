@@ -71,7 +71,7 @@ def module(experiment: Experiment, config: Config, folder: Path, so_far: Exporte
     with contextlib.ExitStack() as stack:
         stack.enter_context(replaced_item(sys.modules, library.__name__, library))
         exec(compile(text, f"{OUR_FOLDER}{library.__name__}.py", "exec"), vars(library))
-        variant = experiment.compile(replace(config, library=library))
+        variant = experiment.compile(replace(config, library=library.__name__))
         stack.callback(experiment.drop, variant)
         experiment.check([variant])
         found = frozen(variant)

@@ -44,7 +44,7 @@ def run_step(
     """Measure or tune one step, and locate, export or keep as asked."""
     start_s, kept = time.monotonic(), None
     if settings.export is not None and kind_of(settings.export) == "module":
-        configs = [replace(config, library=fast) for config in configs]
+        configs = [replace(config, library=fast.__name__) for config in configs]
     with experiment_on(step, settings, progress) as experiment:
         if (settings.locate or settings.export) and experiment.prepared.ranks.size > 1:
             flag = "--locate" if settings.locate else "--export"

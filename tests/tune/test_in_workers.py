@@ -104,3 +104,9 @@ def test_a_step_that_is_another_there_is_tuned_here(shell, search, monkeypatch):
     report, _ = search("model(x)", in_workers=True)
     assert "its answer there is another" in notes(report)
     assert report.variants[0].accuracy.passed
+
+
+def test_the_winner_of_a_search_in_workers_is_exported_as_a_module(shell, search, tmp_path):
+    shell.run("model, x = nn.Linear(4, 4), torch.ones(4)")
+    report, _ = search("model(x)", f"--export {tmp_path}/speedups.py", in_workers=True)
+    assert "speedups.compile(model" in report.export.snippet
