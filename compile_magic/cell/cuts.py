@@ -80,7 +80,7 @@ class Cuts:
 
     def _call_of(self, cut: Cut) -> Call:
         scope = {**self._modules, "__builtins__": builtins, "__name__": "__main__"}
-        return cut.call(scope, self.cell.filename)
+        return cut.call(scope, self.cell.filename, self.source)
 
     def _cut_loss(self, body: list[ast.stmt]) -> LossCut | None:
         stand_in = stand_in_name(len(self.calls))

@@ -7,12 +7,13 @@ import bisect
 import re
 import textwrap
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from compile_magic.step.definition import Call
 from compile_magic.step.functions import code_of
+from compile_magic.step.source import Source
 
 Typed = Callable[[ast.expr], str | None]
 """How the user typed a value that the new function must be passed; None for anything else."""
@@ -27,8 +28,18 @@ class Cut:
     usage: str
     """The line that calls it, as the user is to type it."""
 
-    def call(self, scope: dict[str, Any], filename: str) -> Call:
-        text = textwrap.indent("\n".join(map(ast.unparse, self.body)), "    ")
+    def _rows(self, comments: Mapping[int, str]) -> Iterator[str]:
+        """A comment goes above its statement. One at the very end stays with the call."""
+        line, last = self.body[0].lineno, max(own.end_lineno or 0 for own in self.body)
+        for statement in self.body:
+            end = min((statement.end_lineno or 0) + 1, last)
+            yield from (comments[number] for number in range(line, end) if number in comments)
+            yield ast.unparse(statement)
+            line = max(line, end)
+
+    def call(self, scope: dict[str, Any], filename: str, source: Source) -> Call:
+        """``source`` has the lines that it was cut from."""
+        text = textwrap.indent("\n".join(self._rows(source.comments())), "    ")
         definition = f"def {self.name}({', '.join(self.parameters)}):\n{text}"
         code = code_of(self.name, self.parameters, self.body, filename)
         return Call(self.name, types.FunctionType(code, scope), definition)

@@ -160,5 +160,5 @@ def in_a_function(step: Step, index: int, models: Collection[str]) -> WithLoss |
         made.__defaults__, made.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
         return step.bind([*own[:index], made, *own[index + 1 :]])
 
-    call = made.cut.call(function.__globals__, code.co_filename)
+    call = made.cut.call(function.__globals__, code.co_filename, source)
     return WithLoss(call=call, caller=str(made.source), bind=bind, inside=frozenset([index]))

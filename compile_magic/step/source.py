@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import io
 import textwrap
+import tokenize
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,6 +32,15 @@ class Source:
 
     def __str__(self) -> str:
         return textwrap.dedent(self.text)
+
+    def comments(self) -> dict[int, str]:
+        """By their line's number."""
+        found = {}
+        with contextlib.suppress(tokenize.TokenError, SyntaxError):  # its last line may go on
+            for token in tokenize.generate_tokens(io.StringIO(self.text).readline):
+                if token.type == tokenize.COMMENT:
+                    found[token.start[0] + self.first_line - 1] = token.string
+        return found
 
     def with_lines(self, first: Any, last: Any, lines: Sequence[str]) -> Source:
         """A copy with ``lines`` in place of all from the start of one node to another's end."""

@@ -128,7 +128,7 @@ def test_one_pass_of_a_loop_is_the_graph(shell, tuned):
     report, _ = tuned(
         "for x, y in batches:\n"
         "    x = x.to(device)\n"
-        "    opt.zero_grad()\n"
+        "    opt.zero_grad()  # or they add up\n"
         "    with torch.autocast(device, dtype=torch.bfloat16):\n"
         "        out = net(x)\n"
         "        loss = nn.functional.mse_loss(out, y)\n"
@@ -136,6 +136,7 @@ def test_one_pass_of_a_loop_is_the_graph(shell, tuned):
         "    opt.step()\n"
         "    log.append(loss.item())"
     )
+    assert "    # or they add up\n    opt.zero_grad()\n" in report.variants[0].snippet
     assert report.variants[0].step == (
         "for x, y in batches:\n"
         "    x = x.to(device)\n"
