@@ -50,6 +50,17 @@ def renew_accumulators(weights: Iterable[torch.Tensor]) -> None:
             weight.data, weight.grad = data, gradient
 
 
+@contextlib.contextmanager
+def no_garbage_collected() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _refuse_to_wait() -> None:
     raise RuntimeError("It waits for the GPU.")
 
@@ -99,9 +110,7 @@ class CudaGraphs:
             warnings.simplefilter("ignore")  # the earlier calls gave them
             stack.enter_context(torch.cuda.device(device))
             stack.callback(torch.cuda.set_stream, torch.cuda.current_stream())
-            if gc.isenabled():  # to free another graph would void the capture
-                stack.callback(gc.enable)
-                gc.disable()
+            stack.enter_context(no_garbage_collected())  # freeing a graph would void the capture
             stream = torch.cuda.Stream()
             with torch.cuda.graph(graph, pool, stream, "thread_local"), _waits_raise():
                 return graph, function()

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from compile_magic.fast.arguments import Arguments
 from compile_magic.fast.backward import can_be_differentiated
+from compile_magic.fast.capturing import no_garbage_collected
 from compile_magic.fast.graph_optimizers import Steps, is_served_optimizer
 from compile_magic.fast.installing import is_from_fast
 from compile_magic.fast.reads import CodeRun, is_constant, is_dense_tensor, is_trusted
@@ -176,6 +177,7 @@ class Watch(TorchDispatchMode):
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(no_garbage_collected())  # its callbacks are no part of the call
             stack.enter_context(self)
             sys.setprofile(on_event)
             try:

@@ -1,6 +1,7 @@
 """A graphed step follows all that the plain one would, or runs as it is and says why."""
 
 import copy
+import gc
 import itertools
 import random
 import re
@@ -167,6 +168,18 @@ def test_what_it_does_not_read_may_change(graphing):
     twins = Twins(graphing)
     twins.run()
     assert twins.run(change=lambda side: setattr(side, "visits", side.visits + 1)) == SETTLED
+
+
+def test_the_garbage_collectors_callbacks_are_no_part_of_the_step(graphing):
+    times, usual = [], gc.get_threshold()
+    gc.callbacks.append(note := lambda phase, info: times.append(time.time()))
+    gc.set_threshold(20, 10**6, 10**6)
+    try:
+        assert Twins(graphing).run()
+    finally:
+        gc.set_threshold(*usual)
+        gc.callbacks.remove(note)
+    assert times
 
 
 def test_a_short_batch_between_full_ones(graphing):
