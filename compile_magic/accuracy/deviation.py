@@ -173,7 +173,7 @@ def answer_of(
     return answer
 
 
-def sums_of_squares(actual: list[Sample], expected: list[Sample]) -> tuple[float, float]:
+def _sums(actual: list[Sample], expected: list[Sample]) -> tuple[float, float]:
     """The sums of squared errors and squared expected values. Integers count mismatches."""
     errors = squares = 0.0
     for own, typed in zip(actual, expected, strict=False):
@@ -189,19 +189,25 @@ def sums_of_squares(actual: list[Sample], expected: list[Sample]) -> tuple[float
 
 
 def _error(actual: list[Sample], expected: list[Sample]) -> float:
-    errors, squares = sums_of_squares(actual, expected)
+    errors, squares = _sums(actual, expected)
     share = errors / squares if squares else math.inf if errors else 0.0
     return math.sqrt(share) if all(is_inexact(sample.values) for sample in expected) else share
 
 
+def error_beyond_rounding(
+    actual: list[Sample], expected: list[Sample], weights: list[Sample]
+) -> float:
+    """The relative error of an update to some ``weights``, less what their last bit explains."""
+    errors, squares = _sums(actual, expected)
+    eps = max((torch.finfo(sample.values.dtype).eps for sample in weights), default=0.0)
+    excess = math.sqrt(errors) - eps * math.sqrt(_sums(weights, weights)[1])
+    return max(excess, 0.0) / (math.sqrt(squares) or math.ulp(1))
+
+
 def _update_error(actual: Answer, typed: Answer) -> float:
-    """The relative error of the optimizer's update, less what the weights' last bit explains."""
     if not (weights := typed.groups.get(_WEIGHTS)):
         return 0.0
-    errors, squares = sums_of_squares(actual.groups[_UPDATE], typed.groups[_UPDATE])
-    eps = max(torch.finfo(sample.values.dtype).eps for sample in weights)
-    excess = math.sqrt(errors) - eps * math.sqrt(sums_of_squares(weights, weights)[1])
-    return max(excess, 0.0) / (math.sqrt(squares) or math.ulp(1))
+    return error_beyond_rounding(actual.groups[_UPDATE], typed.groups[_UPDATE], weights)
 
 
 def _agreement(actual: Answer, typed: Answer) -> Agreement | None:

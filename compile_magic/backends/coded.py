@@ -80,8 +80,6 @@ class Coded(Eager):
         self._writer = Writer(self.prepared, config)
         self._entries: list[Entry] = []
         self.installed: list[Any] = []
-        self.graphed: Any = None
-        """If the step is one CUDA graph, what ``fast.graphed`` replays it with."""
         self._whole: Any = None
         self._is_replayed = True
         self._results: list[Any] | None = None
@@ -107,7 +105,11 @@ class Coded(Eager):
         self.targets, self.prepared = targets, replace(self.prepared, targets=targets)
         if self.config.rewrites.graph and (whole := self.prepared.step.in_a_graph):
             self._whole = scope[whole.call.name]
-            self.graphed = self._whole.call
+
+    @property
+    def graphed(self) -> Any:
+        """If the step is one CUDA graph, what ``fast.graphed`` replays it with."""
+        return self._whole and self._whole.call
 
     def _bound(self, callees: list[Callable[..., Any]]) -> RunStep:
         if self.graphed is None or (whole := self.prepared.step.in_a_graph) is None:
@@ -206,6 +208,6 @@ class Coded(Eager):
 
     def close(self) -> None:
         self.functions, self._entries, self.installed = [None] * len(self.targets), [], []
-        self.graphed = self._whole = None
+        self._whole = None
         self.targets = [replace(target, plain=None) for target in self.targets]
         self.prepared = replace(self.prepared, targets=self.targets)

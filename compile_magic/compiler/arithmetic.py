@@ -14,10 +14,11 @@ def work_of(
     """Its floating-point operations, and the bytes of weights that it reads. Else two zeros."""
     from torch.utils.flop_counter import flop_registry  # which imports Triton
 
-    given = [value for value in args if isinstance(value, torch.Tensor)]
-    is_plain = all(type(t) in (torch.Tensor, torch.nn.Parameter) and not t.is_nested for t in given)
     formula = flop_registry.get(getattr(op, "overloadpacket", None))
-    if formula is None or not is_plain or getattr(op, "namespace", None) != "aten":
+    if formula is None or getattr(op, "namespace", None) != "aten":
+        return 0, 0
+    given = [value for value in args if isinstance(value, torch.Tensor)]
+    if any(type(t) not in (torch.Tensor, torch.nn.Parameter) or t.is_nested for t in given):
         return 0, 0
     try:
         operations = int(formula(*args, **kwargs, out_val=result))

@@ -23,7 +23,6 @@ from compile_magic.measure.measurements import EagerMeasurements, Measurements, 
 from compile_magic.measure.statistics import compare
 from compile_magic.report import labels
 from compile_magic.report.headline import joined
-from compile_magic.report.labels import NO_BACKEND
 from compile_magic.report.model import AsTyped, Loop, Report, StepInfo, Timing, Tuning, Variant
 from compile_magic.report.stamp import stamp
 from compile_magic.report.units import place
@@ -55,7 +54,7 @@ def _step_info(run: Measurements, places: Places) -> StepInfo:
         timed += " and a backward pass"
     if lines and (len(files := {line.file for line in lines}) == 1) and run.code_before:
         timed += f" of {files.pop()}"
-    is_compiled = not run.variants or run.variants[0].backend != NO_BACKEND
+    is_compiled = not run.variants or run.variants[0].backend != labels.NO_BACKEND
     verb = "Compiled" if is_compiled else "Measured"
     description = f"{verb} {what}; timed {timed}, on {run.environment.device}."
     if run.code_before is not None:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from compile_magic.fast.installing import Function
-from compile_magic.fast.reads import is_constant, is_dense_tensor
+from compile_magic.fast.reads import is_constant
+from compile_magic.fast.tensors import is_dense_tensor
 
 
 class Arguments:

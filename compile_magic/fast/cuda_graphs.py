@@ -14,6 +14,7 @@ import torch
 
 from compile_magic.fast.backward import call_with_nodes
 from compile_magic.fast.installing import Function, Layer
+from compile_magic.fast.tensors import memory_id
 
 
 class _OwedBackward:
@@ -54,7 +55,7 @@ def _is_a_graph(node: Any) -> bool:
 def _memory_of(node: Any) -> int | None:
     value = getattr(node, "meta", {}).get("example_value")
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-        return int(value.untyped_storage()._cdata)
+        return memory_id(value)
     return None
 
 

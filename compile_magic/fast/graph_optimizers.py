@@ -23,7 +23,7 @@ def is_served_optimizer(value: Any) -> bool:
     if type(value) not in (*_FUSED_IN_A_GRAPH, *_CAPTURABLE):
         return False
     groups = value.param_groups
-    settings = (own for g in groups for name in g.keys() - {"lr", "params"} for own in (g[name],))
+    settings = (group[name] for group in groups for name in group.keys() - {"lr", "params"})
     parts = (part for own in settings for part in (own if isinstance(own, tuple) else (own,)))
     return not any(map(torch.is_tensor, parts)) and not any(g["differentiable"] for g in groups)
 

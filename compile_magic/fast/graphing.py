@@ -22,15 +22,10 @@ import torch
 from compile_magic.fast.arguments import Arguments
 from compile_magic.fast.capturing import CudaGraphs, without_waits
 from compile_magic.fast.installing import Function, Stage, faster_for, holding, result_for
-from compile_magic.fast.reads import (
-    CannotGraph,
-    CodeRun,
-    Snapshot,
-    is_dense_tensor,
-    is_trusted,
-)
+from compile_magic.fast.reads import CannotGraph, CodeRun, Snapshot, is_trusted
 from compile_magic.fast.replaying import Replay
-from compile_magic.fast.watching import Label, Watch, line_among, memory_id, obstacle_in
+from compile_magic.fast.tensors import is_dense_tensor, memory_id
+from compile_magic.fast.watching import Label, Watch, line_among, obstacle_in
 
 _MOST_GRAPHS = 8
 _MOST_KINDS = 64

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from compile_magic.fast.installing import Function, Stage, faster_for, result_for
+from compile_magic.fast.tensors import is_dense_tensor
 from compile_magic.fast.weights import Copies, Replacements
 
 
@@ -46,7 +47,7 @@ def _with_usual_outputs(function: Function) -> Function:
 
 
 def _is_image(value: Any) -> bool:
-    is_plain = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
+    is_plain = type(value) is torch.Tensor and is_dense_tensor(value)
     return is_plain and value.ndim == 4 and value.is_floating_point()
 
 

@@ -22,6 +22,7 @@ import torch
 
 from compile_magic.fast.graph_optimizers import is_served_optimizer
 from compile_magic.fast.installing import is_from_fast
+from compile_magic.fast.tensors import is_dense_tensor
 
 _THIS_LIBRARY = __name__.removesuffix(".reads")
 _MOST_VALUES = 200_000
@@ -44,11 +45,6 @@ class CannotGraph(Exception):
 
 def is_constant(value: Any) -> bool:
     return isinstance(value, (*_CONSTANTS, *_SETTINGS))
-
-
-def is_dense_tensor(value: Any) -> bool:
-    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_nested
-    return is_plain and value.layout == torch.strided
 
 
 def is_trusted(module: Any) -> bool:

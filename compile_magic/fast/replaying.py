@@ -17,7 +17,8 @@ from compile_magic.fast.capturing import (
 )
 from compile_magic.fast.graph_optimizers import OptimizersOnDevice
 from compile_magic.fast.reads import Snapshot
-from compile_magic.fast.watching import Watch, memory_id
+from compile_magic.fast.tensors import memory_id
+from compile_magic.fast.watching import Watch
 
 OnTensors = Callable[[Sequence[torch.Tensor]], Any]
 """Makes a call with these in place of the tensors among its arguments."""

@@ -18,7 +18,8 @@ from compile_magic.fast.backward import can_be_differentiated
 from compile_magic.fast.capturing import no_garbage_collected
 from compile_magic.fast.graph_optimizers import Steps, is_served_optimizer
 from compile_magic.fast.installing import is_from_fast
-from compile_magic.fast.reads import CodeRun, is_constant, is_dense_tensor, is_trusted
+from compile_magic.fast.reads import CodeRun, is_constant, is_trusted
+from compile_magic.fast.tensors import is_dense_tensor, memory_id
 
 _OUTSIDE = ("time", "datetime", "random", "posix", "nt", "io", "socket", "queue", "sqlite3")
 """The modules whose native functions reach outside the process, or answer differently each time."""
@@ -27,10 +28,6 @@ _HARMLESS = ("fspath", "getpid")
 _WAITING = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 Label = tuple[str, int]
 """What a tensor that was there before the call is: "argument", "gradient" or "state", and which."""
-
-
-def memory_id(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 def line_among(frames: Iterable[tuple[types.FrameType, int]]) -> str:

@@ -14,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from compile_magic.fast.installing import Faster, Function, Stage, holding, method_of
+from compile_magic.fast.tensors import is_dense_tensor
 
 _SAMPLED = 8
 """How many values of each weight are compared at every call."""
@@ -36,8 +37,7 @@ def _few_values(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _has_values(value: Any) -> bool:
-    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_nested
-    return is_plain and value.layout == torch.strided and value.numel() > 0 and not value.is_meta
+    return is_dense_tensor(value) and value.numel() > 0 and not value.is_meta
 
 
 class Weights:

@@ -58,6 +58,7 @@ class _State:
         self.situation = situation
         self.by_label = {attempt.config.label: attempt for attempt in attempts}
         self.uncompiled = [attempt for attempt in attempts if not attempt.config.is_compiled]
+        self.gained_alone = [a for a in self.uncompiled if a.outcome.ending is TrialState.TIMED]
         self.attempts = attempts = [attempt for attempt in attempts if attempt.config.is_compiled]
         self.best = best_of(attempts)
         profiles = (attempt.shares for attempt in reversed(attempts) if attempt.shares)
@@ -116,9 +117,8 @@ class _State:
 
     def in_one_graph(self) -> Iterator[Candidate]:
         """Once a graph alone has gained, all that is left to compile goes inside it at once."""
-        gained = (a for a in self.uncompiled if a.outcome.ending is TrialState.TIMED)
         is_tried = any(attempt.config.rewrites.graph for attempt in self.attempts)
-        if any(attempt.config.rewrites.graph for attempt in gained) and not is_tried:
+        if any(attempt.config.rewrites.graph for attempt in self.gained_alone) and not is_tried:
             losses = filter(self.situation.moves.__contains__, (DERIVATIVES, LOSS))
             yield from self._with_all(
                 self.best.config if self.best else None, [WHOLE_GRAPH, *losses]
@@ -127,8 +127,7 @@ class _State:
     def combined(self) -> Iterator[Candidate]:
         """The base with every move that gained in another trial; and then with each alone."""
         gains = []
-        gained_alone = (a for a in self.uncompiled if a.outcome.ending is TrialState.TIMED)
-        for attempt in (*self.attempts, *gained_alone):
+        for attempt in (*self.attempts, *self.gained_alone):
             own = attempt.candidate
             parent = self.by_label.get(own.base.label) if own.base else None
             before = parent.speedup if parent else 0.0 if own.config.is_compiled else 1.0

@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 
-import torch
-
-from compile_magic.accuracy.deviation import Sample, sums_of_squares
+from compile_magic.accuracy.deviation import Sample, error_beyond_rounding
 from compile_magic.backends.coded import Coded
 from compile_magic.measure.compiles import rehearse_steps
 from compile_magic.report.units import percent
@@ -45,15 +43,13 @@ def _effects(runner: Coded, *, replayed: bool) -> Effects:
 
 def _errors(actual: Effects, expected: Effects) -> dict[str, float]:
     """Each is relative. That of the update is less what the state's last bit explains."""
-    errors = {}
-    for name in ("result", "gradient", "update"):
-        squared, size = sums_of_squares(actual[name], expected[name])
-        error = math.sqrt(squared) if len(actual[name]) == len(expected[name]) else math.inf
-        if name == "update" and (state := expected["state"]):
-            eps = max(torch.finfo(sample.values.dtype).eps for sample in state)
-            error = max(error - eps * math.sqrt(sums_of_squares(state, state)[1]), 0.0)
-        errors[name] = error / (math.sqrt(size) or math.ulp(1))
-    return errors
+    rounded: Effects = {"result": [], "gradient": [], "update": expected["state"]}
+    return {
+        name: error_beyond_rounding(actual[name], expected[name], state)
+        if len(actual[name]) == len(expected[name])
+        else math.inf
+        for name, state in rounded.items()
+    }
 
 
 def _goes_on_replaying(runner: Coded) -> bool:

@@ -23,11 +23,11 @@ from compile_magic.tune.moves.move import (
 
 def _in_one_graph(config: Config) -> Config | None:
     """It takes the place of Inductor's graphs, and fuses the optimizer by itself."""
-    if config.rewrites.graph or config.backend == "cudagraphs" or config.options.get("cpp_wrapper"):
+    plain = replace(config, mode=without_graphs(config.mode))
+    if plain.wants_cuda_graphs or config.options.get("cpp_wrapper"):
         return None
     techniques = tuple(config.rewrites.on(AppliesTo.TARGET, AppliesTo.MODEL))
-    plain = replace(config, mode=without_graphs(config.mode))
-    return None if plain.wants_cuda_graphs else plain.rewritten(graph=True, techniques=techniques)
+    return plain.rewritten(graph=True, techniques=techniques)
 
 
 def needs_no_effects(prepared: PreparedStep, settings: Settings) -> str | None:

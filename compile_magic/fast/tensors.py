@@ -1,0 +1,18 @@
+"""What several techniques ask of a tensor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def is_dense_tensor(value: Any) -> bool:
+    """Whether it is an ordinary tensor or parameter: not sparse, nested or of another class."""
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_nested
+    return is_plain and value.layout == torch.strided
+
+
+def memory_id(tensor: torch.Tensor) -> int:
+    """A number that is the same for tensors which share their memory."""
+    return int(tensor.untyped_storage()._cdata)
