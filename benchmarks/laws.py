@@ -86,7 +86,7 @@ PAIRS = {
     "Llama 1B, generate": Pair(
         tuner.CASES["llama-generate"],
         'model.generation_config.cache_implementation = "static"',  # it then compiles itself
-        f"fast.compile(fast.static_cache(model, compile_mask=True), {GRAPHS})",
+        "fast.compile(fast.decode_loop(model))",
     ),
 }
 

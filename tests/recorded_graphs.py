@@ -8,6 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from compile_magic.fast.tensors import memory_id
+
 WAITING = (
     *(torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default),
     *(torch.ops.aten.equal.default, torch.ops.aten.lift_fresh.default),
@@ -33,7 +35,11 @@ class Recording(TorchDispatchMode):
                 self.before[memory._cdata] = memory, memory.clone()
         given = tree_map_only(torch.Tensor, frozen, (args, kwargs or {}))
         result = op(*args, **(kwargs or {}))
-        is_only_a_view = op.is_view or torch.Tag.inplace_view in op.tags
+        # In inference mode an op such as reshape arrives whole, and may be a copy.
+        is_a_copy = (
+            op.is_view and torch.is_tensor(result) and memory_id(result) != memory_id(args[0])
+        )
+        is_only_a_view = (op.is_view and not is_a_copy) or torch.Tag.inplace_view in op.tags
         if op.namespace != "profiler" and not is_only_a_view:
             self.ops.append((op, *given, tree_map_only(torch.Tensor, frozen, result)))
         return result

@@ -58,8 +58,8 @@ class Answer:
 
     groups: dict[str, list[Sample]] = field(default_factory=lambda: collections.defaultdict(list))
     """The tensors whose errors are pooled: an output over its calls, or all gradients."""
-    fed: list[torch.Tensor] = field(default_factory=list)
-    """In ``generate``, the tokens that each call was given."""
+    fed: list[list[int] | None] = field(default_factory=list)
+    """In ``generate``, the tokens that each call got. A prompt, which may be padded, is None."""
     classes: list[torch.Tensor] = field(default_factory=list)
     tokens: list[torch.Tensor] = field(default_factory=list)
 
@@ -94,11 +94,13 @@ def _watching(answer: Answer, runner: Runner, target: Target, own: Callable[...,
     def watched(*args: Any, **kwargs: Any) -> Any:
         with runner.unwrapped():
             result = own(*args, **kwargs)
-        answer.add(target.name, result)
         fed = kwargs.get("decoder_input_ids", kwargs.get("input_ids"))
-        if generates and isinstance(fed, torch.Tensor):
-            answer.fed.append(fed.to(CPU, copy=True))
-        elif (scores := _scores(target, result)) is not None and len(answer.classes) < _MOST_CALLS:
+        if generates and isinstance(fed, torch.Tensor) and hasattr(result, "logits"):
+            answer.add(target.name, result.logits)
+            answer.fed.append(fed[:, 0].tolist() if fed.shape[-1] == 1 else None)
+            return result
+        answer.add(target.name, result)
+        if (scores := _scores(target, result)) is not None and len(answer.classes) < _MOST_CALLS:
             answer.classes.append(dense(scores).argmax(-1).to(CPU))
         return result
 
@@ -138,8 +140,7 @@ def _generating(answer: Answer, generate: Callable[..., Any], *args: Any, **kwar
     result = generate(*args, **kwargs)
     tokens = getattr(result, "sequences", result)
     if isinstance(tokens, torch.Tensor) and tokens.ndim == 2:
-        given = answer.fed[first].shape[-1] if answer.fed[first:] else 0
-        answer.tokens.append(tokens[:, given:].to(CPU))
+        answer.tokens.append(tokens[:, first - len(answer.fed) :].to(CPU))
     return result
 
 
@@ -229,7 +230,7 @@ def _agreement(actual: Answer, typed: Answer) -> Agreement | None:
 def deviation(actual: Answer, typed: Answer) -> Deviation | None:
     """Compare two answers up to the first token that differs. None if they share no tensor."""
     fed = enumerate(zip(actual.fed, typed.fed, strict=False))
-    calls = next((index for index, pair in fed if not torch.equal(*pair)), None)
+    calls = next((index for index, pair in fed if pair[0] != pair[1]), None)
     errors = [
         _error(actual.groups[name][:calls], samples[:calls])
         for name, samples in typed.groups.items()

@@ -77,11 +77,12 @@ class Coded(Eager):
     def __init__(self, prepared: PreparedStep, config: Config) -> None:
         super().__init__(rewritten(prepared, config.rewrites))
         self._typed, self.config, self.capture = prepared, config, Capture()
-        self._writer = Writer(self.prepared, config)
+        self._writer = Writer(self.prepared, config, prepared.models)
         self._entries: list[Entry] = []
         self.installed: list[Any] = []
         self._whole: Any = None
-        self._is_replayed = True
+        self.graphed: Any = None
+        """What replays the whole step or each token, if ``fast`` does: it can be switched off."""
         self._results: list[Any] | None = None
 
     @functools.cached_property
@@ -105,37 +106,36 @@ class Coded(Eager):
         self.targets, self.prepared = targets, replace(self.prepared, targets=targets)
         if self.config.rewrites.graph and (whole := self.prepared.step.in_a_graph):
             self._whole = scope[whole.call.name]
-
-    @property
-    def graphed(self) -> Any:
-        """If the step is one CUDA graph, what ``fast.graphed`` replays it with."""
-        return self._whole and self._whole.call
+            self.graphed = self._whole.call
+        elif self.config.rewrites.has_decode_loop:
+            generate = next(new for _, name, new in self._entries if name == "generate")
+            self.graphed = generate.made[Stage.COMPILE]
 
     def _bound(self, callees: list[Callable[..., Any]]) -> RunStep:
-        if self.graphed is None or (whole := self.prepared.step.in_a_graph) is None:
+        if self._whole is None or (whole := self.prepared.step.in_a_graph) is None:
             return super()._bound(callees)
-        return whole.bind([*callees, self._whole_step])
+        return whole.bind([*callees, functools.partial(self._noted, self._whole)])
 
-    def _whole_step(self, *args: Any) -> Any:
-        result = (self._whole if self._is_replayed else self.graphed.function)(*args)
+    def _noted(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
         if self._results is not None:
             self._results.append(result)
         return result
 
     @contextlib.contextmanager
     def noting_results(self) -> Iterator[list[Any]]:
-        """Gives a list of what the graphed function returns in a block."""
-        with replaced(self, "_results", results := list[Any]()):
+        """While it is active: a list of what the graphed function or ``generate`` returns."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(replaced(self, "_results", results := list[Any]()))
+            model: Any = self.prepared.eager_run.whole.generator
+            if model is not None and self._whole is None:
+                noting = functools.partial(self._noted, model.generate)
+                stack.enter_context(replaced(model, "generate", noting))
             yield results
 
-    @contextlib.contextmanager
-    def unreplayed(self) -> Iterator[None]:
+    def unreplayed(self) -> contextlib.AbstractContextManager[None]:
         """Under the settings of the capture, so that the same compiled code runs."""
-        if self.graphed is None or not self._is_replayed:
-            yield
-            return
-        with replaced(self, "_is_replayed", False), self.graphed.as_captured():
-            yield
+        return self.graphed.unreplayed() if self.graphed else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def active(self, wrap: Wrap | None = None) -> Iterator[RunStep]:
@@ -186,9 +186,8 @@ class Coded(Eager):
 
     def pooled_bytes(self) -> int:
         if self.prepared.accelerators:
-            every = filter(is_from_fast, [*self.installed, self._whole])
-            graphs = filter(None, (faster.made.get(Stage.GRAPH) for faster in every))
-            pools = {pool for graphed in graphs for pool in graphed.pools()}
+            own = (faster.made.get(Stage.GRAPH) for faster in filter(is_from_fast, self.installed))
+            pools = {pool for made in (*own, self.graphed) if made for pool in made.pools()}
             return devices.idle_pool_bytes(self.prepared.device, pools)
         return tensors.bytes_beyond(self._weights_in_use(), self.prepared.guard.tensors)
 
@@ -208,6 +207,6 @@ class Coded(Eager):
 
     def close(self) -> None:
         self.functions, self._entries, self.installed = [None] * len(self.targets), [], []
-        self._whole = None
+        self._whole = self.graphed = None
         self.targets = [replace(target, plain=None) for target in self.targets]
         self.prepared = replace(self.prepared, targets=self.targets)

@@ -13,6 +13,16 @@ class AppliesTo(Enum):
     TARGET = auto()
     MODEL = auto()
     """Each target that is a module, or a method of one."""
+    LAYERS = auto()
+    """Each model, also one that is called from a function which is compiled."""
+
+
+class Decoding(Enum):
+    """How ``generate`` is made to run. The value is its label."""
+
+    STATIC_CACHE = "static cache"
+    LOOP = "decode loop"
+    GRAPHED_LOOP = "decode loop in CUDA graphs"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +41,8 @@ class Technique:
     """The one that it runs the step in."""
     compiles: bool = False
     """Whether it calls the compiler by itself."""
+    takes_models: bool = False
+    """Whether it is also given the models that are called from a function."""
 
 
 GRAPHED = Technique(label="CUDA graphs", function="graphed", kind="graph")
@@ -39,11 +51,7 @@ GRAPHED = Technique(label="CUDA graphs", function="graphed", kind="graph")
 @dataclass(frozen=True, kw_only=True)
 class Rewrites:
     techniques: tuple[Technique, ...] = ()
-    static_cache: bool = False
-    mask: bool = False
-    """Whether the model makes a static cache's causal mask, which ``generate`` would do eagerly."""
-    deferred_stop: bool = False
-    """Whether ``generate`` looks for the end a token late, so as not to wait for the GPU."""
+    decoding: Decoding | None = None
     loss: bool = False
     """Whether the loss is compiled with the model."""
     derivatives: bool = False
@@ -69,8 +77,17 @@ class Rewrites:
 
     @property
     def is_graphed(self) -> bool:
-        """Whether ``fast.graphed`` is around the step, or around its targets."""
-        return self.graph or GRAPHED in self.techniques
+        """Whether ``fast`` makes CUDA graphs: of the step, of its targets or of each token."""
+        return self.graph or GRAPHED in self.techniques or self.decoding is Decoding.GRAPHED_LOOP
+
+    @property
+    def has_decode_loop(self) -> bool:
+        return self.decoding in (Decoding.LOOP, Decoding.GRAPHED_LOOP)
+
+    def without(self, *subjects: AppliesTo) -> tuple[Technique, ...]:
+        return tuple(
+            technique for technique in self.techniques if technique.subject not in subjects
+        )
 
     @property
     def takes_loss(self) -> bool:
@@ -83,8 +100,7 @@ class Rewrites:
     @property
     def reach_outside(self) -> bool:
         """Whether they change the ops that run outside the compiled code."""
-        in_generate = self.static_cache or self.mask
-        return bool(self.takes_loss or self.on(AppliesTo.OPTIMIZER) or in_generate)
+        return bool(self.takes_loss or self.on(AppliesTo.OPTIMIZER) or self.decoding)
 
     @property
     def dtype(self) -> str | None:
@@ -93,9 +109,7 @@ class Rewrites:
     @property
     def labels(self) -> list[str]:
         flags = {
-            "static cache": self.static_cache,
-            "mask compiled": self.mask,
-            "deferred stop": self.deferred_stop,
+            self.decoding.value if self.decoding else "": self.decoding is not None,
             "loss compiled": self.loss,
             "derivatives traced": self.derivatives,
             "one CUDA graph": self.graph,

@@ -48,7 +48,11 @@ def rewritten(prepared: PreparedStep, rewrites: Rewrites) -> PreparedStep:
     if rewrites.dtype is not None:
         eager_run = copy.copy(eager_run)
         eager_run.float_dtypes = {*eager_run.float_dtypes, getattr(torch, rewrites.dtype)}
-    if rewrites.static_cache:
+    if rewrites.has_decode_loop and (model := eager_run.whole.generator) is not None:
+        # An encoder of text would compile again for a longer prompt.
+        parts = list(model.modules())[1:] if model.main_input_name == "input_ids" else []
+        targets = [target for target in targets if target.callee not in parts]
+    if rewrites.decoding is not None:
         targets = [
             replace(t, eager_prefill=t.call is None and can_generate(t.callee)) for t in targets
         ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,8 +42,11 @@ class Handle:
 class Writer:
     """Make one for each piece of code. ``prepared`` has the configuration's rewrites."""
 
-    def __init__(self, prepared: PreparedStep, config: Config) -> None:
+    def __init__(self, prepared: PreparedStep, config: Config, models: Sequence[Any] = ()) -> None:
+        """``models`` are the targets of the step as typed, which a rewrite may have wrapped."""
         self._prepared, self._config = prepared, config
+        self._models = models
+        self._inner_models = [model for model in models if model not in prepared.models]
         self.variables = CodeNames(prepared)
         self.handles: list[Handle | None] = []
         """For each target, unless the code leaves it alone."""
@@ -164,13 +167,11 @@ class Writer:
         is_model = isinstance(handle.owner, torch.nn.Module)
         for technique in rewrites.on(AppliesTo.TARGET, *[AppliesTo.MODEL] if is_model else ()):
             name = self.variables.module(torch) if technique.dtype else ""
-            yield (
-                technique.function,
-                [a.format(device=device, torch=name) for a in technique.arguments],
-            )
+            arguments = [a.format(device=device, torch=name) for a in technique.arguments]
+            inner = self._inner_models if technique.takes_models and not is_model else ()
+            yield technique.function, [*arguments, *map(self.variables.name, inner)]
         if target.eager_prefill:
-            flags = {"compile_mask": rewrites.mask, "defer_stop": rewrites.deferred_stop}
-            yield "static_cache", [f"{name}=True" for name, is_on in flags.items() if is_on]
+            yield "decode_loop" if rewrites.has_decode_loop else "static_cache", []
 
     def _is_plain_enough(self, handle: Handle) -> bool:
         """Whether torch's own way to compile it keeps the laws."""
@@ -179,7 +180,7 @@ class Writer:
             return False
         if config.rewrites.memory_budget is not None or self._prepared.own_compiled:
             return False
-        if config.rewrites.derivatives:
+        if config.rewrites.derivatives or config.rewrites.on(AppliesTo.LAYERS):
             return False
         if not isinstance(value, torch.nn.Module):
             return handle.owner is None and not hasattr(value, "__self__")
@@ -239,6 +240,9 @@ class Writer:
         self._undo_compiled_functions()
         for target in prepared.targets:
             self.handles.append(self._speed_up(in_place_of(target, config.other), target.name))
+        for technique in config.rewrites.on(AppliesTo.LAYERS):
+            for model in self._models:
+                self.add(f"{self._fast}.{technique.function}({name(model)})")
         for module in config.eager_modules:
             self.add(f"{self._fast}.leave_eager({name(module)})")
         stacks = list(map(name, blocks.stacks_of(prepared) if config.blocks else ()))

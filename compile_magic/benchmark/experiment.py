@@ -196,7 +196,7 @@ class Experiment:
             wants_cuda_graphs=config.wants_cuda_graphs,
             rewrites=config.rewrites,
             edits=tuple(edit.name for edit in config.edits),
-            has_static_cache=config.rewrites.static_cache or self.prepared.has_static_cache,
+            has_static_cache=bool(config.rewrites.decoding) or self.prepared.has_static_cache,
             status="not_compiled",
         )
         return Live(runner_for(self.prepared, config), measured)

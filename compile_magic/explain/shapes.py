@@ -23,6 +23,9 @@ def _listed(tensors: tuple[str, ...]) -> str:
 
 def holds_for(variant: VariantMeasurements, step: StepFacts) -> str:
     shapes = [tensors for tensors in (variant.check.shapes if variant.check else ()) if tensors]
+    if variant.rewrites.has_decode_loop and variant.is_correct:
+        again = "" if variant.backend == NO_BACKEND else " Another batch size compiles again."
+        return f"It holds for greedy search and sampling, with texts of any length.{again}"
     if variant.rewrites.is_graphed and variant.is_correct:
         return _OF_ONE_GRAPH
     is_dynamos = variant.backend != NO_BACKEND and traits_of(variant.backend).uses_dynamo

@@ -10,6 +10,7 @@ This package needs only torch.
 
 from compile_magic.fast.attention import prefer_attention
 from compile_magic.fast.compiling import compile, compile_blocks, leave_eager
+from compile_magic.fast.decoding import decode_loop
 from compile_magic.fast.freezing import compile_frozen
 from compile_magic.fast.generation import static_cache
 from compile_magic.fast.graphing import graphed
@@ -21,6 +22,7 @@ from compile_magic.fast.optimizers import compile_optimizer, fuse_optimizer
 from compile_magic.fast.padding import buckets
 from compile_magic.fast.quantizing import quantize
 from compile_magic.fast.tensor_float import in_tf32, tf32
+from compile_magic.fast.vocabulary import pad_vocabulary
 
 __all__ = [
     "autocast",
@@ -30,11 +32,13 @@ __all__ = [
     "compile_blocks",
     "compile_frozen",
     "compile_optimizer",
+    "decode_loop",
     "fuse_optimizer",
     "graphed",
     "half_weights",
     "in_tf32",
     "leave_eager",
+    "pad_vocabulary",
     "prefer_attention",
     "quantize",
     "skip_masks",

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import copy
-import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from compile_magic.fast.installing import (
     MISSING,
+    Faster,
     Function,
     Stage,
     faster_for,
@@ -19,8 +20,6 @@ from compile_magic.fast.installing import (
     result_for,
 )
 
-MASK_HOOK = "create_masks_for_generate"
-"""If a model has this attribute, ``generate`` calls it to prepare the mask for a static cache."""
 _LEFT_ON_THE_MODEL = "_cache", "_previous_max_cache_length"
 """What ``generate`` remembers between calls, in one version of transformers or another."""
 _NEED_A_GROWING_CACHE = (
@@ -42,51 +41,53 @@ def takes_static_cache(model: Any) -> bool:
     return bool(getattr(model, "_can_compile_fullgraph", False))
 
 
-def _padded_mask(attention_mask: torch.Tensor | None, **kwargs: Any) -> torch.Tensor | None:
-    """The padding mask at the cache's full length. The model makes the causal mask from it."""
-    if attention_mask is None:
-        return None
-    spare = static_cache_in(kwargs).layers[0].max_cache_len - attention_mask.shape[1]
-    return torch.nn.functional.pad(attention_mask, (0, spare))
+def generate_option(model: Any, config: Any, kwargs: dict[str, Any], name: str) -> Any:
+    """What a call of ``generate`` has for an option: its own, its ``config``'s or the model's."""
+    own = kwargs.get(name, getattr(config, name, None))
+    return getattr(model.generation_config, name, None) if own is None else own
+
+
+def growing_cache_option(model: Any, config: Any, kwargs: dict[str, Any]) -> str | None:
+    """The name of an option of a call that rules out a static cache of ours, if it has one."""
+    for name in _NEED_A_GROWING_CACHE:
+        value = generate_option(model, config, kwargs, name)
+        if not (value is None or value is False or (isinstance(value, str) and value == "static")):
+            return name
+    return "use_cache" if generate_option(model, config, kwargs, "use_cache") is False else None
 
 
 def _is_served(model: Any, config: Any, kwargs: dict[str, Any]) -> bool:
-    def option(name: str) -> Any:
-        own = kwargs.get(name, getattr(config, name, None))
-        return getattr(model.generation_config, name, None) if own is None else own
-
-    if option("cache_implementation") == "static":
+    if generate_option(model, config, kwargs, "cache_implementation") == "static":
         return True
-    is_usual = all(option(name) is None or option(name) is False for name in _NEED_A_GROWING_CACHE)
-    return takes_static_cache(model) and is_usual and option("use_cache") is not False
+    return takes_static_cache(model) and growing_cache_option(model, config, kwargs) is None
 
 
-def static_cache(model: Any, *, compile_mask: bool = False, defer_stop: bool = False) -> Any:
+def compiled_only_if(faster: Faster, is_served: Callable[[dict[str, Any]], bool]) -> None:
+    """Let a model run its compiled code only for calls whose keywords pass a test."""
+
+    def layer(compiled: Function) -> Function:
+        plain = faster.through(stage for stage in Stage if stage < Stage.COMPILE)
+        return lambda *args, **kwargs: (compiled if is_served(kwargs) else plain)(*args, **kwargs)
+
+    faster.add(Stage.DECODING, layer)
+
+
+def _has_its_cache(kwargs: dict[str, Any]) -> bool:
+    """A cache that was allocated inside a CUDA graph would be overwritten by the next one."""
+    return bool(getattr(static_cache_in(kwargs), "is_initialized", False))
+
+
+def static_cache(model: Any) -> Any:
     """Let ``model.generate`` use a static cache, and run compiled code only on that cache.
 
-    Combine it with ``compile``. A model or an option that needs a growing cache gets one, and runs
-    uncompiled. With ``compile_mask``, a decoder of text makes its causal mask inside the graph.
-    With ``defer_stop``, ``generate`` queues the next token before it knows that the last is no end.
+    Combine it with ``compile``. It is slower than ``decode_loop``, but serves beam search too. A
+    model or an option that needs a growing cache gets one, and runs uncompiled.
     """
     faster = faster_for(model)
     owner, lock, remembered = faster.owner, threading.RLock(), dict[str, Any]()
     if not hasattr(owner, "generation_config"):
         raise TypeError("static_cache takes a model of transformers that can generate.")
-    own = vars(owner)
-    settings = {"cache_implementation": "static", "disable_compile": not defer_stop}
-    hooks: dict[str, Any] = {MASK_HOOK: _padded_mask} if compile_mask else {}
-    if defer_stop:  # transformers does it only for code that it takes to be its own compile
-        hooks["get_compiled_call"] = lambda config: owner
-
-    def decoding(compiled: Function) -> Function:
-        plain = faster.through(stage for stage in Stage if stage < Stage.COMPILE)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            # A cache that was allocated inside a CUDA graph would be overwritten by the next one.
-            is_made = getattr(static_cache_in(kwargs), "is_initialized", False)
-            return (compiled if is_made else plain)(*args, **kwargs)
-
-        return call
+    own, settings = vars(owner), {"cache_implementation": "static", "disable_compile": True}
 
     def generating(generate: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -99,10 +100,7 @@ def static_cache(model: Any, *, compile_mask: bool = False, defer_stop: bool = F
                 kwargs["generation_config"] = config = copy.deepcopy(config)
                 vars(config).update(settings)
             with lock:
-                held = {name: remembered.get(name, MISSING) for name in _LEFT_ON_THE_MODEL} | hooks
-                variable = "TOKENIZERS_PARALLELISM"  # which generate would set for good
-                entries = [(os.environ, variable, os.environ.get(variable, MISSING))]
-                with holding([*entries, *((own, *entry) for entry in held.items())]):
+                with holding((own, n, remembered.get(n, MISSING)) for n in _LEFT_ON_THE_MODEL):
                     result = generate(*args, **kwargs)
                     remembered.update({n: own[n] for n in _LEFT_ON_THE_MODEL if n in own})
                 if not torch.is_tensor(result):  # it may hold the cache, which is then the caller's
@@ -111,6 +109,6 @@ def static_cache(model: Any, *, compile_mask: bool = False, defer_stop: bool = F
 
         return call
 
-    faster.add(Stage.DECODING, decoding)
+    compiled_only_if(faster, _has_its_cache)
     method_of(owner, "generate").add(Stage.COMPILE, generating)
     return result_for(faster)

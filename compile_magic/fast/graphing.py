@@ -14,6 +14,7 @@ import sys
 import threading
 import traceback
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,11 @@ _MOST_WATCHES = 24
 _MOST_PATIENCE = 256
 _MOST_NEW_IN_A_ROW = 100
 _IN_A_GRAPHED_CALL = threading.local()
+
+
+def never_replaying() -> contextlib.AbstractContextManager[None]:
+    """For a block, this thread's graphed functions run as they are."""
+    return holding([(vars(_IN_A_GRAPHED_CALL), "is_set", True)])
 
 
 def _torch_settings() -> tuple[Any, ...]:
@@ -81,7 +87,8 @@ class _Kind:
 class Graphed:
     """Calls a function, by a graph's replay wherever that is right."""
 
-    def __init__(self, function: Function, name: str) -> None:
+    def __init__(self, function: Function, name: str, device: torch.device | None = None) -> None:
+        """Name the ``device`` if it is known, to spare one with no graphs the watching."""
         self.function, self._name = function, name
         self.replays = 0
         self.refusal: str | None = None
@@ -96,7 +103,9 @@ class Graphed:
         self._kinds: dict[tuple[Any, ...], _Kind] = {}
         """The one used last comes last."""
         self._patience = self._new_in_a_row = 0
-        self._is_off = False
+        self.is_on = device is None or device.type == self._graphs.device_type
+        self.latest: Replay | None = None
+        """What the latest replay was made by."""
 
     def _captured(self) -> dict[tuple[Any, ...], Replay]:
         return {key: own.replay for key, own in self._kinds.items() if own.replay and own.graph}
@@ -105,9 +114,12 @@ class Graphed:
         """The ids of its graphs' memory pools."""
         return {tuple(replay.graph.pool()) for replay in self._captured().values()}
 
-    def as_captured(self) -> contextlib.AbstractContextManager[None]:
-        """For a block, the settings under which its graphs ran the function."""
-        return without_waits(constants=any(r.fills_constants for r in self._captured().values()))
+    @contextlib.contextmanager
+    def unreplayed(self) -> Iterator[None]:
+        """For a block, call the function, under the settings with which it was captured."""
+        constants = any(replay.fills_constants for replay in self._captured().values())
+        with never_replaying(), without_waits(constants=constants):
+            yield
 
     def _refuse(self, reason: str) -> None:
         if reason != self.refusal:
@@ -209,7 +221,7 @@ class Graphed:
             del self._kinds[old]
 
     def _switch_off(self, error: CannotGraph) -> None:
-        self._is_off, self._kinds, self._state = True, {}, None
+        self.is_on, self._kinds, self._state, self.latest = False, {}, None, None
         self._refuse(self.refusal or str(error))
 
     def _plan(self, arguments: Arguments) -> Function | None:
@@ -229,13 +241,13 @@ class Graphed:
             kind.is_warm, function = True, functools.partial(arguments.passed_to, self.function)
             return functools.partial(kind.replay.warm_up, function, arguments.tensors)
         self._graphs.take_turn(kind.replay.device)
-        self.replays += 1
+        self.replays, self.latest = self.replays + 1, kind.replay
         return functools.partial(kind.replay, arguments.tensors)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_inner = vars(_IN_A_GRAPHED_CALL) or self._graphs.is_capturing()
-        if not (self._is_off or is_inner or _is_observed()):
-            with self._lock, holding([(vars(_IN_A_GRAPHED_CALL), "is_set", True)]):
+        if self.is_on and not (is_inner or _is_observed()):
+            with self._lock, never_replaying():
                 try:
                     work = self._plan(Arguments(args, kwargs))
                 except CannotGraph as error:
@@ -244,6 +256,30 @@ class Graphed:
                 if work is not None:
                     return work()
         return self.function(*args, **kwargs)
+
+
+class Repeated:
+    """Calls in a row with no arguments, between which nothing that they read is changed.
+
+    After the first replay the state is not compared again.
+    """
+
+    def __init__(self, graphed: Graphed) -> None:
+        self._graphed = graphed
+        self._replay: Replay | None = None
+
+    @property
+    def is_replayed(self) -> bool:
+        return self._replay is not None
+
+    def __call__(self) -> None:
+        graphed, before = self._graphed, self._graphed.replays
+        if self._replay is None:
+            graphed()
+            self._replay = graphed.latest if graphed.replays > before else None
+        else:
+            graphed.replays += 1
+            self._replay(())
 
 
 def graphed(target: Any) -> Any:

@@ -7,17 +7,27 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from compile_magic.fast.installing import Function, Stage, faster_for, holding, result_for
+from compile_magic.fast.installing import (
+    Function,
+    Stage,
+    faster_for,
+    holding,
+    method_of,
+    result_for,
+)
 
 _SKIPPING = threading.local()
 """Other threads' models meet the same functions of transformers, and must get the usual answers."""
 _SKIPPING_LOCK = threading.RLock()
+_IGNORED_LOGGING = "ignore_logging_functions", "ignore_logger_methods"
+"""Dynamo's setting, by its newer and its older name."""
 _GIVES_POSITIONS = "create_position_ids_from_input_ids"
 
 
@@ -33,7 +43,7 @@ def _stand_ins(usual: dict[str, Any]) -> dict[str, Callable[..., Any]]:
         return not hasattr(_SKIPPING, "masks") and usual["is_torchdynamo_exporting"]()
 
     def find_packed_sequence_indices(positions: torch.Tensor) -> Any:
-        if hasattr(_SKIPPING, "packing"):
+        if getattr(_SKIPPING, "packing", False):
             return None
         return usual["find_packed_sequence_indices"](positions)
 
@@ -41,33 +51,75 @@ def _stand_ins(usual: dict[str, Any]) -> dict[str, Callable[..., Any]]:
     return {own.__name__: own for own in every if own.__name__ in usual}
 
 
-def skip_masks(target: Any) -> Any:
+def _without_notices() -> contextlib.AbstractContextManager[Any]:
+    """What transformers logs once would break the graph at every call. Eager calls still log it."""
+    from torch._dynamo import config
+
+    name = next(own for own in _IGNORED_LOGGING if hasattr(config, own))
+    notice = vars(logging.Logger)["warning_once"]  # transformers puts it there
+    patch: contextlib.AbstractContextManager[Any] = config.patch(
+        {name: {*getattr(config, name), notice}}
+    )
+    return patch
+
+
+def _counts_positions_up(model: Any) -> bool:
+    """Whether it is a model whose own positions start again nowhere in a row."""
+    is_model = hasattr(model, "base_model_prefix")
+    return is_model and not any(hasattr(module, _GIVES_POSITIONS) for module in model.modules())
+
+
+def _has_positions(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return len(args) > 1 or kwargs.get("position_ids") is not None
+
+
+def _has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values()))
+
+
+def _noting_positions(forward: Function) -> Function:
+    """For a model inside a compiled function. ``finally`` would forbid a graph break in it."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        before = getattr(_SKIPPING, "packing", False)
+        _SKIPPING.packing = not _has_positions(args, kwargs)
+        result = forward(*args, **kwargs)
+        _SKIPPING.packing = before
+        return result
+
+    return call
+
+
+def skip_masks(target: Any, *models: Any) -> Any:
     """Let a compiled model of transformers do without a mask wherever it would in eager.
 
-    That is in a call with no padding mask and no cache. Given the model itself and no
-    ``position_ids``, it also knows that no row holds several sequences.
+    That is in a call with no padding mask and no cache. If the model gets no ``position_ids``, it
+    also knows that no row holds several sequences. For a function, name the ``models`` it calls.
+    Compiled code also leaves out the notices that transformers logs once, which break its graph.
     """
     faster, library = (
         faster_for(target),
         vars(importlib.import_module("transformers.masking_utils")),
     )
     stand_ins = _stand_ins(dict(library))
-    is_model = hasattr(faster.owner, "base_model_prefix")
-    counts_up = is_model and not any(hasattr(m, _GIVES_POSITIONS) for m in faster.owner.modules())
+    counts_up = _counts_positions_up(faster.owner)
+    for model in filter(_counts_positions_up, models):
+        inner = method_of(model, "forward")
+        inner.when_traced = _noting_positions(inner.original)
 
     @contextlib.contextmanager
     def skipping(*, is_unpacked: bool) -> Iterator[None]:
-        flags = ["masks", "packing"] if is_unpacked else ["masks"]
+        flags = {"masks": True, "packing": is_unpacked}
         entries = [(library, name, function) for name, function in stand_ins.items()]
-        with _SKIPPING_LOCK, holding([*entries, *((vars(_SKIPPING), f, True) for f in flags)]):
-            yield
+        with _SKIPPING_LOCK, holding([*entries, *((vars(_SKIPPING), *f) for f in flags.items())]):
+            with _without_notices():
+                yield
 
     def layer(function: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values())):
+            if _has_cache(args, kwargs):
                 return function(*args, **kwargs)
-            has_positions = len(args) > 1 or kwargs.get("position_ids") is not None
-            with skipping(is_unpacked=counts_up and not has_positions):
+            with skipping(is_unpacked=counts_up and not _has_positions(args, kwargs)):
                 return function(*args, **kwargs)
 
         return call

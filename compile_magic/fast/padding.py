@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from compile_magic.fast.installing import Faster, Function, Stage, faster_for, result_for
 from compile_magic.fast.reads import is_constant
+from compile_magic.fast.tensors import power_of_two
 
 _SHORTEST = 32
 _PER_TOKEN = "input_ids", "attention_mask", "token_type_ids"
@@ -20,7 +21,7 @@ Lengthwise = list[list[int]]
 
 
 def _bucket_of(length: int) -> int:
-    return max(_SHORTEST, 1 << (length - 1).bit_length())
+    return power_of_two(length, _SHORTEST)
 
 
 def _is_text(given: dict[str, Any]) -> bool:

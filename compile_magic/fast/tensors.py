@@ -16,3 +16,8 @@ def is_dense_tensor(value: Any) -> bool:
 def memory_id(tensor: torch.Tensor) -> int:
     """A number that is the same for tensors which share their memory."""
     return int(tensor.untyped_storage()._cdata)
+
+
+def power_of_two(length: int, least: int) -> int:
+    """The length to pad to: the next power of two, and no less than ``least``."""
+    return max(least, 1 << (length - 1).bit_length())

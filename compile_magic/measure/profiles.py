@@ -192,9 +192,7 @@ def of_uncompiled(typed: PreparedStep, config: Config) -> list[TracedOp]:
         return closure() if (closure := closure_in(args, kwargs)) else None
 
     if is_compiled := config.rewrites.compiles_optimizer:
-        config = config.rewritten(
-            techniques=tuple(config.rewrites.on(AppliesTo.TARGET, AppliesTo.MODEL))
-        )
+        config = config.rewritten(techniques=config.rewrites.without(AppliesTo.OPTIMIZER))
     with (
         around_optimizers(typed.optimizers if is_compiled else (), left_out),
         contextlib.closing(Coded(typed, config.uncompiled())) as runner,

@@ -29,6 +29,8 @@ class Candidate:
     more_s: float = 0.0
     is_sure: bool = False
     """Whether it is so likely to win that others may build on it before it has."""
+    is_all_at_once: bool = False
+    """Whether it is the one that makes every customary move."""
 
     @property
     def name(self) -> str:

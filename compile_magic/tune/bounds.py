@@ -98,7 +98,7 @@ class Bounds:
             with optional("A trial's error", self._prepared.unavailable, WHILE_RUNNING):
                 variant.note(deviation=None if draws else self._deviation(variant.runner))
             return None
-        if isinstance(runner := variant.runner, Coded) and rewrites.graph:
+        if isinstance(runner := variant.runner, Coded) and runner.graphed and rewrites.is_graphed:
             if fault := replays.fault_of(runner):
                 return fault
         # Another layout or dtype spreads the same random numbers otherwise.

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from compile_magic.backends.config import UNCOMPILED, Config
 from compile_magic.tune.attempts import Candidate, TrialRecord, TrialState, best_of
-from compile_magic.tune.moves.extent import BLOCKS, DERIVATIVES, LOSS
-from compile_magic.tune.moves.generation import ON_OUR_CACHE, STATIC_CACHE
+from compile_magic.tune.moves.extent import BLOCKS, DERIVATIVES
+from compile_magic.tune.moves.generation import STATIC_CACHE
 from compile_magic.tune.moves.launches import CUDA_GRAPHS
 from compile_magic.tune.moves.move import Move
-from compile_magic.tune.moves.whole_graph import WHOLE_GRAPH
 from compile_magic.tune.shares import Shares
 
 _LEAST_GAIN = 0.025
@@ -61,26 +60,33 @@ class _State:
         self.gained_alone = [a for a in self.uncompiled if a.outcome.ending is TrialState.TIMED]
         self.attempts = attempts = [attempt for attempt in attempts if attempt.config.is_compiled]
         self.best = best_of(attempts)
-        profiles = (attempt.shares for attempt in reversed(attempts) if attempt.shares)
-        self.shares = next(profiles, situation.shares)
         self.base = self.best.config if self.best else None
         """What moves are made from: the best, or a trial under way that is sure to beat it."""
         for attempt in attempts:
             own = attempt.candidate
             is_next = self.base is None or (own.is_sure and own.base == self.base)
-            if attempt.outcome.ending is TrialState.RUNNING and is_next:
+            if attempt.outcome.ending is TrialState.RUNNING and (is_next or own.is_all_at_once):
                 self.base = attempt.config
+        profiles = (attempt.shares for attempt in reversed(attempts) if attempt.shares)
+        self.shares = next(profiles, situation.shares)
+        if (
+            self.base
+            and self.base.wants_cuda_graphs
+            and self.base != getattr(self.best, "config", None)
+        ):
+            self.shares = self.shares.without_overhead()
 
     def is_new(self, config: Config) -> bool:
         return config.label not in self.by_label
 
     def unspent(self) -> list[Move]:
-        """A move gets another go if the trial that it was made from came to nothing."""
+        """A move gets another go if its trial came to nothing, and perhaps not by its own fault."""
 
         def was_fair(attempt: TrialRecord) -> bool:
             own = attempt.candidate
             base = self.by_label.get(own.base.label) if own.base else None
-            return base is None or base.outcome.ending in _ALIVE or attempt.outcome.ending in _ALIVE
+            has_base = base is None or base.outcome.ending in _ALIVE
+            return attempt.outcome.ending in _ALIVE or (has_base and not own.is_all_at_once)
 
         spent = {move for a in self.attempts if was_fair(a) for move in a.candidate.moves}
         return [move for move in self.situation.moves if move not in spent]
@@ -115,14 +121,22 @@ class _State:
         if made and self.is_new(config):
             yield Candidate(config, base, tuple(made), is_sure=True)
 
-    def in_one_graph(self) -> Iterator[Candidate]:
-        """Once a graph alone has gained, all that is left to compile goes inside it at once."""
-        is_tried = any(attempt.config.rewrites.graph for attempt in self.attempts)
-        if any(attempt.config.rewrites.graph for attempt in self.gained_alone) and not is_tried:
-            losses = filter(self.situation.moves.__contains__, (DERIVATIVES, LOSS))
-            yield from self._with_all(
-                self.best.config if self.best else None, [WHOLE_GRAPH, *losses]
-            )
+    def all_at_once(self) -> Iterator[Candidate]:
+        """What an expert would write, in one compile: all that gained alone, and the customary."""
+        situation = self.situation
+        if any(attempt.candidate.is_all_at_once for attempt in self.attempts):
+            return
+        gained = [move for attempt in self.gained_alone for move in attempt.candidate.moves]
+        is_graphed = any(attempt.config.rewrites.is_graphed for attempt in self.gained_alone)
+        shares = situation.shares.without_overhead() if is_graphed else situation.shares
+        usual = (m for m in self.unspent() if m.is_customary and m.gain(shares) >= _LEAST_GAIN)
+        # Inductor's graphs come last, for where no graph of ours is around the compiled code.
+        moves = sorted([*gained, *usual], key=lambda m: (m is CUDA_GRAPHS, m is not DERIVATIVES))
+        moves += [CUDA_GRAPHS] if is_graphed and CUDA_GRAPHS in situation.moves else []
+        base = None if self.is_new(situation.default) else situation.default
+        for made in self._with_all(base, moves):
+            if len(made.moves) > 1 or made.config.rewrites.decoding:
+                yield replace(made, is_all_at_once=True)
 
     def combined(self) -> Iterator[Candidate]:
         """The base with every move that gained in another trial; and then with each alone."""
@@ -148,16 +162,6 @@ class _State:
         base = None if self.is_new(default) else default
         return [Candidate(config, base) for config in filter(self.is_new, self.situation.plain)]
 
-    def with_graphs_at_once(self, cached: Candidate) -> Iterator[Candidate]:
-        """A static cache pays by what it allows, and a compile for each of those may not fit."""
-        moves = self.situation.moves
-        if (graphs := CUDA_GRAPHS.apply(cached.config) if CUDA_GRAPHS in moves else None) is None:
-            return
-        whole = graphs
-        for move in filter(moves.__contains__, ON_OUR_CACHE):
-            whole = move.apply(whole) or whole
-        yield from map(Candidate, filter(self.is_new, (whole, graphs)))
-
 
 def _made_again(attempts: Sequence[TrialRecord]) -> Iterator[Candidate]:
     """The trials of an earlier search, the best first. It must be checked and timed again."""
@@ -176,11 +180,18 @@ def _in_order(state: _State) -> Iterator[Candidate]:
     yield from state.with_no_compile()
     if base is None:
         yield from _made_again(state.attempts)
-    yield from state.in_one_graph()
+    if any(attempt.outcome.ending is TrialState.RUNNING for attempt in state.uncompiled):
+        # The other workers are kept for what those trials show to be worth compiling.
+        has_time = not (situation.is_short_of_time or situation.shares.decodes)
+        yield from plain if has_time else ()
+        return
     rejected = (a.config for a in state.attempts if a.outcome.ending is TrialState.REJECTED)
     is_refused = state.best is None and any(not config.rewrites for config in rejected)
+    at_once = [] if is_refused else list(state.all_at_once())
+    yield from (c for c in at_once if c.config.rewrites.decoding or c.config.rewrites.derivatives)
     for cached in (c for c, move, _ in made if move is STATIC_CACHE and not is_refused):
-        yield from state.with_graphs_at_once(cached)
+        graphs = CUDA_GRAPHS.apply(cached.config) if CUDA_GRAPHS in situation.moves else None
+        yield from map(Candidate, filter(state.is_new, filter(None, [graphs])))
         yield cached
     yield from (c for c, move, _ in made if move is DERIVATIVES)
     if state.needs_blocks():
@@ -190,6 +201,7 @@ def _in_order(state: _State) -> Iterator[Candidate]:
         return
     if base is None and not situation.is_short_of_time:  # so that each rung shows what it buys
         yield from plain[:1]
+    yield from at_once
     if not (state.best.outcome.fits if state.best else situation.eager_fits):
         yield from (c for c, move, _ in made if move.saves_memory)
     if base is None:  # the first trial costs a whole compile, whichever move it makes
@@ -198,7 +210,7 @@ def _in_order(state: _State) -> Iterator[Candidate]:
     yield from state.combined()
     yield from (c for c, _, _ in made if c.is_sure)
     yield from (c for c, move, gain in made if move.cost <= 0.5 and gain >= _LEAST_GAIN)
-    if base and base.rewrites.static_cache and base.wants_cuda_graphs:
+    if base and base.rewrites.decoding and base.wants_cuda_graphs:
         # Plain modes and blocks pay for each token's launches, which these graphs have spared.
         made = [item for item in made if item[1] is not BLOCKS or item[2] >= _LEAST_GAIN]
         yield from (c for c, _, gain in made if gain >= _LEAST_GAIN)

@@ -7,6 +7,7 @@ import math
 
 from compile_magic.accuracy.deviation import Sample, error_beyond_rounding
 from compile_magic.backends.coded import Coded
+from compile_magic.backends.protocol import Runner
 from compile_magic.measure.compiles import rehearse_steps
 from compile_magic.report.units import percent
 from compile_magic.runtime import interrupts
@@ -69,6 +70,12 @@ def _goes_on_replaying(runner: Coded) -> bool:
     return len(counts) == 1
 
 
+def unserved(runner: Runner) -> str | None:
+    """Why a variant's decode loop left the step's ``generate`` as it is, if it did."""
+    reason = getattr(runner.graphed, "unserved", None) if isinstance(runner, Coded) else None
+    return reason and f"It does not serve this call, since {reason}."
+
+
 def fault_of(runner: Coded) -> str | None:
     """Why a warm variant's graph cannot be trusted, if it cannot."""
     graphed, guard = runner.graphed, runner.prepared.guard
@@ -81,7 +88,7 @@ def fault_of(runner: Coded) -> str | None:
         for name, error in _errors(actual, expected).items():
             if not error <= max(_SAME, _TIMES_THE_NOISE * noise[name]):
                 return f"In a replay its {name} differs by {percent(min(error, 9.99))}."
-        if _goes_on_replaying(runner):
+        if not runner.config.rewrites.graph or _goes_on_replaying(runner):
             return None
         cause = f", since `{graphed.changed}` changes" if graphed.changed else ""
         return f"The next step needs another graph{cause}."

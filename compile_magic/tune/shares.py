@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from compile_magic.compiler.observed import TracedOp
 from compile_magic.explain.kernels import category_of
@@ -37,6 +38,12 @@ class Shares:
     @property
     def products(self) -> float:
         return min(self.matmul + self.convolution, 1.0)
+
+    def without_overhead(self) -> Shares:
+        """As they would be in a CUDA graph."""
+        kernels = "matmul", "convolution", "fusible", "attention", "lost_attention", "loss"
+        scaled: Any = {n: getattr(self, n) / max(1 - self.overhead, 0.01) for n in kernels}
+        return replace(self, overhead=0.0, **scaled)
 
 
 def _shares(times_s: Iterable[tuple[str, float]], step_s: float) -> Shares:

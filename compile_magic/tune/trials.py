@@ -23,7 +23,7 @@ from compile_magic.measure.statistics import LEAST_GAP, Comparison, compare
 from compile_magic.measure.step_facts import abilities_of
 from compile_magic.runtime.deadline import OutOfTime, deadline
 from compile_magic.runtime.progress import RunStage, Update
-from compile_magic.tune import shares
+from compile_magic.tune import replays, shares
 from compile_magic.tune.attempts import TrialResult, TrialState
 from compile_magic.tune.bounds import Bounds
 from compile_magic.tune.shares import Shares
@@ -118,6 +118,7 @@ class Trials:
         with deadline(max(end_s - time.monotonic(), limit_s / 2)):
             experiment.check([variant], _TRIALS_CHECK)
             reason = self._bounds.error(variant) if variant.measured.can_win else None
+        reason = replays.unserved(variant.runner) or reason
         if variant.measured.can_win and reason is None:
             self._bounds.measure_peak(variant)
         return variant, reason

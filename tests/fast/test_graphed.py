@@ -209,6 +209,7 @@ def test_each_optimizer_follows_a_scheduler(graphing, name):
 
 @pytest.mark.parametrize("method", ["policy_update", "twice"])
 def test_other_updates(graphing, method):
+    torch.distributions.Distribution.set_default_validate_args(True)  # a compile may turn it off
     assert Twins(graphing, method).run(SETTLED + 2, change=anneal) > 2
     assert torch.distributions.Distribution._validate_args
 

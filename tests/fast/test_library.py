@@ -193,7 +193,7 @@ def test_a_static_cache_serves_what_it_can_and_is_never_saved(device, graphs, tm
         "Llama", device, num_hidden_layers=1, intermediate_size=32, num_attention_heads=2
     )
     twin, before, environment = copy.deepcopy(model), set(vars(model)), dict(os.environ)
-    fast.compile(fast.static_cache(model, compile_mask=True), backend=graphs.backend)
+    fast.compile(fast.static_cache(model), backend=graphs.backend)
     ids = torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]], device=device)
     for options, is_served in (
         ({}, True),
@@ -241,3 +241,37 @@ def test_16_bit_weights_serve_torchs_own_transformer_and_leave_other_precisions_
     with torch.no_grad():
         assert 0 < (model(x) - plain(x)).norm() < 0.05 * plain(x).norm()
         assert model.double()(x.double()).equal(plain.double()(x.double()))
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_padded_vocabulary_shows_only_inside_compiled_code(has_bias):
+    def backend(graph, inputs):
+        products = (n for n in graph.graph.nodes if n.target is torch.nn.functional.linear)
+        widths.extend(node.meta["example_value"].shape[-1] for node in products)
+        return graph
+
+    model, x, widths = nn.Sequential(nn.Linear(8, 1031, has_bias)), torch.randn(2, 9, 8), []
+    twin = copy.deepcopy(model)
+    fast.compile(fast.pad_vocabulary(model), backend=backend)
+    got, want = model(x), twin(x)
+    got.view(-1).square().sum().backward(), want.square().sum().backward()
+    torch.testing.assert_close((got, model[0].weight.grad), (want, twin[0].weight.grad))
+    assert widths == [1088]
+    assert vars(copy.deepcopy(model)[0]).keys() == vars(twin[0]).keys()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "weights", "cast", "bound"),
+    [("float8", torch.float32, torch.float16, 0.1), ("int4 weights", torch.bfloat16, None, 0.25)],
+)
+def test_quantized_layers_with_a_bias_keep_to_their_error(kind, weights, cast, bound):
+    pytest.importorskip("torchao")
+    model = nn.Sequential(nn.Conv1d(4, 4, 1), nn.Linear(1024, 256), nn.Linear(256, 64))
+    model, x = model.to("cuda", weights), torch.randn(4, 4, 1024).to("cuda", weights)
+    with torch.no_grad():
+        want = model(x)
+        fast.quantize(fast.autocast(model, "cuda", cast) if cast else model, kind)
+        for _ in range(2):
+            assert 1e-3 < (model(x) - want).norm() / want.norm() < bound
+            fast.compile(model)

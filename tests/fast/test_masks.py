@@ -51,6 +51,20 @@ def test_a_decoder_gives_the_same_answer(masks, given, has_mask):
     torch.testing.assert_close(got, fast.undo(model)(TOKENS, **packed).logits)
 
 
+@pytest.mark.parametrize(("given", "has_mask"), [({}, False), ({"position_ids": TOKENS % 3}, True)])
+def test_a_function_around_the_model_needs_one_only_for_packed_rows(masks, given, has_mask):
+    model, (found, backend) = decoder(), masks
+
+    def loss():
+        return model(TOKENS, labels=TOKENS, **given).loss
+
+    want = loss()
+    compiled = fast.compile(fast.skip_masks(loss, model), backend=backend)
+    for _ in range(2):
+        torch.testing.assert_close(compiled(), want)
+    assert found == [has_mask]
+
+
 def test_an_encoder_needs_none(masks):
     transformers, (found, backend) = pytest.importorskip("transformers"), masks
     config = transformers.ViTConfig(**SMALL, intermediate_size=8, image_size=32)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from compile_magic.backends.config import UNCOMPILED, Config
+from compile_magic.backends.rewrites import Decoding
 from compile_magic.compiler.captured import Span
 from compile_magic.compiler.observed import TracedOp
 from compile_magic.measure.statistics import Comparison
@@ -20,11 +21,11 @@ from compile_magic.tune.attempts import (
     with_no_compiler,
 )
 from compile_magic.tune.ladder import trials_of
-from compile_magic.tune.moves.generation import ON_OUR_CACHE, STATIC_CACHE
-from compile_magic.tune.policy import Situation, left_untried, needed_s, next_candidate
+from compile_magic.tune.moves.generation import GRAPHED_DECODE_LOOP, STATIC_CACHE
+from compile_magic.tune.policy import Situation, needed_s, next_candidate
 from compile_magic.tune.shares import Shares, of_eager
 
-FUSED = moves.OPTIMIZERS[0]
+FUSED, LOSS = (replace(move, is_customary=False) for move in (moves.OPTIMIZERS[0], moves.LOSS))
 SWITCHES = moves.MOVES[:7]
 
 
@@ -95,7 +96,7 @@ def test_where_time_is_short_the_first_compile_makes_the_move_that_is_needed(
     is_short, loss, fits, first
 ):
     situation = Situation(
-        moves=(moves.LOSS, FUSED),
+        moves=(LOSS, FUSED),
         shares=Shares(loss=loss),
         is_short_of_time=is_short,
         eager_fits=fits,
@@ -104,7 +105,7 @@ def test_where_time_is_short_the_first_compile_makes_the_move_that_is_needed(
 
 
 def test_side_by_side_trials_build_on_those_that_are_sure_to_win():
-    situation = Situation(moves=(moves.CUDA_GRAPHS, FUSED, moves.LOSS), shares=Shares(overhead=0.8))
+    situation = Situation(moves=(moves.CUDA_GRAPHS, FUSED, LOSS), shares=Shares(overhead=0.8))
     assert labels(in_turn(situation, [], TrialState.RUNNING)) == [
         "inductor",
         "reduce-overhead",
@@ -114,7 +115,7 @@ def test_side_by_side_trials_build_on_those_that_are_sure_to_win():
 
 
 def test_moves_that_gained_apart_are_put_together_and_one_that_lost_is_not():
-    situation = Situation(moves=(FUSED, moves.LOSS, moves.CPP_WRAPPER))
+    situation = Situation(moves=(FUSED, LOSS, moves.CPP_WRAPPER))
     default, fused, loss, wrapper = in_turn(situation, [], TrialState.RUNNING)
     attempts = [
         timed(default, 2, wins=True),
@@ -135,7 +136,7 @@ def test_a_move_gets_another_go_if_its_base_was_rejected():
 
 
 def test_a_search_goes_on_from_the_best_of_an_earlier_one():
-    situation = Situation(moves=(FUSED, moves.LOSS))
+    situation = Situation(moves=(FUSED, LOSS))
     default, fused, _ = in_turn(situation, [], TrialState.RUNNING)
     earlier = [timed(default, 2, is_earlier=True), timed(fused, 3, is_earlier=True)]
     assert next_candidate(situation, earlier) is fused
@@ -147,7 +148,7 @@ def test_a_search_goes_on_from_the_best_of_an_earlier_one():
 
 def test_a_generation_under_cuda_graphs_tunes_its_products_before_any_plain_mode():
     shares = Shares(overhead=0.46, matmul=0.39, convolution=0, fusible=0.13, decodes=True)
-    best = Candidate(Config(mode="reduce-overhead").rewritten(static_cache=True))
+    best = Candidate(Config(mode="reduce-overhead").rewritten(decoding=Decoding.STATIC_CACHE))
     situation = Situation(moves=SWITCHES, shares=shares)
     names = [c.name for c in in_turn(situation, [timed(best, 3, wins=True)], TrialState.SKIPPED)]
     assert names[0] == "coordinate descent"
@@ -155,16 +156,38 @@ def test_a_generation_under_cuda_graphs_tunes_its_products_before_any_plain_mode
     assert "blocks only" not in names
 
 
-def test_a_generation_on_a_gpu_starts_with_all_that_a_static_cache_allows():
-    situation = Situation(moves=(moves.CUDA_GRAPHS, STATIC_CACHE, *ON_OUR_CACHE))
-    assert labels(in_turn(situation, [], TrialState.REJECTED, 3)) == [
-        "reduce-overhead, static cache, mask compiled, deferred stop",
+GENERATING = Situation(
+    moves=(moves.CUDA_GRAPHS, STATIC_CACHE, moves.COORDINATE_DESCENT, moves.FREEZING),
+    uncompiled_moves=(GRAPHED_DECODE_LOOP,),
+    shares=Shares(overhead=0.9, matmul=0.07, convolution=0, fusible=0.03, decodes=True),
+)
+
+
+def test_a_decode_loop_that_gained_alone_is_compiled_and_tuned_side_by_side():
+    (loop,) = in_turn(GENERATING, [], TrialState.RUNNING)
+    assert labels(in_turn(GENERATING, [timed(loop, 5, wins=True)], TrialState.RUNNING, 2)) == [
+        "decode loop in CUDA graphs",
+        "coordinate_descent_tuning, decode loop in CUDA graphs",
+    ]
+
+
+def test_a_generation_that_the_loop_does_not_serve_gets_a_static_cache():
+    assert labels(in_turn(GENERATING, [], TrialState.REJECTED, 3))[1:] == [
         "reduce-overhead, static cache",
         "static cache",
     ]
-    best = Candidate(Config(mode="reduce-overhead").rewritten(static_cache=True, mask=True))
-    untried = dict(left_untried(situation, [timed(best, 3, wins=True)], "No time."))
-    assert list(untried) == ["inductor", "deferred stop"]
+
+
+def test_one_compile_makes_every_customary_move_and_each_gets_another_go_if_that_fails():
+    usual = moves.LOSS, moves.OPTIMIZERS[0], moves.NO_MASKS, moves.PADDED_VOCABULARY
+    bf16, shares = moves.PRECISIONS[2], Shares(overhead=0.0, matmul=0.5, attention=0.1)
+    situation = Situation(moves=(*usual, bf16), uncompiled_moves=(bf16,), shares=shares)
+    attempts = [timed(next_candidate(situation, []), 3, wins=True)]
+    default, first = in_turn(situation, attempts, TrialState.RUNNING, 2)
+    assert set(first.moves) == {*usual, bf16}
+    attempts += [ended(first, TrialState.REJECTED), timed(default, 1.2, wins=True)]
+    again = in_turn(situation, attempts, TrialState.STOPPED)
+    assert {candidate.moves for candidate in again} == {(move,) for move in (*usual, bf16)}
 
 
 def test_a_static_cache_is_never_frozen():
@@ -251,7 +274,8 @@ def test_moves_with_no_compile_come_first_and_one_at_a_time():
 
 def test_a_graph_that_gained_alone_gets_the_first_compile_and_one_that_failed_gets_none():
     graph = next_candidate(ALONE, [])
-    assert labels([next_candidate(ALONE, [timed(graph, 9, wins=True)])]) == [
+    short = replace(ALONE, is_short_of_time=True)
+    assert labels([next_candidate(short, [timed(graph, 9, wins=True)])]) == [
         "loss compiled, one CUDA graph"
     ]
     later = in_turn(ALONE, [ended(graph, TrialState.REJECTED)], TrialState.RUNNING)

@@ -1,7 +1,6 @@
 """The rungs beyond the compiler's switches: their bounds, and that their code does the same."""
 
 import copy
-import os
 import time
 from dataclasses import replace
 
@@ -9,7 +8,7 @@ import pytest
 import torch
 
 from compile_magic.backends.config import Config
-from compile_magic.fast.generation import MASK_HOOK
+from compile_magic.compiler.inductor.options import known_options
 from compile_magic.measure import profiles
 from compile_magic.measure.timing import Clock
 from compile_magic.tune import moves
@@ -37,7 +36,7 @@ STEP = """
 
 def with_rewrites(*names, start=QUICK, **rewrites):
     for move in EVERY_MOVE:
-        start = move.apply(start) if move.name in names else start
+        start = (move.name in names and move.apply(start)) or start
     return start.rewritten(**rewrites)
 
 
@@ -153,96 +152,50 @@ def test_a_limit_on_memory_is_met_or_the_report_says_that_nothing_fits(shell, de
     assert report.summary.startswith("Nothing fits in 1.00 MB")
 
 
-def test_a_static_cache_gives_the_same_tokens(shell, device, search):
-    pytest.importorskip("transformers")
-    shell.run("""
-        from transformers import GPT2Config, GPT2LMHeadModel
-        config = GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=99, eos_token_id=1)
-        model = GPT2LMHeadModel(config).eval().to(device)
-        ids = torch.randint(3, 99, (1, 5), device=device)
-    """)
-    cell = "out = model.generate(ids, max_new_tokens=4, min_new_tokens=4, do_sample=False)"
-    start = with_rewrites("bf16", static_cache=True)
-    report, trials = search(cell, "--max-error 5%", start=start)
-    variant, want = report.variants[0], shell["out"]
-    assert "the same tokens" in variant.summary, trials
-    assert shell["model"].generation_config.cache_implementation is None
-    shell.run(f"{variant.snippet}\n{cell}")
-    assert shell["model"].generation_config.cache_implementation is None
-    assert shell["out"].equal(want)
-    shell.run(f"{variant.snippet}\n{cell}")  # as when its cell is run again
-    assert shell["out"].equal(want)
-
-
-TINY_DECODER = """
+LANGUAGE_MODEL = """
     import transformers
-    config = transformers.{0}Config(
-        num_hidden_layers=1, hidden_size=32, intermediate_size=32, num_attention_heads=2,
-        num_key_value_heads=2, vocab_size=99, pad_token_id=0,
+    config = transformers.GPT2Config(
+        n_layer=1, n_embd=32, n_head=2, vocab_size=4099, use_cache=False,
+        resid_pdrop=0, embd_pdrop=0, attn_pdrop=0,
     )
-    model = transformers.{0}ForCausalLM(config).eval().to(device)
-    ids = torch.randint(3, 99, (2, 6), device=device)
-    def generate(**more):
-        return model.generate(
-            ids, attention_mask=(ids > 0).long(), max_new_tokens=4, min_new_tokens=4,
-            do_sample=False, **more,
-        )
+    torch.manual_seed(0)
+    model = transformers.GPT2LMHeadModel(config).to(device)
+    opt, x = torch.optim.SGD(model.parameters(), 0.1), torch.randint(4099, (8, 128), device=device)
 """
+LANGUAGE_STEP = "opt.zero_grad()\nloss = model(x, labels=x).loss\nloss.backward()\nopt.step()"
 
 
-@pytest.mark.parametrize("cache", ["", "cache_implementation='static'"], ids=["ours", "typed"])
-def test_a_compiled_mask_keeps_to_padding_that_the_tuner_did_not_see(
-    shell, device, search, each_trial_wins, cache
+def trains_as_the_cell_does(shell, variant):
+    shell.run(f"{LANGUAGE_MODEL}")
+    shell.run(f"{LANGUAGE_STEP}\n{LANGUAGE_STEP}\nwant = loss")
+    shell.run(LANGUAGE_MODEL)
+    shell.run(f"{variant.snippet}\n{variant.step}\n{variant.step}")
+    torch.testing.assert_close(shell["loss"], shell["want"])
+
+
+def test_the_model_inside_a_compiled_loss_gets_its_masks_skipped_and_its_vocabulary_padded(
+    shell, device, search
 ):
-    pytest.importorskip("transformers")
-    shell.run(TINY_DECODER.format("Llama"))
-    shell.run("model.generation_config.disable_compile = True")
-    start = with_rewrites(static_cache=not cache, mask=not cache)
-    report, trials = search(f"generate({cache})", only=["mask"], start=start)
-    masked = next(trial for label, trial in trials.items() if label.endswith("mask compiled"))
-    assert masked.outcome in ("slower", "winner"), masked.reason
-    assert MASK_HOOK not in vars(shell["model"])
-    if cache:  # the plain mode may be the one that is shown
-        return
-    options = "output_logits=True, return_dict_in_generate=True, cache_implementation='static'"
-    logits = f"torch.stack(generate({options}).logits)"
-    shell.run(f"ids[0, :2] = 0\nwant = {logits}\n{report.variants[0].snippet}\ngot = {logits}")
-    assert "compile_mask=True" in report.variants[0].snippet
-    torch.testing.assert_close(shell["got"], shell["want"])
+    shell.run(LANGUAGE_MODEL)
+    start = with_rewrites("loss compiled", "masks skipped", "vocabulary padded")
+    variant = search(LANGUAGE_STEP, start=start)[0].variants[0]
+    assert (variant.status, variant.accuracy.passed) == ("ok", True)  # in one piece
+    assert "fast.skip_masks(forward_and_loss, model)" in variant.snippet
+    assert "fast.pad_vocabulary(model)" in variant.snippet
+    trains_as_the_cell_does(shell, variant)
 
 
-def test_a_deferred_stop_ends_at_the_same_token_and_only_the_generator_is_rewritten(
-    shell, device, search, monkeypatch
-):
-    pytest.importorskip("transformers")
-    monkeypatch.delenv("TOKENIZERS_PARALLELISM", raising=False)
-    shell.run(TINY_DECODER.format("Llama"))
-    shell.run("""
-        model.generation_config.compile_config = transformers.CompileConfig()
-        model.generation_config.compile_config._compile_all_devices = True
-        end = int(generate()[0, -2])
-        ids, scorer = ids[:1], nn.Embedding(99, 4).to(device)
-    """)
-    cell = "out = model.generate(ids, max_new_tokens=9, eos_token_id=end)\nscores = scorer(out)"
-    report, trials = search(cell, start=with_rewrites(static_cache=True, deferred_stop=True))
-    variant, want, model = report.variants[0], shell["out"], shell["model"]
-    assert variant.accuracy.passed, trials
-    assert want.shape[1] <= 9
-    assert "TOKENIZERS_PARALLELISM" not in os.environ
-    assert "get_compiled_call" not in vars(model)
-    assert model.generation_config.disable_compile is None
-    shell.run(f"{variant.snippet}\n{cell}")
-    assert shell["out"].equal(want)
-    assert "TOKENIZERS_PARALLELISM" not in os.environ
-    assert "_compiled_call" not in vars(model)
-
-
-def test_the_mask_of_a_sliding_window_is_left_to_generate(shell, search):
-    pytest.importorskip("transformers")
-    shell.run("device = 'cpu'")
-    shell.run(TINY_DECODER.format("Mistral"))
-    _, trials = search("generate()", "--budget 1", only=["mask"])
-    assert "no window" in trials["mask compiled"].reason
+@pytest.mark.long
+def test_a_loss_in_chunks_takes_less_memory(shell, device, search):
+    if "auto_chunker.enable" not in known_options():
+        pytest.skip("this torch has no chunker")
+    shell.run(LANGUAGE_MODEL)
+    start = with_rewrites("loss compiled", "masks skipped", start=Config())
+    report, trials = search(LANGUAGE_STEP, "--max-memory 1MB", start=start, only=["loss in"])
+    whole, chunked = (t.peak_memory_bytes for t in trials.values() if t.peak_memory_bytes)
+    assert chunked < whole - 4e6
+    assert "auto_chunker" in report.variants[0].snippet
+    trains_as_the_cell_does(shell, report.variants[0])
 
 
 def test_blocks_and_another_attention_kernel_go_together(shell, device, search):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from compile_magic.backends.config import Config
-from compile_magic.tune import moves, policy
+from compile_magic.tune import moves
 from compile_magic.tune import search as searching
 from compile_magic.tune.moves.move import Tried
 
@@ -36,7 +36,6 @@ def tuned(shell, search, graphing, monkeypatch):
         replace(move, obstacles=move.obstacles[1:], gain=lambda shares: 1.0)
         for move in (moves.WHOLE_GRAPH, moves.BUCKETS, moves.GRAPH_ALONE)
     ]
-    monkeypatch.setattr(policy, "WHOLE_GRAPH", on_any_device[0])
     monkeypatch.setattr(searching, "with_no_compiler", lambda outcome, best: outcome)
     shell.run(SET_UP)
 

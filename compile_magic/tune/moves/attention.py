@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from compile_magic.backends.rewrites import Technique
 from compile_magic.integrations import transformers
-from compile_magic.tune.moves.move import Move, adding, needs_own_loop
+from compile_magic.tune.moves.move import WORTH_A_TRY, Move, adding, needs_own_loop
 
 
 def _attention(label: str, kernel: str, device: str) -> Move:
@@ -25,12 +25,13 @@ ATTENTIONS = (
     _attention("unfused attention", "math", "cpu"),
 )
 NO_MASKS = adding(
-    Technique(label="masks skipped", function="skip_masks", kind="masks"),
+    Technique(label="masks skipped", function="skip_masks", kind="masks", takes_models=True),
     is_listed=lambda prepared, settings: (
         prepared.kind != "generation" and any(map(transformers.is_model, prepared.guard.objects))
     ),
     obstacles=(needs_own_loop,),
-    gain=lambda shares: 0.9 * shares.lost_attention + 0.25 * shares.attention,
+    gain=lambda shares: max(0.9 * shares.lost_attention + 0.5 * shares.attention, WORTH_A_TRY),
+    is_customary=True,
     evidence=lambda shares: (
         "Attention lost its fused kernel, perhaps to a mask that only compiled code makes."
         if shares.lost_attention

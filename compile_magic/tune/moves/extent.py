@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from compile_magic.backends.config import Config
+from compile_magic.backends.rewrites import AppliesTo
 from compile_magic.backends.rewritten import with_loss
 from compile_magic.fast.compiling import can_trace_derivatives
 from compile_magic.report.units import count
@@ -22,9 +23,17 @@ from compile_magic.tune.moves.move import (
 
 def _in_blocks(config: Config) -> Config | None:
     """A CUDA graph for each block would cost more than it spares, and so would frozen weights."""
-    if config.blocks or config.freezes or config.rewrites.takes_loss:
+    rewrites = config.rewrites
+    if config.blocks or config.freezes or rewrites.takes_loss or rewrites.has_decode_loop:
         return None
-    return replace(config, blocks=True, mode=without_graphs(config.mode)).rewritten(mask=False)
+    return replace(config, blocks=True, mode=without_graphs(config.mode))
+
+
+def _with_loss(config: Config, **rewrites: bool) -> Config | None:
+    """The target is then a function, and the model's own call is traced through."""
+    if config.blocks or config.rewrites.takes_loss:
+        return None
+    return config.rewritten(techniques=config.rewrites.without(AppliesTo.MODEL), **rewrites)
 
 
 def _needs_blocks(prepared: PreparedStep, settings: Settings) -> str | None:
@@ -56,20 +65,22 @@ BLOCKS = Move(
 )
 LOSS = Move(
     name="loss compiled",
-    apply=lambda c: None if c.blocks or c.rewrites.takes_loss else c.rewritten(loss=True),
+    apply=lambda config: _with_loss(config, loss=True),
     is_listed=lambda prepared, settings: prepared.kind == "training",
     obstacles=(unless_kept, needs_own_loop, _needs_loss),
     gain=lambda shares: max(0.6 * shares.loss, WORTH_A_TRY),
     evidence=lambda shares: f"The loss takes {shares.loss:.0%} of the step.",
     saves_memory=True,
+    is_customary=True,
 )
 DERIVATIVES = Move(
     name="derivatives traced",
-    apply=lambda c: None if c.blocks or c.rewrites.takes_loss else c.rewritten(derivatives=True),
+    apply=lambda config: _with_loss(config, derivatives=True),
     is_listed=lambda prepared, settings: prepared.eager_run.has_second_derivative,
     obstacles=(unless_kept, needs_own_loop, _needs_newer_torch),
     gain=lambda shares: WORTH_A_TRY,
     evidence=lambda shares: "Compiled code has no second derivative, unless it takes the first.",
+    is_customary=True,
 )
 DYNAMIC = Move(
     name="dynamic shapes",

@@ -1,19 +1,15 @@
-"""The tuner's moves for transformers' ``generate``: a static cache, and what builds on one."""
+"""The tuner's moves for transformers' ``generate``: a loop of our own, or a static cache alone."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from compile_magic.backends.config import Config
-from compile_magic.fast.generation import MASK_HOOK, takes_static_cache
+from compile_magic.backends.rewrites import Decoding
+from compile_magic.fast.decodable import unfit_for_a_loop
+from compile_magic.fast.generation import takes_static_cache
 from compile_magic.integrations import transformers
 from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
-from compile_magic.tune.moves.move import Move, overhead_text, unless_kept, with_rewrite
-
-
-def _lacks_static_cache(prepared: PreparedStep, settings: Settings) -> bool:
-    return prepared.kind == "generation" and not prepared.has_static_cache
+from compile_magic.tune.moves.move import Move, Tried, overhead_text, unless_kept
 
 
 def _needs_generator(prepared: PreparedStep, settings: Settings) -> str | None:
@@ -32,57 +28,43 @@ def _cache_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
     return None
 
 
-def _mask_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
-    model = prepared.eager_run.whole.generator
-    if hasattr(model, MASK_HOOK) or transformers.has_older_mask_method(model):
-        return "The model prepares its mask in a way of its own."
-    if not transformers.has_plain_causal_mask(model):
-        return "It needs a decoder of text alone, with SDPA or eager attention and no window."
-    return None
+def _loop_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
+    reason = unfit_for_a_loop(prepared.eager_run.whole.generator)
+    return reason and f"It is not served, since {reason}."
 
 
-def _stop_obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
-    if transformers.defers_stop_if_compiled(prepared.device):
-        return None
-    return "It needs a CUDA GPU, and a release of transformers that does it there, such as 5.27."
+def _with_decoding(config: Config, decoding: Decoding) -> Config | None:
+    """Freezing would freeze the cache. A loop has its own graphs, and compiles no prompt."""
+    is_loop = decoding is not Decoding.STATIC_CACHE
+    is_excluded = config.freezes or (is_loop and (config.blocks or config.wants_cuda_graphs))
+    return None if is_excluded or config.rewrites.decoding else config.rewritten(decoding=decoding)
 
 
-def _after_our_cache(move: Move) -> Move:
-    def apply(config: Config) -> Config | None:
-        return move.apply(config) if config.rewrites.static_cache else None
-
-    return replace(move, apply=apply, is_listed=_lacks_static_cache)
-
-
-_ON_A_TYPED_CACHE = (
-    Move(
-        name="mask compiled",
-        is_in=lambda config: config.rewrites.mask,
-        apply=lambda c: None if c.blocks else with_rewrite(c, "mask"),
-        is_listed=lambda prepared, settings: prepared.has_static_cache,
-        obstacles=(unless_kept, _needs_generator, _mask_obstacle),
-        gain=lambda shares: 0.25 * shares.overhead,
+def _decode_loop(decoding: Decoding, *, on_gpu: bool) -> Move:
+    return Move(
+        name="decode loop",
+        apply=lambda config: _with_decoding(config, decoding),
+        is_listed=lambda prepared, settings: (
+            prepared.kind == "generation" and (prepared.device.type == "cuda") == on_gpu
+        ),
+        obstacles=(unless_kept, _needs_generator, _loop_obstacle),
+        gain=lambda shares: 0.95,
         evidence=overhead_text,
-    ),
-    Move(
-        name="deferred stop",
-        is_in=lambda config: config.rewrites.deferred_stop,
-        apply=lambda config: with_rewrite(config, "deferred_stop"),
-        is_listed=lambda prepared, settings: prepared.has_static_cache,
-        obstacles=(unless_kept, _needs_generator, _stop_obstacle),
-        gain=lambda shares: 0.5 * min(shares.overhead, 1 - shares.overhead),  # the two overlap
-        evidence=overhead_text,
-        cost=0.5,
-    ),
-)
-ON_OUR_CACHE = tuple(map(_after_our_cache, _ON_A_TYPED_CACHE))
+        # With no graphs, it pays only by the compile that it allows.
+        tried=Tried.UNCOMPILED if on_gpu else Tried.COMPILED,
+        is_customary=True,
+    )
+
+
+DECODE_LOOP = _decode_loop(Decoding.LOOP, on_gpu=False)
+GRAPHED_DECODE_LOOP = _decode_loop(Decoding.GRAPHED_LOOP, on_gpu=True)
 STATIC_CACHE = Move(
     name="static cache",
-    is_in=lambda config: config.rewrites.static_cache,
-    apply=lambda c: None if c.freezes else with_rewrite(c, "static_cache"),
+    apply=lambda config: _with_decoding(config, Decoding.STATIC_CACHE),
     is_listed=lambda prepared, settings: prepared.kind == "generation",
     obstacles=(unless_kept, _needs_generator, _cache_obstacle),
     gain=lambda shares: 0.9,
     evidence=lambda shares: "With it, one graph of fixed shapes serves every token.",
+    is_customary=True,
 )
-GENERATION_MOVES = (STATIC_CACHE, *ON_OUR_CACHE, *_ON_A_TYPED_CACHE)
+GENERATION_MOVES = DECODE_LOOP, GRAPHED_DECODE_LOOP, STATIC_CACHE

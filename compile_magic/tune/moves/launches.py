@@ -15,7 +15,7 @@ def without_graphs(mode: str | None) -> str | None:
 
 
 def _with_graphs(config: Config) -> Config | None:
-    is_excluded = config.options.get("cpp_wrapper") or config.blocks or config.rewrites.graph
+    is_excluded = config.options.get("cpp_wrapper") or config.blocks or config.rewrites.is_graphed
     if config.mode not in _WITH_GRAPHS or is_excluded:
         return None
     return replace(config, mode=_WITH_GRAPHS[config.mode])
@@ -28,6 +28,7 @@ CUDA_GRAPHS = Move(
     obstacles=(needs_gpu,),
     gain=lambda shares: shares.overhead,
     evidence=overhead_text,
+    is_customary=True,
 )
 CPP_WRAPPER = Move(
     name="the C++ wrapper",

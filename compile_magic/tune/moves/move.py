@@ -48,6 +48,8 @@ class Move:
     """False if it has nothing to do with this kind of step, or was not asked for."""
     tried: Tried = Tried.COMPILED
     saves_memory: bool = False
+    is_customary: bool = False
+    """Whether it so seldom loses that one trial makes it along with all the others of its kind."""
     is_in: Callable[[Config], bool] = lambda config: False
     """Whether a configuration has it. Needed only if one can get it without this move."""
 
@@ -69,10 +71,6 @@ def adding(technique: Technique, **fields: Any) -> Move:
     fields.setdefault("apply", lambda config: config.with_technique(technique))
     fields.setdefault("name", technique.label)
     return Move(**fields)
-
-
-def with_rewrite(config: Config, name: str) -> Config | None:
-    return None if getattr(config.rewrites, name) else config.rewritten(**{name: True})
 
 
 def with_option(config: Config, option: str) -> Config | None:

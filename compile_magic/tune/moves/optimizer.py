@@ -48,6 +48,7 @@ def _optimizer(label: str, function: str, *, compiles: bool) -> Move:
         evidence=lambda shares: f"The optimizer takes {shares.optimizer:.0%} of the step.",
         cost=1.0 if compiles else 0.5,
         tried=Tried.COMPILED if compiles else Tried.BOTH,
+        is_customary=not compiles,
     )
 
 

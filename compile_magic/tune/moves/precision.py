@@ -92,10 +92,20 @@ def _half_weights(autocast: Move, dtype: str) -> Move:
     )
 
 
+def _only_if(move: Move, *, trains: bool) -> Move:
+    def is_listed(prepared: PreparedStep, settings: Settings) -> bool:
+        return (prepared.kind == "training") == trains and move.is_listed(prepared, settings)
+
+    return replace(move, is_listed=is_listed)
+
+
 # Where float16 does not overflow, it is as fast as bfloat16 and eight times as exact.
+_FP16, _BF16 = _precision("fp16", "float16", 0.85), _precision("bf16", "bfloat16", 0.8)
 PRECISIONS = (
-    _precision("fp16", "float16", 0.85),
-    _precision("bf16", "bfloat16", 0.8),
+    _FP16,
+    _only_if(_BF16, trains=False),
+    # With no compile it shows in seconds what it is worth, as 16-bit weights do in inference.
+    replace(_only_if(_BF16, trains=True), tried=Tried.BOTH),
     _precision("tf32", None, 0.6),
 )
-HALF_WEIGHTS = _half_weights(PRECISIONS[0], "float16"), _half_weights(PRECISIONS[1], "bfloat16")
+HALF_WEIGHTS = _half_weights(_FP16, "float16"), _half_weights(_BF16, "bfloat16")

@@ -1,16 +1,19 @@
-"""Moves that change how the weights are held: frozen, channels-last or quantized."""
+"""Moves that change how the weights are held: frozen, channels-last, quantized or padded."""
 
 from __future__ import annotations
 
 import importlib.util
 from dataclasses import replace
 
-from compile_magic.backends.rewrites import AppliesTo, Technique
+from compile_magic.backends.config import Config
+from compile_magic.backends.rewrites import AppliesTo, Decoding, Technique
 from compile_magic.fast.layout import convolution_weights
 from compile_magic.fast.quantizing import quantizable
+from compile_magic.fast.vocabulary import misaligned_layers
 from compile_magic.measure.step_facts import abilities_of
 from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
+from compile_magic.tune.moves.autotuning import COORDINATE_DESCENT
 from compile_magic.tune.moves.move import (
     Move,
     Tried,
@@ -19,6 +22,7 @@ from compile_magic.tune.moves.move import (
     needs_inference,
     needs_own_loop,
     products_text,
+    unless_kept,
     with_option,
 )
 
@@ -37,26 +41,40 @@ def _needs_convolutions(prepared: PreparedStep, settings: Settings) -> str | Non
     return None if has_any else "The model has no convolution weights to convert."
 
 
-def _quantizing(kind: str, saving: float) -> Move:
+def _quantizing(kind: str, saving: float, *, in_decoding: float) -> Move:
+    """Each saving is a share of the products' time. With few rows that goes to reading weights."""
+    technique = Technique(
+        label=kind,
+        function="quantize",
+        arguments=(f'"{kind}"',),
+        subject=AppliesTo.MODEL,
+        kind="quantization",
+        is_lossy=True,
+    )
+
+    def apply(config: Config) -> Config | None:
+        """Inductor reads 8-bit weights inside a product only under coordinate descent."""
+        made = config.with_technique(technique)
+        is_fused = (
+            made and kind == "int8 weights" and made.rewrites.decoding is Decoding.GRAPHED_LOOP
+        )
+        return (made and is_fused and COORDINATE_DESCENT.apply(made)) or made
+
     def obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
-        if not any(map(quantizable, prepared.models)):
-            return "The target is not a module with linear layers."
+        if not any(quantizable(model, kind) for model in prepared.models):
+            needs = " in bfloat16 on a GPU" if kind == "int4 weights" else ""
+            return f"The target is not a module with linear layers{needs}."
         if kind == "float8" and not abilities_of(prepared.device).float8:
             return needs_gpu(prepared, settings) or "This GPU has no float8."
         is_installed = importlib.util.find_spec("torchao")
         return None if is_installed else "It needs torchao: pip install torchao."
 
     return adding(
-        Technique(
-            label=kind,
-            function="quantize",
-            arguments=(f'"{kind}"',),
-            subject=AppliesTo.MODEL,
-            kind="quantization",
-            is_lossy=True,
-        ),
+        technique,
+        apply=apply,
+        is_listed=lambda prepared, settings: bool(saving) or prepared.kind == "generation",
         obstacles=(needs_inference, obstacle),
-        gain=lambda shares: saving * shares.matmul,
+        gain=lambda shares: (in_decoding if shares.decodes else saving) * shares.matmul,
         evidence=lambda shares: f"Matrix products take {shares.matmul:.0%} of the step.",
         cost=1.2,
     )
@@ -64,7 +82,7 @@ def _quantizing(kind: str, saving: float) -> Move:
 
 FREEZING = Move(
     name="freezing",
-    apply=lambda c: None if c.rewrites.static_cache or c.blocks else with_option(c, "freezing"),
+    apply=lambda c: None if c.rewrites.decoding or c.blocks else with_option(c, "freezing"),
     obstacles=(_needs_no_cache, needs_inference),
     gain=lambda shares: 0.3 * shares.products + 0.15 * (shares.products > 0),
     evidence=products_text,
@@ -72,7 +90,7 @@ FREEZING = Move(
 CHANNELS_LAST = adding(
     _LAYOUT,
     # Freezing lays the weights out by itself.
-    apply=lambda config: None if config.freezes else config.with_technique(_LAYOUT),
+    apply=lambda c: None if c.freezes or c.rewrites.takes_loss else c.with_technique(_LAYOUT),
     is_listed=lambda prepared, settings: prepared.kind != "training",
     obstacles=(_needs_convolutions, needs_inference),
     gain=lambda shares: 0.14 * shares.convolution,
@@ -86,7 +104,23 @@ CHANNELS_LAST_IN_TRAINING = replace(
     tried=Tried.UNCOMPILED,  # Inductor chooses layouts by itself
 )
 QUANTIZING = (
-    _quantizing("int8", 0.4),
-    _quantizing("float8", 0.35),
-    _quantizing("int8 weights", 0.15),
+    _quantizing("int8", 0.4, in_decoding=0.1),
+    _quantizing("float8", 0.35, in_decoding=0.1),
+    _quantizing("int8 weights", 0.15, in_decoding=0.45),
+    _quantizing("int4 weights", 0.0, in_decoding=0.4),
+)
+PADDED_VOCABULARY = adding(
+    Technique(
+        label="vocabulary padded",
+        function="pad_vocabulary",
+        subject=AppliesTo.LAYERS,
+        kind="vocabulary",
+    ),
+    is_listed=lambda prepared, settings: (
+        prepared.kind != "generation" and any(map(misaligned_layers, prepared.models))
+    ),
+    obstacles=(needs_gpu, needs_own_loop, unless_kept),
+    gain=lambda shares: 0.2 * shares.matmul,
+    evidence=products_text,
+    is_customary=True,
 )

@@ -26,8 +26,7 @@ def _in_one_graph(config: Config) -> Config | None:
     plain = replace(config, mode=without_graphs(config.mode))
     if plain.wants_cuda_graphs or config.options.get("cpp_wrapper"):
         return None
-    techniques = tuple(config.rewrites.on(AppliesTo.TARGET, AppliesTo.MODEL))
-    return plain.rewritten(graph=True, techniques=techniques)
+    return plain.rewritten(graph=True, techniques=config.rewrites.without(AppliesTo.OPTIMIZER))
 
 
 def needs_no_effects(prepared: PreparedStep, settings: Settings) -> str | None:

@@ -1,0 +1,180 @@
+"""How near does the tuner's code come to an expert's, or how far is it ahead of a release's?
+
+Each cell is tuned from empty caches. Then the cell as typed, the pasted code and its rival each warm
+up in a fresh process, and are timed in turn, in plain loops.
+
+    python -m benchmarks.experts --at-once 7
+    python -m benchmarks.experts --tutorials --release FOLDER_OF_A_CHECKOUT
+"""
+
+from __future__ import annotations
+
+import argparse
+import concurrent.futures
+import contextlib
+import functools
+import importlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.tutorials import TUTORIALS
+from benchmarks.workloads import GRAPHED, START, WORKLOADS
+from compile_magic.report.files import load
+from compile_magic.report.model import Report
+from compile_magic.report.units import seconds
+from compile_magic.settings import Settings
+from compile_magic.suite.tables import markdown
+from compile_magic.workers.channel import Channel
+from compile_magic.workers.pool import cores
+from compile_magic.workers.worker import Lost, Worker
+
+CELLS = WORKLOADS | TUTORIALS
+WARM_UP_STEPS, ROUNDS, LOOP_S = 10, 3, 0.15
+
+
+@dataclass(frozen=True)
+class Searcher:
+    """A version of the tuner, and where its reports and caches go."""
+
+    folder: Path
+    checkout: Path
+    options: argparse.Namespace
+
+    def caches(self, name: str) -> dict[str, str]:
+        return {"TORCHINDUCTOR_CACHE_DIR": str(self.folder / "caches" / name)}
+
+    def report(self, name: str) -> Report | None:
+        path = self.folder / f"{name}.json"
+        return load(path) if path.exists() else None
+
+    def search(self, name: str) -> None:
+        cell, options, script = CELLS[name], self.options, self.folder / f"{name}.py"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        script.write_text(f"{set_up(name, options.device)}\n{cell.step}\n", "utf-8")
+        share = max(cores() // options.at_once, 1)
+        flags = [f"--{flag.replace('_', '-')}={value}" for flag, value in cell.flags.items()]
+        sharing = Path(__file__).with_name("sharing.py"), self.folder.parent / "lock"
+        command = [sys.executable, *sharing, str(max(share // 2, 2)), "bench", script, "--tune"]
+        command += ["--budget", str(options.budget), "--save", script.with_suffix(".json"), *flags]
+        path = os.pathsep.join([str(self.checkout), os.environ.get("PYTHONPATH", "")])
+        env = {**os.environ, **self.caches(name), "PYTHONPATH": path}
+        with script.with_suffix(".log").open("w") as log:
+            subprocess.run(command, stdout=log, stderr=log, env=env, check=False)
+
+
+def set_up(name: str, device: str) -> str:
+    return START.replace("'cuda'", repr(device)) + CELLS[name].setup
+
+
+def loops(code: str, step: str, channel: Channel) -> None:
+    """A worker's job. It answers each request with a step's time and the peak memory."""
+    import torch
+
+    scope: dict[str, Any] = {"__name__": "__main__"}
+    exec(code, scope)
+    compiled, on_gpu = compile(step, "<step>", "exec"), scope["device"] == "cuda"
+
+    def loop(count: int) -> float:
+        start_s = time.perf_counter()
+        for _ in range(count):
+            exec(compiled, scope)
+        if on_gpu:
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start_s) / count
+
+    loop(WARM_UP_STEPS if "compile" in code or "fast" in code else 2)
+    found = None
+    while True:
+        torch.cuda.empty_cache()  # the others share the device's memory
+        channel.send(found)
+        channel.receive()
+        loop(1)
+        peak_bytes = torch.cuda.memory_reserved() if on_gpu else 0
+        found = loop(max(round(LOOP_S / loop(1)), 1)), peak_bytes
+
+
+def timed(sides: dict[Any, tuple[str, str, dict[str, str]]]) -> dict[Any, tuple[float, int]]:
+    """For each side's code, step and environment: its median time, and the memory that it holds."""
+    rounds: dict[Any, list[Any]] = {key: [] for key in sides}
+    with contextlib.ExitStack() as stack:
+        workers = {}
+        for key, (code, step, env) in sides.items():
+            workers[key] = Worker(functools.partial(loops, code, step), env)
+            stack.callback(workers[key].stop)
+        for number in range(ROUNDS + 1):
+            for key, worker in list(workers.items()):
+                try:
+                    if number:
+                        worker.send(None)
+                    rounds[key].append(worker.receive())
+                except Lost as error:
+                    print(f"{key}: {error}", file=sys.stderr, flush=True)
+                    del workers[key], rounds[key]
+    return {key: statistics.median_low(found[1:]) for key, found in rounds.items()}
+
+
+def sides_of(name: str, ours: Searcher, release: Searcher | None) -> dict[Any, Any]:
+    cell, code = CELLS[name], set_up(name, ours.options.device)
+    sides = {(name, "typed"): (code, cell.step, {})}
+    for side, searcher in (("ours", ours), ("rival", release)):
+        if searcher and (report := searcher.report(name)) and report.tuning.winner:
+            best = report.variants[0]
+            pasted = f"{code}\n{best.snippet}", best.step or cell.step
+            sides[name, side] = *pasted, searcher.caches(name)
+    if cell.expert and not release:
+        sides[name, "rival"] = f"{code}\n{GRAPHED}\n{cell.expert}", "step()", {}
+    return sides
+
+
+def row(name: str, found: dict[Any, Any], ours: Searcher, release: Searcher | None) -> list[Any]:
+    """A side with no winner stays as typed. A release is given the better of its two figures."""
+    typed_s, typed_bytes = found[name, "typed"]
+    own_s, own_bytes = found.get((name, "ours"), found[name, "typed"])
+    rival = typed_s / found.get((name, "rival"), (typed_s,))[0]
+    if release and (old := release.report(name)) and old.tuning.winner:
+        rival = max(rival, old.variants[0].speedup)
+    report = ours.report(name)
+    winner = report.variants[0] if report and report.tuning.winner else None
+    speedups = winner.speedup if winner else 1.0, typed_s / own_s, rival
+    memory = f"{own_bytes / typed_bytes:.2f}×" if typed_bytes > 1e9 else ""
+    label = winner.label.removeprefix("inductor, ") if winner else "stay eager"
+    return [name, seconds(typed_s), *speedups, speedups[1] / rival, memory, label]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("cells", nargs="*", help=", ".join(CELLS))
+    parser.add_argument("--tutorials", action="store_true", help="in place of the experts' cells")
+    parser.add_argument("--release", type=Path, help="a checkout whose tuner is the rival")
+    parser.add_argument("--at-once", type=int, default=1, help="searches that share the machine")
+    parser.add_argument("--budget", type=float, default=Settings().budget)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--out", type=Path, help="a folder for reports. One there is used again.")
+    options = parser.parse_args()
+    names = options.cells or list(TUTORIALS if options.tutorials else WORKLOADS)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        folder = (options.out or Path(scratch)).resolve()
+        ours = Searcher(folder / "ours", Path(__file__).parents[1], options)
+        release = options.release and Searcher(folder / "old", options.release.resolve(), options)
+        due = [(s, n) for n in names for s in filter(None, (ours, release)) if not s.report(n)]
+        with concurrent.futures.ThreadPoolExecutor(options.at_once) as pool:
+            list(pool.map(lambda task: task[0].search(task[1]), due))
+        found = timed({k: v for name in names for k, v in sides_of(name, ours, release).items()})
+        rows = [row(name, found, ours, release) for name in names if (name, "typed") in found]
+    means = [statistics.geometric_mean(own[column] for own in rows) for column in range(2, 6)]
+    rows.append(["Geometric mean", "", *means, "", ""])
+    rival = "The release" if release else "The expert"
+    columns = ["Cell", "As typed", "Reported", "Pasted", rival, "Ratio", "Memory", "Winner"]
+    shown = [[f"{v:.2f}×" if isinstance(v, float) else v for v in own] for own in rows]
+    print(markdown(columns, shown))
+
+
+if __name__ == "__main__":
+    importlib.import_module("benchmarks.experts").main()  # a worker cannot import __main__
