@@ -1,7 +1,7 @@
 """How near does the tuner's code come to an expert's, or how far is it ahead of a release's?
 
-Each cell is tuned from empty caches. Then the cell as typed, the pasted code and its rival each warm
-up in a fresh process, and are timed in turn, in plain loops.
+Each cell is tuned from empty caches. Then the cell as typed, the pasted code and its rival each
+warm up in a fresh process, and are timed in turn, in plain loops.
 
     python -m benchmarks.experts --at-once 7
     python -m benchmarks.experts --tutorials --release FOLDER_OF_A_CHECKOUT

@@ -1,4 +1,4 @@
-"""Ten steps of the kinds that libraries' own tutorials teach. They were chosen before any tuning."""
+"""Ten steps of the kinds that libraries' own tutorials teach, chosen before any tuning."""
 
 from __future__ import annotations
 

@@ -110,10 +110,10 @@ def skip_masks(target: Any, *models: Any) -> Any:
     @contextlib.contextmanager
     def skipping(*, is_unpacked: bool) -> Iterator[None]:
         flags = {"masks": True, "packing": is_unpacked}
-        entries = [(library, name, function) for name, function in stand_ins.items()]
-        with _SKIPPING_LOCK, holding([*entries, *((vars(_SKIPPING), *f) for f in flags.items())]):
-            with _without_notices():
-                yield
+        entries: list[Any] = [(library, name, function) for name, function in stand_ins.items()]
+        entries += ((vars(_SKIPPING), *flag) for flag in flags.items())
+        with _SKIPPING_LOCK, holding(entries), _without_notices():
+            yield
 
     def layer(function: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
