@@ -10,7 +10,6 @@ warm up in a fresh process, and are timed in turn, in plain loops.
 from __future__ import annotations
 
 import argparse
-import concurrent.futures
 import contextlib
 import functools
 import importlib
@@ -20,10 +19,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks import sharing
 from benchmarks.tutorials import TUTORIALS
 from benchmarks.workloads import GRAPHED, START, WORKLOADS
 from compile_magic.report.files import load
@@ -55,18 +56,25 @@ class Searcher:
         return load(path) if path.exists() else None
 
     def search(self, name: str) -> None:
-        cell, options, script = CELLS[name], self.options, self.folder / f"{name}.py"
+        cell, options, saved = CELLS[name], self.options, self.folder / f"{name}.json"
         self.folder.mkdir(parents=True, exist_ok=True)
-        script.write_text(f"{set_up(name, options.device)}\n{cell.step}\n", "utf-8")
-        share = max(cores() // options.at_once, 1)
-        flags = [f"--{flag.replace('_', '-')}={value}" for flag, value in cell.flags.items()]
-        sharing = Path(__file__).with_name("sharing.py"), self.folder.parent / "lock"
-        command = [sys.executable, *sharing, str(max(share // 2, 2)), "bench", script, "--tune"]
-        command += ["--budget", str(options.budget), "--save", script.with_suffix(".json"), *flags]
+        flags = {**cell.flags, "budget": options.budget, "save": saved, "time": options.time}
+        typed = (f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items() if value)
+        magic = f"%%compile_bench --tune {' '.join(typed)}\n{cell.step}"
+        workers = max(cores() // options.at_once // 2, 2)
+        command = [sys.executable, sharing.__file__, str(workers), set_up(name, options.device)]
         path = os.pathsep.join([str(self.checkout), os.environ.get("PYTHONPATH", "")])
         env = {**os.environ, **self.caches(name), "PYTHONPATH": path}
-        with script.with_suffix(".log").open("w") as log:
-            subprocess.run(command, stdout=log, stderr=log, env=env, check=False)
+        with saved.with_suffix(".log").open("w") as log:
+            subprocess.run([*command, magic], stdout=log, stderr=log, env=env, check=False)
+
+
+def search_all(due: list[tuple[Searcher, str]], at_once: int) -> None:
+    with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(at_once) as pool:
+        os.environ |= {"BENCHMARK_PID": str(os.getpid()), "BENCHMARK_LOCK": lock.name}
+        searches = [pool.submit(searcher.search, name) for searcher, name in due]
+        while wait(searches, timeout=1).not_done:
+            sharing.wake_if_no_one_times()
 
 
 def set_up(name: str, device: str) -> str:
@@ -77,7 +85,7 @@ def loops(code: str, step: str, channel: Channel) -> None:
     """A worker's job. It answers each request with a step's time and the peak memory."""
     import torch
 
-    scope: dict[str, Any] = {"__name__": "__main__"}
+    scope = vars(sys.modules["__main__"])
     exec(code, scope)
     compiled, on_gpu = compile(step, "<step>", "exec"), scope["device"] == "cuda"
 
@@ -155,6 +163,8 @@ def main() -> None:
     parser.add_argument("--release", type=Path, help="a checkout whose tuner is the rival")
     parser.add_argument("--at-once", type=int, default=1, help="searches that share the machine")
     parser.add_argument("--budget", type=float, default=Settings().budget)
+    parser.add_argument("--time", type=float, help="for each search's final timing")
+    parser.add_argument("--search-only", action="store_true", help="leave the loops for later")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--out", type=Path, help="a folder for reports. One there is used again.")
     options = parser.parse_args()
@@ -164,8 +174,9 @@ def main() -> None:
         ours = Searcher(folder / "ours", Path(__file__).parents[1], options)
         release = options.release and Searcher(folder / "old", options.release.resolve(), options)
         due = [(s, n) for n in names for s in filter(None, (ours, release)) if not s.report(n)]
-        with concurrent.futures.ThreadPoolExecutor(options.at_once) as pool:
-            list(pool.map(lambda task: task[0].search(task[1]), due))
+        search_all(due, options.at_once)
+        if options.search_only:
+            return
         found = timed({k: v for name in names for k, v in sides_of(name, ours, release).items()})
         rows = [row(name, found, ours, release) for name in names if (name, "typed") in found]
     means = [statistics.geometric_mean(own[column] for own in rows) for column in range(2, 6)]

@@ -1,65 +1,121 @@
-"""Run the command beside other searches on one GPU, taking turns with them to time.
+"""Tune a cell beside other searches on one GPU. While one of them times, the others are stopped.
 
-The waits do not count towards the budget. It also runs a release whose trials have no workers.
+The stops do not count towards the budget. It also runs a release whose trials have no workers.
 
-    python benchmarks/sharing.py LOCK WORKERS bench SCRIPT --tune
+    python benchmarks/sharing.py WORKERS SET_UP "%%compile_bench --tune ..."
 """
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
+import importlib
 import importlib.util
+import os
+import signal
 import sys
+import threading
 import time
-from collections.abc import Callable
-from typing import IO, Any
+from collections.abc import Iterator
+from typing import Any
 
-from compile_magic.cli import main
+import psutil
 
-
-class Turns:
-    def __init__(self, lock: IO[str]) -> None:
-        self._lock, self._reasons, self.waited_s = lock, set[str](), 0.0
-
-    def want(self, reason: str, is_wanted: bool) -> None:
-        start_s = time.monotonic()
-        (self._reasons.add if is_wanted else self._reasons.discard)(reason)
-        fcntl.flock(self._lock, fcntl.LOCK_EX if self._reasons else fcntl.LOCK_UN)
-        self.waited_s += time.monotonic() - start_s
-
-    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self.want(function.__name__, True)
-            try:
-                return function(*args, **kwargs)
-            finally:
-                self.want(function.__name__, False)
-
-        return call
+_TICK_S, _LEAST_STOP_S = 0.05, 0.25
+HAS_WORKERS = importlib.util.find_spec("compile_magic.fast") is not None
 
 
-def take_turns(turns: Turns, workers: int) -> None:
+def signal_all(number: int, but: int | None = None) -> None:
+    """Every search of the benchmark, with its workers."""
+    searches = psutil.Process(int(os.environ["BENCHMARK_PID"])).children()
+    for search in (search for search in searches if search.pid != but):
+        with contextlib.suppress(psutil.Error):
+            for process in (search, *search.children(recursive=True)):
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(number)
+
+
+def wake_if_no_one_times() -> None:
+    """A worker may be ended in its turn."""
+    with open(os.environ["BENCHMARK_LOCK"]) as lock, contextlib.suppress(BlockingIOError):
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        searches = psutil.Process().children()
+        with contextlib.suppress(psutil.Error):
+            if any(search.status() == psutil.STATUS_STOPPED for search in searches):
+                signal_all(signal.SIGCONT)
+
+
+def _as_our_own() -> contextlib.AbstractContextManager[Any]:
+    """Or the barrier would take the lock and the signals for effects of the step."""
+    attempt = importlib.import_module("compile_magic.barrier.attempt") if HAS_WORKERS else None
+    return attempt.free() if attempt else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    search = int(os.environ["SEARCH_PID"])
+    with contextlib.ExitStack() as stack:
+        with _as_our_own():
+            lock = os.open(os.environ["BENCHMARK_LOCK"], os.O_RDONLY)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            signal_all(signal.SIGSTOP, search)
+        stack.callback(os.close, lock)
+        time.sleep(0.1)  # for their queued work to end
+        try:
+            yield
+        finally:
+            with _as_our_own():
+                signal_all(signal.SIGCONT, search)
+
+
+def _time_alone() -> None:
     from compile_magic.measure import timing
 
-    timing.interleave = turns.around(timing.interleave)
-    if importlib.util.find_spec("compile_magic.fast") is None:
-        return
-    from compile_magic.tune import budget, search, tuning
-    from compile_magic.workers.pool import Pool
+    timing.interleave = _alone()(timing.interleave)
 
-    hand_over, spent_s = Pool._hand_over, budget.Budget.spent_s
 
-    def hand_over_in_turn(pool: Pool) -> None:
-        turns.want("a trial", bool(pool._turns))
-        hand_over(pool)
+def serve(*arguments: Any) -> Any:
+    """The job of a search's worker."""
+    from compile_magic.tune import seats
 
-    Pool._hand_over = hand_over_in_turn
-    search.Search.result = turns.around(search.Search.result)
-    budget.Budget.spent_s = lambda self: spent_s(self) - turns.waited_s
-    tuning._MOST_WORKERS = workers
+    _time_alone()
+    return seats._serve(*arguments)
+
+
+class Stops:
+    """Tells how long this process has been stopped, by the gaps between a thread's ticks."""
+
+    def __init__(self) -> None:
+        self._last_s, self._total_s, self._lock = time.monotonic(), 0.0, threading.Lock()
+        threading.Thread(target=self._tick, daemon=True).start()
+
+    def _tick(self) -> None:
+        while True:
+            time.sleep(_TICK_S)
+            self.total_s()
+
+    def total_s(self) -> float:
+        with self._lock:
+            gap_s, self._last_s = time.monotonic() - self._last_s, time.monotonic()
+            self._total_s += gap_s if gap_s > _LEAST_STOP_S else 0.0
+            return self._total_s
+
+
+def main(workers: str, set_up: str, cell: str) -> None:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    os.environ["SEARCH_PID"] = str(os.getpid())
+    _time_alone()
+    shell = InteractiveShell.instance()
+    shell.run_cell(f"%load_ext compile_magic\n{set_up}", store_history=True).raise_error()
+    if HAS_WORKERS:
+        from compile_magic.tune import budget, seats, tuning
+
+        stops, spent_s = Stops(), budget.Budget.spent_s
+        budget.Budget.spent_s = lambda self: spent_s(self) - stops.total_s()
+        seats._serve, tuning._MOST_WORKERS = serve, int(workers)
+    shell.run_cell(cell, store_history=True).raise_error()
 
 
 if __name__ == "__main__":
-    with open(sys.argv[1], "w") as file:
-        take_turns(Turns(file), int(sys.argv[2]))
-        sys.exit(main(sys.argv[3:]))
+    importlib.import_module("sharing").main(*sys.argv[1:])  # a worker cannot import __main__

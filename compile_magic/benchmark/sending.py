@@ -65,6 +65,7 @@ def room_for_workers(experiment: Experiment) -> int:
     on_host = held if prepared.accelerators else _COPIES * peak
     counts = [psutil.virtual_memory().available // (_HOST_BYTES + on_host)]
     for device in prepared.accelerators:
+        devices.release_unused(device)
         if (free := devices.free_bytes(device)) is not None:
             unused = devices.reserved_bytes(device)[1]  # which only this process could use
             counts.append((free - unused) // (_DEVICE_BYTES + peak + (_COPIES - 1) * held))
@@ -148,6 +149,8 @@ def pack(experiment: Experiment, folder: Path, extra: Any = None) -> Parcel:
         interrupts.allowed(lambda: by_value.save(content, folder / "step.pt"))
     except Exception as error:  # the user's objects may raise anything
         raise CannotBeSent(first_line(error)) from error
+    for device in prepared.accelerators:
+        devices.release_unused(device)
     unsent: Any = {
         "backend": ("inductor",),
         "option": {},

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -60,6 +60,10 @@ class OptimizersOnDevice:
         for own in steps:
             self._add(own, device, rates=rates)
         self._on_host = [state["step"] for state in self._states]
+        self._added = [torch.tensor(own, device="cpu") for own in self._increments]
+        self._last_rates: dict[int, float | None] = {}
+        self._known: torch.Tensor | None = None
+        """The counts that the device has, unless a step was cut short."""
         self._counts = torch.zeros(len(self._states), dtype=torch.float32, device=device)
         self._entries += zip(self._states, ["step"] * len(self._states), self._counts, strict=True)
 
@@ -86,16 +90,22 @@ class OptimizersOnDevice:
     def standing_in(self) -> contextlib.AbstractContextManager[None]:
         return holding(self._entries)
 
-    @contextlib.contextmanager
-    def stepping(self) -> Iterator[None]:
-        """Around a block that makes the steps, bring each side up to date with the other."""
-        for group, rate in self._rates:
-            own = group["lr"]
-            rate.fill_(own.reshape(()) if torch.is_tensor(own) else own)
-        if self._on_host:
+    def before_steps(self) -> None:
+        """Bring the device up to date with whatever the host has changed since the last steps."""
+        for index, (group, rate) in enumerate(self._rates):
+            if torch.is_tensor(own := group["lr"]):
+                rate.fill_(own.reshape(()))
+            elif own != self._last_rates.get(index):
+                rate.fill_(own)
+            self._last_rates[index] = None if torch.is_tensor(own) else own
+        known, self._known = self._known, None
+        if self._on_host and (known is None or not known.equal(torch.stack(self._on_host))):
             self._counts.copy_(torch.stack(self._on_host), non_blocking=True)
-        yield
+
+    def after_steps(self) -> None:
+        """Bring the host's counts up to date."""
         if self._on_host and self._is_scaled:
             torch._foreach_copy_(self._on_host, list(self._counts.cpu()))
         elif self._on_host:
-            torch._foreach_add_(self._on_host, self._increments)
+            torch._foreach_add_(self._on_host, self._added)
+        self._known = torch.stack(self._on_host) if self._on_host else None

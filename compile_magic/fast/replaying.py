@@ -25,8 +25,8 @@ OnTensors = Callable[[Sequence[torch.Tensor]], Any]
 
 
 def _copy_all(targets: Sequence[Any], sources: Sequence[Any]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
 
 
 class Replay:
@@ -55,8 +55,11 @@ class Replay:
     def warm_up(self, function: OnTensors, tensors: Sequence[torch.Tensor]) -> Any:
         """A real call, made just as the capture will be, so that nothing is left to compile."""
         self._inputs = [tensor.detach().clone() for tensor in tensors]
-        with self._optimizers.stepping(), self._as_in_a_graph():
-            return function(self._inputs)
+        self._optimizers.before_steps()
+        with self._as_in_a_graph():
+            result = function(self._inputs)
+        self._optimizers.after_steps()
+        return result
 
     def capture(self, function: OnTensors, graphs: CudaGraphs, beside: Any) -> None:
         """It runs the function's Python and none of its kernels, so no weight changes."""
@@ -94,8 +97,9 @@ class Replay:
         given = [weight.grad for weight in self._read_gradients]
         with torch.no_grad():
             _copy_all([*self._inputs, *self._gradients_in], [*tensors, *given])
-            with self._optimizers.stepping():
-                self.graph.replay()
+            self._optimizers.before_steps()
+            self.graph.replay()
+            self._optimizers.after_steps()
             increment_version(self._written)
             _copy_all(given, self._gradients_in)
             for weight in (*self._dropped, *self._renewed):  # first, to free their memory

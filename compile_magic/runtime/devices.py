@@ -79,6 +79,12 @@ def reserved_bytes(device: torch.device) -> tuple[int, int]:
     return reserved, reserved - allocator.memory_allocated(device)
 
 
+def release_unused(device: torch.device) -> None:
+    """Give other processes the memory that the allocator holds and no tensor uses."""
+    if (allocator := _allocator(device)) is not None:
+        allocator.empty_cache()
+
+
 def free_bytes(device: torch.device) -> int | None:
     """Memory that a new tensor could take, or None where the device does not say."""
     if (allocator := _allocator(device)) is None:

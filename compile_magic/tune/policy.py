@@ -21,6 +21,8 @@ _SURE_GAIN = 0.15
 """A cheap move that promises this much goes ahead of the other plain modes."""
 _FIRST_GAIN = _SURE_GAIN / 2
 """The same, by eager's profile. Compiling shortens the rest of the step, so a share grows."""
+_LAUNCH_BOUND = 0.5
+"""With this share of Python and launches, a graph is compiled before it has gained alone."""
 _ALIVE = TrialState.RUNNING, TrialState.TIMED
 
 
@@ -121,18 +123,32 @@ class _State:
         if made and self.is_new(config):
             yield Candidate(config, base, tuple(made), is_sure=True)
 
+    def _is_sure_alone(self, attempt: TrialRecord) -> bool:
+        """Whether it is a graph under way, of a step that is mostly launches."""
+        is_graph = (
+            attempt.outcome.ending is TrialState.RUNNING and attempt.config.rewrites.is_graphed
+        )
+        return is_graph and self.situation.shares.overhead >= _LAUNCH_BOUND
+
+    def waits_for_uncompiled(self) -> bool:
+        """Whether a trial with no compile has yet to show what is worth compiling."""
+        running = [a for a in self.uncompiled if a.outcome.ending is TrialState.RUNNING]
+        spent = {move for attempt in self.uncompiled for move in attempt.candidate.moves}
+        left = (m.apply(UNCOMPILED) for m in self.situation.uncompiled_moves if m not in spent)
+        may_trade = any(config and config.rewrites.is_lossy for config in left)
+        return bool(running) and (may_trade or not all(map(self._is_sure_alone, running)))
+
     def all_at_once(self) -> Iterator[Candidate]:
         """What an expert would write, in one compile: all that gained alone, and the customary."""
         situation = self.situation
-        if any(attempt.candidate.is_all_at_once for attempt in self.attempts):
-            return
-        gained = [move for attempt in self.gained_alone for move in attempt.candidate.moves]
-        is_graphed = any(attempt.config.rewrites.is_graphed for attempt in self.gained_alone)
+        alone = [*self.gained_alone, *filter(self._is_sure_alone, self.uncompiled)]
+        is_graphed = any(attempt.config.rewrites.is_graphed for attempt in alone)
         shares = situation.shares.without_overhead() if is_graphed else situation.shares
-        usual = (m for m in self.unspent() if m.is_customary and m.gain(shares) >= _LEAST_GAIN)
-        # Inductor's graphs come last, for where no graph of ours is around the compiled code.
-        moves = sorted([*gained, *usual], key=lambda m: (m is CUDA_GRAPHS, m is not DERIVATIVES))
+        moves = [move for attempt in alone for move in attempt.candidate.moves]
+        moves += (m for m in situation.moves if m.is_customary and m.gain(shares) >= _LEAST_GAIN)
         moves += [CUDA_GRAPHS] if is_graphed and CUDA_GRAPHS in situation.moves else []
+        # Inductor's graphs come last, for where no graph of ours is around the compiled code.
+        moves.sort(key=lambda move: (move is CUDA_GRAPHS, move is not DERIVATIVES))
         base = None if self.is_new(situation.default) else situation.default
         for made in self._with_all(base, moves):
             if len(made.moves) > 1 or made.config.rewrites.decoding:
@@ -180,7 +196,7 @@ def _in_order(state: _State) -> Iterator[Candidate]:
     yield from state.with_no_compile()
     if base is None:
         yield from _made_again(state.attempts)
-    if any(attempt.outcome.ending is TrialState.RUNNING for attempt in state.uncompiled):
+    if state.waits_for_uncompiled():
         # The other workers are kept for what those trials show to be worth compiling.
         has_time = not (situation.is_short_of_time or situation.shares.decodes)
         yield from plain if has_time else ()
@@ -188,7 +204,9 @@ def _in_order(state: _State) -> Iterator[Candidate]:
     rejected = (a.config for a in state.attempts if a.outcome.ending is TrialState.REJECTED)
     is_refused = state.best is None and any(not config.rewrites for config in rejected)
     at_once = [] if is_refused else list(state.all_at_once())
-    yield from (c for c in at_once if c.config.rewrites.decoding or c.config.rewrites.derivatives)
+    for candidate in at_once:  # for these steps, the default mode says little
+        own = candidate.config.rewrites
+        yield from [candidate] if own.decoding or own.derivatives or own.graph else ()
     for cached in (c for c, move, _ in made if move is STATIC_CACHE and not is_refused):
         graphs = CUDA_GRAPHS.apply(cached.config) if CUDA_GRAPHS in situation.moves else None
         yield from map(Candidate, filter(state.is_new, filter(None, [graphs])))

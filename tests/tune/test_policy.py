@@ -163,9 +163,9 @@ GENERATING = Situation(
 )
 
 
-def test_a_decode_loop_that_gained_alone_is_compiled_and_tuned_side_by_side():
-    (loop,) = in_turn(GENERATING, [], TrialState.RUNNING)
-    assert labels(in_turn(GENERATING, [timed(loop, 5, wins=True)], TrialState.RUNNING, 2)) == [
+def test_a_decode_loop_is_tried_compiled_and_tuned_side_by_side():
+    assert labels(in_turn(GENERATING, [], TrialState.RUNNING, 3)) == [
+        "uncompiled, decode loop in CUDA graphs",
         "decode loop in CUDA graphs",
         "coordinate_descent_tuning, decode loop in CUDA graphs",
     ]
@@ -262,9 +262,11 @@ ALONE = Situation(
 
 
 def test_moves_with_no_compile_come_first_and_one_at_a_time():
-    assert labels(in_turn(ALONE, [], TrialState.RUNNING, 2)) == [
+    busier = replace(ALONE, shares=Shares(overhead=0.3, convolution=0.0))
+    assert labels(in_turn(busier, [], TrialState.RUNNING)) == [
         "uncompiled, one CUDA graph",
         "inductor",
+        "reduce-overhead",
     ]
     assert labels(in_turn(ALONE, [], TrialState.SLOW_UNCOMPILED, 3))[1:] == [
         "uncompiled, fused optimizer",
@@ -274,8 +276,7 @@ def test_moves_with_no_compile_come_first_and_one_at_a_time():
 
 def test_a_graph_that_gained_alone_gets_the_first_compile_and_one_that_failed_gets_none():
     graph = next_candidate(ALONE, [])
-    short = replace(ALONE, is_short_of_time=True)
-    assert labels([next_candidate(short, [timed(graph, 9, wins=True)])]) == [
+    assert labels([next_candidate(ALONE, [timed(graph, 9, wins=True)])]) == [
         "loss compiled, one CUDA graph"
     ]
     later = in_turn(ALONE, [ended(graph, TrialState.REJECTED)], TrialState.RUNNING)
