@@ -118,6 +118,7 @@ class Graphed:
     def unreplayed(self) -> Iterator[None]:
         """For a block, call the function, under the settings with which it was captured."""
         constants = any(replay.fills_constants for replay in self._captured().values())
+        constants &= not vars(_IN_A_GRAPHED_CALL)  # a second mode would fail compiled code's guards
         with never_replaying(), without_waits(constants=constants):
             yield
 
