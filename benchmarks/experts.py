@@ -61,7 +61,7 @@ class Searcher:
         flags = {**cell.flags, "budget": options.budget, "save": saved, "time": options.time}
         typed = (f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items() if value)
         magic = f"%%compile_bench --tune {' '.join(typed)}\n{cell.step}"
-        workers = max(cores() // options.at_once // 2, 2)
+        workers = max(cores() // options.at_once // 2, 3)
         command = [sys.executable, sharing.__file__, str(workers), set_up(name, options.device)]
         path = os.pathsep.join([str(self.checkout), os.environ.get("PYTHONPATH", "")])
         env = {**os.environ, **self.caches(name), "PYTHONPATH": path}

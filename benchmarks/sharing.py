@@ -86,7 +86,8 @@ class Stops:
     """Tells how long this process has been stopped, by the gaps between a thread's ticks."""
 
     def __init__(self) -> None:
-        self._last_s, self._total_s, self._lock = time.monotonic(), 0.0, threading.Lock()
+        self._last_s, self._lock = time.monotonic(), threading.Lock()
+        self._gaps: list[tuple[float, float]] = []
         threading.Thread(target=self._tick, daemon=True).start()
 
     def _tick(self) -> None:
@@ -94,11 +95,12 @@ class Stops:
             time.sleep(_TICK_S)
             self.total_s()
 
-    def total_s(self) -> float:
+    def total_s(self, since_s: float = 0.0) -> float:
         with self._lock:
-            gap_s, self._last_s = time.monotonic() - self._last_s, time.monotonic()
-            self._total_s += gap_s if gap_s > _LEAST_STOP_S else 0.0
-            return self._total_s
+            before_s, self._last_s = self._last_s, time.monotonic()
+            if self._last_s - before_s > _LEAST_STOP_S:
+                self._gaps.append((before_s, self._last_s))
+            return sum(end_s - start_s for start_s, end_s in self._gaps if start_s > since_s)
 
 
 def main(workers: str, set_up: str, cell: str) -> None:
@@ -113,6 +115,10 @@ def main(workers: str, set_up: str, cell: str) -> None:
 
         stops, spent_s = Stops(), budget.Budget.spent_s
         budget.Budget.spent_s = lambda self: spent_s(self) - stops.total_s()
+        busy_s = seats.Seat.busy_s.fget
+        seats.Seat.busy_s = property(
+            lambda self: max(busy_s(self) - stops.total_s(self.since_s or time.monotonic()), 0.1)
+        )
         seats._serve, tuning._MOST_WORKERS = serve, int(workers)
     shell.run_cell(cell, store_history=True).raise_error()
 

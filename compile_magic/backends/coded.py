@@ -14,6 +14,7 @@ from compile_magic.backends.code import Code
 from compile_magic.backends.config import Config
 from compile_magic.backends.eager import Eager
 from compile_magic.backends.protocol import Wrap
+from compile_magic.backends.rewrites import GRAPHED
 from compile_magic.backends.rewritten import rewritten
 from compile_magic.backends.writing import Handle, Writer
 from compile_magic.compiler import tensors
@@ -81,8 +82,8 @@ class Coded(Eager):
         self._entries: list[Entry] = []
         self.installed: list[Any] = []
         self._whole: Any = None
-        self.graphed: Any = None
-        """What replays the whole step or each token, if ``fast`` does: it can be switched off."""
+        self.graphed: list[Any] = []
+        """The graphs of ``fast`` that are around what the check compares, and so hide it."""
         self._results: list[Any] | None = None
 
     @functools.cached_property
@@ -106,10 +107,16 @@ class Coded(Eager):
         self.targets, self.prepared = targets, replace(self.prepared, targets=targets)
         if self.config.rewrites.graph and (whole := self.prepared.step.in_a_graph):
             self._whole = scope[whole.call.name]
-            self.graphed = self._whole.call
+            self.graphed = [self._whole.call]
         elif self.config.rewrites.has_decode_loop:
             generate = next(new for _, name, new in self._entries if name == "generate")
-            self.graphed = generate.made[Stage.COMPILE]
+            self.graphed = [generate.made[Stage.COMPILE]]
+        elif self.config.is_compiled:
+            self.graphed = self._graphs_of_targets()
+
+    def _graphs_of_targets(self) -> list[Any]:
+        made = (faster.made.get(Stage.GRAPH) for faster in filter(is_from_fast, self.installed))
+        return list(filter(None, made))
 
     def _bound(self, callees: list[Callable[..., Any]]) -> RunStep:
         if self._whole is None or (whole := self.prepared.step.in_a_graph) is None:
@@ -124,18 +131,24 @@ class Coded(Eager):
 
     @contextlib.contextmanager
     def noting_results(self) -> Iterator[list[Any]]:
-        """While it is active: a list of what the graphed function or ``generate`` returns."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(replaced(self, "_results", results := list[Any]()))
-            model: Any = self.prepared.eager_run.whole.generator
-            if model is not None and self._whole is None:
-                noting = functools.partial(self._noted, model.generate)
-                stack.enter_context(replaced(model, "generate", noting))
+        """Around ``active``: a list of what the graphed functions or ``generate`` return."""
+
+        def noted(function: Any) -> Any:
+            return function and functools.partial(self._noted, function)
+
+        is_of_targets = GRAPHED in self.config.rewrites.techniques
+        functions = list(map(noted, self.functions)) if is_of_targets else self.functions
+        entries = [(t, n, noted(new) if n == "generate" else new) for t, n, new in self._entries]
+        with (
+            replaced(self, "_results", results := list[Any]()),
+            replaced(self, "functions", functions),
+            replaced(self, "_entries", entries),
+        ):
             yield results
 
     def unreplayed(self) -> contextlib.AbstractContextManager[None]:
         """Under the settings of the capture, so that the same compiled code runs."""
-        return self.graphed.unreplayed() if self.graphed else contextlib.nullcontext()
+        return self.graphed[0].unreplayed() if self.graphed else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def active(self, wrap: Wrap | None = None) -> Iterator[RunStep]:
@@ -186,8 +199,8 @@ class Coded(Eager):
 
     def pooled_bytes(self) -> int:
         if self.prepared.accelerators:
-            own = (faster.made.get(Stage.GRAPH) for faster in filter(is_from_fast, self.installed))
-            pools = {pool for made in (*own, self.graphed) if made for pool in made.pools()}
+            graphs = (*self._graphs_of_targets(), *self.graphed)
+            pools = {pool for own in graphs for pool in own.pools()}
             return devices.idle_pool_bytes(self.prepared.device, pools)
         return tensors.bytes_beyond(self._weights_in_use(), self.prepared.guard.tensors)
 
@@ -207,6 +220,6 @@ class Coded(Eager):
 
     def close(self) -> None:
         self.functions, self._entries, self.installed = [None] * len(self.targets), [], []
-        self._whole = self.graphed = None
+        self._whole, self.graphed = None, []
         self.targets = [replace(target, plain=None) for target in self.targets]
         self.prepared = replace(self.prepared, targets=self.targets)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import sys
 import threading
@@ -44,6 +45,7 @@ from compile_magic.measure.compiles import (
     later_breaks,
     recompile_in_use,
     same_code,
+    steps_in_a_row,
     tracing_only,
 )
 from compile_magic.measure.environment import environment
@@ -71,6 +73,7 @@ from compile_magic.step.definition import Step
 from compile_magic.step.precision import with_precision
 from compile_magic.step.prepare import PreparedStep, prepare
 
+_SHORT_GRAPH_S = 4e-3
 R = TypeVar("R", bound=Runner)
 M = TypeVar("M", bound=Costs)
 
@@ -337,6 +340,21 @@ class Experiment:
         variant.runner.close()
         self.prepared.guard.restore()
 
+    @functools.cached_property
+    def _steps_in_a_row(self) -> int:
+        return steps_in_a_row(self.prepared)
+
+    def _in_a_row(self, sides: Sequence[Live[Any, Any]]) -> list[int]:
+        """In a loop a short graph runs while Python prepares the next. One step hides that."""
+
+        def is_short_graph(side: Live[Any, Any]) -> bool:
+            is_graph = isinstance(side.runner, Coded) and side.runner.config.rewrites.graph
+            return is_graph and side.measured.guess_s < _SHORT_GRAPH_S
+
+        if not any(map(is_short_graph, sides)):
+            return []
+        return [self._steps_in_a_row if s is self.eager or is_short_graph(s) else 1 for s in sides]
+
     def time(
         self,
         variants: Sequence[LiveVariant],
@@ -363,6 +381,7 @@ class Experiment:
                     references=len(references),
                     repeat=repeat,
                     budget_s=budget_s,
+                    in_a_row=self._in_a_row(timed),
                 )
                 break
             except timing.SampleFailed as failure:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,8 +13,6 @@ import torch
 from compile_magic.compiler.dynamo.frames import CompiledPart
 from compile_magic.fast.generation import static_cache_in
 from compile_magic.runtime.patching import ABSENT, replaced
-
-_WINDOWS = "sliding_window", "attention_chunk_size"
 
 
 def is_model(value: Any) -> bool:
@@ -87,37 +85,22 @@ def automatic_compiles(objects: Iterable[Any]) -> Iterator[CompiledPart]:
             )
 
 
-def defers_stop_if_compiled(device: torch.device) -> bool:
-    """Whether a compiled ``generate`` queues a token's work before checking for the end."""
-    check = getattr(sys.modules.get("transformers.generation.utils"), "DeferredStopCheck", None)
-    if check is None or device.type != "cuda":
-        return False
-    return "is_compiled" in inspect.signature(check.is_supported).parameters
-
-
 def own_compile(model: Any) -> Callable[..., Any] | None:
     """What ``generate`` has compiled of this model by itself, as it does on a GPU."""
     compiled: Callable[..., Any] | None = vars(model).get("_compiled_call")
     return compiled
 
 
+def as_if_capturing() -> contextlib.AbstractContextManager[None]:
+    """For a block, transformers builds the masks that it builds in a CUDA graph.
+
+    A mask changes attention's kernel, and so its rounding and its dropout.
+    """
+    library = sys.modules.get("transformers.utils.import_utils")
+    if not hasattr(library, "is_cuda_stream_capturing"):
+        return contextlib.nullcontext()
+    return replaced(library, "is_cuda_stream_capturing", lambda: True)
+
+
 def can_generate(module: Any) -> bool:
     return hasattr(module, "generation_config")
-
-
-def has_plain_causal_mask(model: Any) -> bool:
-    """Whether it is a decoder of text whose every layer attends to all the earlier tokens."""
-    config = model.config
-    if config.is_encoder_decoder or config.get_text_config() is not config:
-        return False
-    if kinds := getattr(config, "layer_types", None):
-        is_full = set(kinds) == {"full_attention"}
-    else:
-        is_full = not any(getattr(config, name, None) for name in _WINDOWS)
-    return is_full and config._attn_implementation in ("sdpa", "eager")
-
-
-def has_older_mask_method(model: Any) -> bool:
-    """Whether a model has the older mask method, which ``generate`` prefers in version 5.0."""
-    name = "_prepare_4d_causal_attention_mask_with_cache_position"
-    return any(hasattr(module, name) for module in model.modules())

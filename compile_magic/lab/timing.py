@@ -43,7 +43,7 @@ class _HostClock(timing.Clock):
     """What a launch costs outside its own time."""
     on_sample: Callable[[], None] = lambda: None
 
-    def batch_for(self, call_s: float) -> int:
+    def batch_for(self, call_s: float, in_a_row: int = 1) -> int:
         return max(1, math.ceil(_SAMPLE_S / (call_s + self.between_s)))
 
     def sample(self, run: Callable[[], Any], calls: int = 1) -> float:

@@ -15,12 +15,15 @@ from compile_magic.compiler.dynamo.errors import full_text, is_graph_break, refu
 from compile_magic.compiler.dynamo.switches import tracing_as_for_fullgraph
 from compile_magic.compiler.phase import phase_of
 from compile_magic.compiler.uncharted import UnchartedRun
+from compile_magic.errors import CompileMagicError
 from compile_magic.measure.clock import clock_for
 from compile_magic.measure.measurements import Failure, Stop
 from compile_magic.measure.timing import KeepsCompiling
 from compile_magic.report.model import Status
 from compile_magic.runtime import interrupts
 from compile_magic.step.prepare import PreparedStep
+
+_IN_A_ROW = 16
 
 
 class CompileTooLong(BaseException):
@@ -67,6 +70,20 @@ def rehearse_steps(prepared: PreparedStep, count: int) -> None:
             interrupts.allowed(lambda: watcher.run(run))
             prepared.guard.reset_inputs()
     prepared.guard.restore()
+
+
+def steps_in_a_row(prepared: PreparedStep) -> int:
+    """How many steps may be timed with no reset between them, though they change their state."""
+    if prepared.guard.step_changes_inputs or prepared.shares_state or prepared.step.taken:
+        return 1
+    try:
+        rehearse_steps(prepared, _IN_A_ROW)
+    except CompileMagicError:
+        raise
+    except Exception:  # the user's step may raise anything, as a schedule does that is used up
+        prepared.guard.restore()
+        return 1
+    return _IN_A_ROW
 
 
 def recompile_in_use(runner: CompiledRunner) -> Recompiled | None:

@@ -86,10 +86,10 @@ class Clock:
             for _ in range(min(_PRIME_CALLS, math.ceil(_PRIME_S / call_s))):
                 self.sample(run)
 
-    def batch_for(self, call_s: float) -> int:
-        if not self.may_batch:
-            return 1
-        return max(1, math.ceil((_QUEUED_SAMPLE_S if self.queued else _SAMPLE_S) / call_s))
+    def batch_for(self, call_s: float, in_a_row: int = 1) -> int:
+        """``in_a_row`` is how many calls are known to need no reset, though they change state."""
+        calls = max(1, math.ceil((_QUEUED_SAMPLE_S if self.queued else _SAMPLE_S) / call_s))
+        return calls if self.may_batch else min(calls, in_a_row)
 
 
 @dataclass
@@ -186,15 +186,17 @@ def interleave(
     references: int = 1,
     repeat: int | None = None,
     budget_s: float | None = None,
+    in_a_row: Sequence[int] = (),
 ) -> list[Samples]:
     """Time the runners in rounds; the first is the baseline. ``call_s`` is a guess for each.
 
-    The first ``references`` of them need no verdict.
+    The first ``references`` of them need no verdict. ``in_a_row`` is for ``Clock.batch_for``.
 
     It stops after ``repeat`` rounds, or when every interval is tight, or the budget is spent.
     A round in which anything compiled is thrown away.
     """
-    samples = [Samples(clock.batch_for(clock.ranks.most(guess_s))) for guess_s in call_s]
+    guesses = itertools.zip_longest(map(clock.ranks.most, call_s), in_a_row, fillvalue=1)
+    samples = [Samples(clock.batch_for(guess_s, int(most))) for guess_s, most in guesses]
     order = random.Random(int(clock.ranks.most(time.time_ns() % 2**31)))
     start = time.perf_counter()
     next_look, discarded = _FIRST_LOOK, 0

@@ -152,12 +152,19 @@ class StateGuard:
         for record in (*self._generators, *self.outside):
             record.restore()
 
-    def reset_inputs(self) -> None:
-        """Put back the inputs alone, and let the model's own state move on as it would in use."""
+    def _changing_inputs(self) -> Snapshot:
         inputs = set(map(id, self._inputs))
         records = [r for r in self._changing.records if id(r.subject) in inputs]
         contents = self._changing.contents.within(tensors_among(self._inputs))
-        self._restore_changing(Snapshot(records, contents))
+        return Snapshot(records, contents)
+
+    @property
+    def step_changes_inputs(self) -> bool:
+        return bool(self._changing_inputs())
+
+    def reset_inputs(self) -> None:
+        """Put back the inputs alone, and let the model's own state move on as it would in use."""
+        self._restore_changing(self._changing_inputs())
 
     def restore_only(self, objects: list[Any]) -> None:
         """Put these back, and the generators, whatever changed them."""

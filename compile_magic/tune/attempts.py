@@ -74,6 +74,7 @@ class TrialResult:
     compile_s: float | None = None
     is_whole: bool = True
     """False if it did not compile, or only in pieces."""
+    ran_out_of_memory: bool = False
     capture: Capture | None = field(default=None, repr=False)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from compile_magic.backends.config import UNCOMPILED, Config
 from compile_magic.tune.attempts import Candidate, TrialRecord, TrialState, best_of
+from compile_magic.tune.moves.autotuning import COORDINATE_DESCENT
 from compile_magic.tune.moves.extent import BLOCKS, DERIVATIVES
 from compile_magic.tune.moves.generation import STATIC_CACHE
 from compile_magic.tune.moves.launches import CUDA_GRAPHS
@@ -138,10 +139,19 @@ class _State:
         may_trade = any(config and config.rewrites.is_lossy for config in left)
         return bool(running) and (may_trade or not all(map(self._is_sure_alone, running)))
 
+    def _alone(self) -> list[TrialRecord]:
+        """The uncompiled trials that have gained, or are sure to."""
+        return [*self.gained_alone, *filter(self._is_sure_alone, self.uncompiled)]
+
+    def in_blocks(self) -> Iterator[Candidate]:
+        """The blocks alone, inside whatever has gained with no compile."""
+        moves = [BLOCKS, *(move for attempt in self._alone() for move in attempt.candidate.moves)]
+        made = self._with_all(None, moves) if BLOCKS in self.unspent() else ()
+        yield from (replace(own, is_sure=False) for own in made if len(own.moves) > 1)
+
     def all_at_once(self) -> Iterator[Candidate]:
         """What an expert would write, in one compile: all that gained alone, and the customary."""
-        situation = self.situation
-        alone = [*self.gained_alone, *filter(self._is_sure_alone, self.uncompiled)]
+        situation, alone = self.situation, self._alone()
         is_graphed = any(attempt.config.rewrites.is_graphed for attempt in alone)
         shares = situation.shares.without_overhead() if is_graphed else situation.shares
         moves = [move for attempt in alone for move in attempt.candidate.moves]
@@ -150,8 +160,11 @@ class _State:
         # Inductor's graphs come last, for where no graph of ours is around the compiled code.
         moves.sort(key=lambda move: (move is CUDA_GRAPHS, move is not DERIVATIVES))
         base = None if self.is_new(situation.default) else situation.default
-        for made in self._with_all(base, moves):
-            if len(made.moves) > 1 or made.config.rewrites.decoding:
+        # The products of one token are fast only if Inductor writes and tunes them.
+        tunes = shares.decodes and is_graphed and COORDINATE_DESCENT in situation.moves
+        tuned = self._with_all(base, [*moves, COORDINATE_DESCENT]) if tunes else ()
+        for made in (*tuned, *self._with_all(base, moves)):
+            if len(made.moves) > 1 or made.config.rewrites.decoding or is_graphed:
                 yield replace(made, is_all_at_once=True)
 
     def combined(self) -> Iterator[Candidate]:
@@ -206,13 +219,16 @@ def _in_order(state: _State) -> Iterator[Candidate]:
     at_once = [] if is_refused else list(state.all_at_once())
     for candidate in at_once:  # for these steps, the default mode says little
         own = candidate.config.rewrites
-        yield from [candidate] if own.decoding or own.derivatives or own.graph else ()
+        is_launch_bound = bool(state.gained_alone) and candidate.config.wants_cuda_graphs
+        is_first = own.decoding or own.derivatives or own.graph or is_launch_bound
+        yield from [candidate] if is_first and not situation.is_too_large else ()
     for cached in (c for c, move, _ in made if move is STATIC_CACHE and not is_refused):
         graphs = CUDA_GRAPHS.apply(cached.config) if CUDA_GRAPHS in situation.moves else None
         yield from map(Candidate, filter(state.is_new, filter(None, [graphs])))
         yield cached
     yield from (c for c, move, _ in made if move is DERIVATIVES)
     if state.needs_blocks():
+        yield from state.in_blocks()
         yield from (c for c, move, _ in made if move is BLOCKS)
     if is_refused:  # what the compiler refuses, no option mends
         yield from plain
@@ -234,6 +250,7 @@ def _in_order(state: _State) -> Iterator[Candidate]:
         yield from (c for c, _, gain in made if gain >= _LEAST_GAIN)
     yield from plain
     yield from (c for c, move, gain in made if move.cost < _COSTLY and gain >= _LEAST_GAIN)
+    yield from state.in_blocks()
     yield from (c for c, move, _ in made if move is BLOCKS)
     yield from (c for c, _, gain in made if gain >= _LEAST_GAIN)
 

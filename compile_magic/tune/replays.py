@@ -8,6 +8,7 @@ import math
 from compile_magic.accuracy.deviation import Sample, error_beyond_rounding
 from compile_magic.backends.coded import Coded
 from compile_magic.backends.protocol import Runner
+from compile_magic.integrations import transformers
 from compile_magic.measure.compiles import rehearse_steps
 from compile_magic.report.units import percent
 from compile_magic.runtime import interrupts
@@ -20,6 +21,10 @@ _STEPS_IN_A_ROW = 3
 Effects = dict[str, list[Sample]]
 
 
+def _replays(runner: Coded) -> int:
+    return sum(own.replays for own in runner.graphed)
+
+
 def _state(runner: Coded) -> list[Sample]:
     guard = runner.prepared.guard
     return [Sample.of(t) for t in guard.tensors if guard.changes(t) and t.is_floating_point()]
@@ -27,11 +32,15 @@ def _state(runner: Coded) -> list[Sample]:
 
 def _effects(runner: Coded, *, replayed: bool) -> Effects:
     guard = runner.prepared.guard
-    with contextlib.nullcontext() if replayed else runner.unreplayed(), runner.active() as run:
+    with contextlib.ExitStack() as stack:
+        if not replayed:
+            stack.enter_context(runner.unreplayed())
+            stack.enter_context(transformers.as_if_capturing())
+        results = stack.enter_context(runner.noting_results())
+        run = stack.enter_context(runner.active())
         guard.reset()
         before = _state(runner)
-        with runner.noting_results() as results:
-            interrupts.allowed(run)
+        interrupts.allowed(run)
     gradients = (t.grad for t in guard.tensors if t.is_leaf and t.grad is not None)
     after = _state(runner)
     return {
@@ -61,9 +70,9 @@ def _goes_on_replaying(runner: Coded) -> bool:
         prepared.guard.reset()
         without = [own for own in prepared.guard.tensors if own.is_leaf and own.grad is None]
         for _ in range(_STEPS_IN_A_ROW):
-            before = runner.graphed.replays
+            before = _replays(runner)
             interrupts.allowed(run)
-            counts.add(runner.graphed.replays - before)
+            counts.add(_replays(runner) - before)
             prepared.guard.reset_inputs()
             for tensor in without:
                 tensor.grad = None
@@ -72,25 +81,28 @@ def _goes_on_replaying(runner: Coded) -> bool:
 
 def unserved(runner: Runner) -> str | None:
     """Why a variant's decode loop left the step's ``generate`` as it is, if it did."""
-    reason = getattr(runner.graphed, "unserved", None) if isinstance(runner, Coded) else None
+    loops = runner.graphed if isinstance(runner, Coded) else ()
+    reason = next((getattr(loop, "unserved", None) for loop in loops), None)
     return reason and f"It does not serve this call, since {reason}."
 
 
 def fault_of(runner: Coded) -> str | None:
     """Why a warm variant's graph cannot be trusted, if it cannot."""
-    graphed, guard = runner.graphed, runner.prepared.guard
+    guard = runner.prepared.guard
     try:
-        expected, calls = _effects(runner, replayed=False), graphed.replays
+        expected, calls = _effects(runner, replayed=False), _replays(runner)
         actual = _effects(runner, replayed=True)
-        if graphed.replays == calls or graphed.refusal:
-            return f"It is no graph: {graphed.refusal or 'none was replayed'}."
+        refusal = next(filter(None, (own.refusal for own in runner.graphed)), None)
+        if _replays(runner) == calls or (refusal and len(runner.graphed) == 1):
+            return f"It is no graph: {refusal or 'none was replayed'}."
         noise = _errors(_effects(runner, replayed=False), expected)
         for name, error in _errors(actual, expected).items():
             if not error <= max(_SAME, _TIMES_THE_NOISE * noise[name]):
                 return f"In a replay its {name} differs by {percent(min(error, 9.99))}."
         if not runner.config.rewrites.graph or _goes_on_replaying(runner):
             return None
-        cause = f", since `{graphed.changed}` changes" if graphed.changed else ""
+        changed = runner.graphed[0].changed
+        cause = f", since `{changed}` changes" if changed else ""
         return f"The next step needs another graph{cause}."
     finally:
         guard.restore()

@@ -174,9 +174,18 @@ class Search:
                 self._profiling = seat, best.config.label
                 self._seats.submit(seat, request(Trials.profile, best.config.label, *given))
 
+    def _make_room(self, seat: Seat) -> None:
+        """The other workers may have held the memory. Go on with one fewer, and try it again."""
+        candidate, _ = self._running.pop(seat)
+        self.attempts = [a for a in self.attempts if a.config.label != candidate.config.label]
+        self._seats.retire(seat)
+
     def _take(self, seat: Seat, found: Found | Lost | None) -> None:
         if isinstance(found, Found) and found.outcome is not None:
-            self._ended(seat, found.outcome, found.run)
+            if found.outcome.ran_out_of_memory and len(self._seats.seats) > 1:
+                self._make_room(seat)
+            else:
+                self._ended(seat, found.outcome, found.run)
         elif isinstance(found, Found) and found.run is not None:
             label, self._budget.profiling_s = found.run.variants[0].label, seat.busy_s
             self._profiled_step_s = found.run.variants[0].guess_s

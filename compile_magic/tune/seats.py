@@ -72,6 +72,8 @@ class InThisProcess:
         """Give up a request."""
         seat.since_s = None
 
+    retire = end
+
     def fill(self, count: int | None = None) -> None:
         """Start seats in place of those that were lost."""
 
@@ -118,6 +120,11 @@ class InWorkers:
         self.seats.remove(seat)
         if seat.worker in self._pool.workers:
             self._pool.stop(seat.worker)
+
+    def retire(self, seat: Seat) -> None:
+        """End one, and start none in its place."""
+        self.end(seat)
+        self._count = min(self._count - 1, len(self.seats))
 
     def event(self, timeout_s: float = POLL_S) -> Event | None:
         if (received := self._pool.receive(timeout_s)) is None:

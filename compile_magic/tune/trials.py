@@ -18,7 +18,7 @@ from compile_magic.explain.texts import Texts
 from compile_magic.explain.tuning import rejection
 from compile_magic.explain.variant import described
 from compile_magic.measure import arguments
-from compile_magic.measure.measurements import Measurements, Stop
+from compile_magic.measure.measurements import Measurements, Stop, VariantMeasurements
 from compile_magic.measure.statistics import LEAST_GAP, Comparison, compare
 from compile_magic.measure.step_facts import abilities_of
 from compile_magic.runtime.deadline import OutOfTime, deadline
@@ -32,6 +32,8 @@ SHORT_TIMING_S = 0.5
 _LEAST_EMULATED_GAIN = 1.1
 """What eager must gain from a dtype, on a CPU that has no instructions for it."""
 _MOST_DRIFT = 0.1
+_NO_MEMORY = "out of memory"
+"""Torch raises errors of several classes for it, and the compiler wraps them."""
 _TRIALS_CHECK = Extent(most_steps=1, spare_s=1.0)
 
 
@@ -51,6 +53,11 @@ def against(baseline: Live[Any, Any], other: Live[Any, Any]) -> Comparison:
     if baseline.measured.samples is None or other.measured.samples is None:
         return Comparison(0.0, None, "inconclusive")
     return compare(baseline.measured.samples.times_s, other.measured.samples.times_s)
+
+
+def _ran_out_of_memory(variant: VariantMeasurements) -> bool:
+    in_check = variant.check is not None and variant.check.ran_out_of_memory
+    return in_check or (variant.failure is not None and _NO_MEMORY in variant.failure.message)
 
 
 class Trials:
@@ -139,6 +146,7 @@ class Trials:
             fits=too_large is None,
             compile_s=measured.compile_s,
             is_whole=measured.status not in ("failed", "not_compiled", "partial"),
+            ran_out_of_memory=_ran_out_of_memory(measured),
             capture=measured.capture,
         )
         return Found(self._experiment.measurements([variant]), outcome)
@@ -165,7 +173,8 @@ class Trials:
         except CompileMagicError:
             raise
         except Exception as error:  # such as running out of memory
-            found = Found(outcome=TrialResult(TrialState.REJECTED, first_line(error)))
+            outcome = TrialResult(TrialState.REJECTED, first_line(error))
+            found = Found(outcome=replace(outcome, ran_out_of_memory=_NO_MEMORY in str(error)))
         if found.run is None and config.label in self._held:
             self._experiment.drop(self._held.pop(config.label))
         self._experiment.prepared.guard.restore()

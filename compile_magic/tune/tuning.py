@@ -77,7 +77,10 @@ def _with_first_look(
             eager.profiled_step_s = step_s
         experiment.measure_costs(eager, prepared.unavailable)
         found = replace(shares.of_eager(ops, step_s, eager.measured.training), decodes=decodes)
-        compile_s = 0 if decodes else len(ops) * _COMPILE_S_PER_OP  # one graph serves all tokens
+        distinct = {(op.name, op.position, op.module_id, op.is_backward) for op in ops}
+        # One graph serves all the tokens of a text, and all the calls of a model in inference.
+        counted = len(ops if prepared.kind == "training" else distinct)
+        compile_s = 0 if decodes else counted * _COMPILE_S_PER_OP
         compiles = _COMPILES_ON_A_GPU if prepared.accelerators else _COMPILES_ON_A_CPU
         situation = replace(
             situation,

@@ -30,6 +30,13 @@ def crashes(graph, inputs):
     ctypes.string_at(0)
 
 
+def needs_all_memory(graph, inputs):
+    siblings = psutil.Process().parent().children()
+    if sum("workers.channel" in " ".join(own.cmdline()) for own in siblings) > 1:
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    return graph
+
+
 def to(backend, gain):
     name = getattr(backend, "__name__", backend)
     return Move(
@@ -55,6 +62,12 @@ def test_a_trial_that_crashes_or_hangs_is_lost_alone_and_the_budget_holds(shell,
     assert "stopped, unfinished" in trials["hangs"].reason
     assert report.variants[0].accuracy.passed
     assert set(psutil.Process().children()) <= set(before)
+
+
+def test_a_trial_that_runs_out_of_memory_beside_others_is_made_again_with_fewer(shell, search):
+    shell.run("model, x = nn.Linear(4, 4), torch.ones(4)")
+    _, trials = search("model(x)", more=[to(needs_all_memory, 0.1)], in_workers=True)
+    assert trials["needs_all_memory"].outcome in ("slower", "winner")
 
 
 @torch._dynamo.config.patch(capture_scalar_outputs=True)

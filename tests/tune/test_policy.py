@@ -166,8 +166,8 @@ GENERATING = Situation(
 def test_a_decode_loop_is_tried_compiled_and_tuned_side_by_side():
     assert labels(in_turn(GENERATING, [], TrialState.RUNNING, 3)) == [
         "uncompiled, decode loop in CUDA graphs",
-        "decode loop in CUDA graphs",
         "coordinate_descent_tuning, decode loop in CUDA graphs",
+        "decode loop in CUDA graphs",
     ]
 
 
@@ -281,6 +281,16 @@ def test_a_graph_that_gained_alone_gets_the_first_compile_and_one_that_failed_ge
     ]
     later = in_turn(ALONE, [ended(graph, TrialState.REJECTED)], TrialState.RUNNING)
     assert not any(candidate.config.rewrites.graph for candidate in later)
+
+
+def test_a_model_too_large_to_compile_gets_its_blocks_compiled_inside_its_graph():
+    situation = Situation(
+        moves=(moves.CUDA_GRAPHS, moves.BLOCKS),
+        uncompiled_moves=(moves.GRAPH_ALONE,),
+        is_too_large=True,
+    )
+    attempts = [timed(next_candidate(situation, []), 4, wins=True)]
+    assert labels([next_candidate(situation, attempts)]) == ["blocks only, CUDA graphs"]
 
 
 def test_16_bit_weights_that_gained_alone_take_the_place_of_autocast():

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from compile_magic.backends.config import Config
+from compile_magic.measure.timing import Clock
 from compile_magic.tune import moves
 from compile_magic.tune import search as searching
 from compile_magic.tune.moves.move import Tried
@@ -151,6 +152,32 @@ def test_inference_gets_a_graph_with_no_compile_and_the_check_sees_its_replays(t
     assert best.snippet.endswith("fast.graphed(net)")
     monkeypatch.setattr("compile_magic.fast.replaying._copy_all", spoil)
     assert "Wrong answer" in tuned(cell, "--cold")[1][best.label].reason
+
+
+def test_compiled_blocks_inside_a_graph_are_checked_and_replayed(shell, graphing, search):
+    shell.run("""
+        class Block(nn.Linear):
+            def forward(self, x):
+                return super().forward(x).sin()
+        net = nn.Sequential(*(Block(8, 8) for _ in range(4))).eval().to(device)
+        x = torch.randn(4, 8, device=device)
+    """)
+    start = moves.GRAPH_ALONE.apply(moves.BLOCKS.apply(Config()))
+    report, trials = search("with torch.no_grad():\n    out = net(x)", start=start)
+    best = report.variants[0]
+    assert (best.status, best.accuracy.passed) == ("ok", True)
+    assert all(trial.outcome != "rejected" for trial in trials.values()), trials
+    shell.run(f"{best.snippet}\nwith torch.no_grad():\n    got = [net(x) for _ in range(8)]")
+    torch.testing.assert_close(shell["got"][-1], shell["out"])
+    assert shell["net"]._compiled_call_impl.call.replays
+
+
+def test_a_short_graph_is_timed_over_steps_in_a_row_which_leave_no_trace(shell, tuned, monkeypatch):
+    calls, usual = [], Clock.sample
+    monkeypatch.setattr(Clock, "sample", lambda *given: calls.extend(given[2:]) or usual(*given))
+    tuned(LOSS + UPDATE)
+    assert 1 < max(calls) <= 16
+    assert {int(state["step"]) for state in shell["opt"].state.values()} == {1}
 
 
 def test_texts_of_many_lengths_share_a_few_graphs(shell, tuned):

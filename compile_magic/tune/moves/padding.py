@@ -7,7 +7,7 @@ from typing import Any
 
 from compile_magic.backends.config import Config
 from compile_magic.backends.eager import Eager
-from compile_magic.backends.rewrites import GRAPHED, AppliesTo, Technique
+from compile_magic.backends.rewrites import AppliesTo, Technique
 from compile_magic.fast.padding import takes_tokens
 from compile_magic.measure.clock import clock_for
 from compile_magic.settings import Settings
@@ -16,7 +16,7 @@ from compile_magic.step.prepare import PreparedStep
 from compile_magic.step.targets import Target
 from compile_magic.tune.moves.launches import CUDA_GRAPHS
 from compile_magic.tune.moves.move import Tried, adding, needs_gpu, needs_inference, overhead_text
-from compile_magic.tune.moves.whole_graph import needs_no_effects
+from compile_magic.tune.moves.whole_graph import GRAPH_ALONE, needs_no_effects
 
 _PADDED = Technique(label="buckets", function="buckets", subject=AppliesTo.MODEL, kind="buckets")
 _FEW_SHAPES = 4
@@ -26,8 +26,7 @@ _FEW_SHAPES = 4
 def _with_graphs(config: Config) -> Config | None:
     if (padded := config.with_technique(_PADDED)) is None:
         return None
-    graphs = CUDA_GRAPHS.apply(padded) if config.is_compiled else padded.with_technique(GRAPHED)
-    return graphs or padded
+    return GRAPH_ALONE.apply(padded) or CUDA_GRAPHS.apply(padded) or padded
 
 
 def _is_listed(prepared: PreparedStep, settings: Settings) -> bool:

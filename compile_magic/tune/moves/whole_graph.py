@@ -53,9 +53,9 @@ WHOLE_GRAPH = Move(
 )
 GRAPH_ALONE = adding(
     GRAPHED,
-    name="CUDA graphs with no compile",
-    # Compiled code has Inductor's graphs.
-    apply=lambda config: None if config.is_compiled else config.with_technique(GRAPHED),
+    name="CUDA graphs around the model",
+    # A model that is compiled whole has Inductor's graphs.
+    apply=lambda c: None if c.is_compiled and not c.blocks else c.with_technique(GRAPHED),
     is_listed=lambda prepared, settings: prepared.kind == "inference",
     obstacles=(needs_gpu, needs_inference, needs_no_effects),
     gain=lambda shares: shares.overhead,
