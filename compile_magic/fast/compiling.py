@@ -154,7 +154,7 @@ def compile_blocks(*stacks: Iterable[torch.nn.Module], **arguments: Any) -> None
 
     One graph serves all the blocks of a shape, so a deep model compiles as quickly as one block.
     """
-    layer = compiling(**arguments)
     for stack in stacks:
+        layer = compiling(**arguments)  # each has torch's limit on recompiles to itself
         for block in stack:
             method_of(block, "forward").add(Stage.COMPILE, layer)
