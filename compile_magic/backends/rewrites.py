@@ -46,6 +46,12 @@ class Technique:
 
 
 GRAPHED = Technique(label="CUDA graphs", function="graphed", kind="graph")
+FUSED = Technique(
+    label="fused optimizer",
+    function="fuse_optimizer",
+    subject=AppliesTo.OPTIMIZER,
+    kind="optimizer",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,13 +100,18 @@ class Rewrites:
         return self.loss or self.derivatives
 
     @property
+    def changes_optimizer(self) -> bool:
+        """A graph of the whole step fuses it by itself."""
+        return self.graph or bool(self.on(AppliesTo.OPTIMIZER))
+
+    @property
     def compiles_optimizer(self) -> bool:
         return any(technique.compiles for technique in self.on(AppliesTo.OPTIMIZER))
 
     @property
     def reach_outside(self) -> bool:
         """Whether they change the ops that run outside the compiled code."""
-        return bool(self.takes_loss or self.on(AppliesTo.OPTIMIZER) or self.decoding)
+        return bool(self.takes_loss or self.changes_optimizer or self.decoding)
 
     @property
     def dtype(self) -> str | None:

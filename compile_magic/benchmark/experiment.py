@@ -21,7 +21,6 @@ from compile_magic.backends.coded import Coded
 from compile_magic.backends.config import RECORDING_CALLS, Config
 from compile_magic.backends.eager import Eager
 from compile_magic.backends.protocol import CompiledRunner, Runner
-from compile_magic.backends.rewrites import AppliesTo
 from compile_magic.benchmark.rehearsal import Rehearsal
 from compile_magic.compiler.captured import Break, scalars
 from compile_magic.compiler.dynamo import isolation
@@ -59,7 +58,7 @@ from compile_magic.measure.measurements import (
     VariantMeasurements,
 )
 from compile_magic.measure.statistics import SLOW_STEP_S
-from compile_magic.measure.step_facts import facts_of
+from compile_magic.measure.step_facts import facts_of, targets_of
 from compile_magic.runtime import devices, interrupts
 from compile_magic.runtime.deadline import deadline
 from compile_magic.runtime.progress import Progress, RunStage, Update
@@ -189,7 +188,9 @@ class Experiment:
 
     def variant(self, config: Config) -> LiveVariant:
         """One that is not compiled yet."""
+        runner = runner_for(self.prepared, config)
         measured = VariantMeasurements(
+            targets=targets_of(runner.prepared) if config.rewrites else None,
             label=config.label,
             backend=config.backend_name,
             mode=config.mode,
@@ -202,7 +203,7 @@ class Experiment:
             has_static_cache=bool(config.rewrites.decoding) or self.prepared.has_static_cache,
             status="not_compiled",
         )
-        return Live(runner_for(self.prepared, config), measured)
+        return Live(runner, measured)
 
     def compile(
         self, config: Config, update: Update | None = None, *, timeout_s: float = math.inf
@@ -420,7 +421,7 @@ class Experiment:
             variant.profiled_step_s = step_s
             config = variant.runner.config
             # On an accelerator the trace shows what runs outside the graphs, but not its lines.
-            is_traced = prepared.accelerators and not config.rewrites.on(AppliesTo.OPTIMIZER)
+            is_traced = prepared.accelerators and not config.rewrites.changes_optimizer
             if step_s and config.rewrites.reach_outside and not is_traced:
                 variant.note(uncompiled_ops=())
                 with optional(

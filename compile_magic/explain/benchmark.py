@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 
 from compile_magic.explain import left_out, loop, notes, timeline, tuning
 from compile_magic.explain.accuracy import accuracy_of, advice_on
@@ -41,7 +42,8 @@ def _spans(numbers: list[int]) -> str:
 def _step_info(run: Measurements, places: Places) -> StepInfo:
     step = run.step
     lines = list(map(places.origin, step.lines))
-    shown = [f"`{name}{'.forward' if in_place else ''}`" for name, in_place in step.targets.items()]
+    targets = (run.variants[0].targets if run.variants else None) or step.targets
+    shown = [f"`{name}{'.forward' if in_place else ''}`" for name, in_place in targets.items()]
     what = ", ".join(shown[:4]) + (f" and {len(shown) - 4} more" if len(shown) > 4 else "")
     timed = f"`{step.code}`"
     if len(lines) > 1:
@@ -157,6 +159,9 @@ def explain(run: Measurements) -> Run:
     if typed is not None and typed.samples is not None:
         as_typed = AsTyped(accuracy=accuracy_of(typed.check), **timing_fields(typed))
     search = run.tuning and tuning.summed_up(run.tuning, variants, run)
+    if search is not None:
+        trials = [replace(own, reason=texts.places.cleaned(own.reason)) for own in search.trials]
+        search = replace(search, trials=trials)
     looped = loop.loop_of(run, first.variant, texts.places)
     report = Report(
         **stamp(),

@@ -70,14 +70,19 @@ def _on_gpu(trace: Trace, work: Sequence[Work], step_s: float) -> Launches:
     for kernel, owner in zip(kernels, owners, strict=True):
         if owner is not None:
             traced[owner].append(kernel.time_s)
-    known_s = {i: sum(own) for i, own in traced.items() if len(own) == len(work[i].device_kernels)}
-    marked_s = sum(item.time_s or 0 for index, item in enumerate(work) if index not in known_s)
-    left_s = sum(kernel.time_s for kernel in kernels) - sum(known_s.values())
+    known_s = [sum(traced[index]) for index in range(len(work))]
+    unplaced_s = [
+        0.0
+        if 0 < len(traced[i]) == len(item.device_kernels)
+        else max((item.time_s or 0) - own_s, 0)
+        for i, (item, own_s) in enumerate(zip(work, known_s, strict=True))
+    ]
+    marked_s, left_s = sum(unplaced_s), sum(kernel.time_s for kernel in kernels) - sum(known_s)
     # The C++ wrapper's library calls have no marks, and their time is no other kernel's.
     scale = left_s / marked_s if marked_s and all(w.time_s is not None for w in work) else 1.0
     timed = [
-        replace(item, time_s=known_s.get(index, item.time_s and item.time_s * scale))
-        for index, item in enumerate(work)
+        replace(item, time_s=own_s + scale * rest_s) if own_s or item.time_s else item
+        for item, own_s, rest_s in zip(work, known_s, unplaced_s, strict=True)
     ]
     starts_s = _fitted(kernels, trace.step_s or step_s, step_s)
     bars = [
@@ -163,7 +168,7 @@ def timeline_of(
         names=[name for name, _ in indexes],
         name_indexes=[indexes[key] for key in keys],
         starts_us=[round(bar.start_s * 1e6, digits) for bar in shown],
-        durations_us=[round(bar.time_s * 1e6, digits) for bar in shown],
+        durations_us=[round(bar.time_s * 1e6, 2) for bar in shown],
         end_us=math.ceil(end_us * 10**digits) / 10**digits,
         kernel_indexes=[index for _, index in indexes] if kernel_indexes else [],
         left_out=len(bars) - len(shown),

@@ -28,7 +28,7 @@ from compile_magic.measure.measurements import (
     VariantMeasurements,
 )
 from compile_magic.report.headline import joined
-from compile_magic.report.model import Timeline, TimeSplit, Variant
+from compile_magic.report.model import Timeline, TimeSplit, TrainingSplit, Variant
 
 _NO_EDITS_IN_CODE = "# An edited kernel cannot be pasted. The module that --keep NAME binds has it."
 
@@ -50,10 +50,20 @@ def timing_fields(costs: Costs) -> dict[str, Any]:
         "samples_s": [float(f"{time_s:.5g}") for time_s in costs.samples.times_s],
         "calls_per_sample": costs.samples.calls,
         "peak_memory_bytes": costs.peak_memory_bytes,
-        "training": costs.training,
+        "training": costs.training and _as_parts_of(costs.samples.median_s, costs.training),
         "tokens_per_s": costs.tokens / costs.samples.median_s if costs.tokens else None,
         "ranks": list(costs.ranks),
     }
+
+
+def _as_parts_of(step_s: float, parts: TrainingSplit) -> TrainingSplit:
+    """Each was timed with a wait for the device after it, so together they took longer."""
+    scale = step_s / (parts.forward_s + parts.backward_s + (parts.optimizer_s or 0.0))
+    return TrainingSplit(
+        forward_s=scale * parts.forward_s,
+        backward_s=scale * parts.backward_s,
+        optimizer_s=parts.optimizer_s and scale * parts.optimizer_s,
+    )
 
 
 def _split(measured: VariantMeasurements, launches: Launches, on_device: bool) -> TimeSplit | None:

@@ -9,7 +9,8 @@ import torch
 
 from compile_magic.fast.installing import method_of
 
-_ALIGNED, _PADDED_TO = 8, 64
+_ALIGNED = 8
+_PADDED_TO = 64
 _LEAST_OUTPUTS = 16 * _PADDED_TO
 
 

@@ -33,7 +33,7 @@ Label = tuple[str, int]
 def line_among(frames: Iterable[tuple[types.FrameType, int]]) -> str:
     """The first line that is neither torch's nor ours."""
     own = (item for item in frames if not is_trusted(item[0].f_globals.get("__name__")))
-    named = (f"line {line} of {frame.f_code.co_filename}" for frame, line in own)
+    named = (f"{frame.f_code.co_filename}:{line}" for frame, line in own)
     return next(named, "torch")
 
 

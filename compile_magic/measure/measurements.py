@@ -106,6 +106,8 @@ class VariantMeasurements(Costs):
     edits: Sequence[str] = ()
     """The names of the edited kernels that it runs."""
     has_static_cache: bool = False
+    targets: Mapping[str, bool] | None = None
+    """As those of the step, where its rewrites give it others."""
     status: Status = "ok"
     disabled: Disabled | None = None
     failure: Failure | None = None

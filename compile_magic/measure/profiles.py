@@ -17,7 +17,7 @@ import torch
 from compile_magic.backends.coded import Coded
 from compile_magic.backends.config import Config
 from compile_magic.backends.protocol import CompiledRunner, Runner
-from compile_magic.backends.rewrites import AppliesTo
+from compile_magic.backends.rewrites import FUSED, AppliesTo
 from compile_magic.compiler import own_triton, profiler
 from compile_magic.compiler.captured import Binary, Graph, OwnLaunch, Span
 from compile_magic.compiler.eager_trace import OpTrace
@@ -193,6 +193,8 @@ def of_uncompiled(typed: PreparedStep, config: Config) -> list[TracedOp]:
 
     if is_compiled := config.rewrites.compiles_optimizer:
         config = config.rewritten(techniques=config.rewrites.without(AppliesTo.OPTIMIZER))
+    if config.rewrites.graph and all(id(own) in typed.names for own in typed.optimizers):
+        config = config.with_technique(FUSED) or config
     with (
         around_optimizers(typed.optimizers if is_compiled else (), left_out),
         contextlib.closing(Coded(typed, config.uncompiled())) as runner,

@@ -54,12 +54,17 @@ def can_fuse(objects: Iterable[Any]) -> bool:
     return any(not optimizer.defaults.get("fused", True) for optimizer in optimizers)
 
 
+def targets_of(prepared: PreparedStep) -> dict[str, bool]:
+    """By its name, whether each target is compiled in place."""
+    return {target.name: target.call is None for target in prepared.compiled_targets}
+
+
 def facts_of(prepared: PreparedStep) -> StepFacts:
     step, eager_run = prepared.step, prepared.eager_run
     return StepFacts(
         code=step.code,
         lines=tuple((line.filename, line.number) for line in step.lines),
-        targets={target.name: target.call is None for target in prepared.compiled_targets},
+        targets=targets_of(prepared),
         kind=prepared.kind,
         names=dict(prepared.names),
         on_accelerator=bool(prepared.accelerators),

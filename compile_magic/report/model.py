@@ -122,7 +122,7 @@ class TimeSplit:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSplit:
-    """A training step's parts, measured apart from the headline."""
+    """A training step's parts. They are measured apart, and scaled to add up to the step."""
 
     forward_s: float
     backward_s: float

@@ -155,7 +155,8 @@ def tune(
     bounds = Bounds(experiment)
     experiment.time([], budget_s=SHORT_TIMING_S / 2)
     listed = (move for move in moves.MOVES if move.is_listed(prepared, settings))
-    obstacles = {move: move.obstacle(prepared, settings) for move in listed}
+    fitted = (m if m.obstacle(prepared, settings) else m.for_step(m, prepared) for m in listed)
+    obstacles = {move: move.obstacle(prepared, settings) for move in fitted}
     tried = _what_may_be_tried(settings)
     obstacles |= {m: _NEEDS_COMPILING for m in obstacles if not (obstacles[m] or m.tried & tried)}
     possible = [move for move, obstacle in obstacles.items() if obstacle is None]

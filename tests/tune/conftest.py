@@ -26,7 +26,8 @@ def search(shell, monkeypatch):
         monkeypatch.setattr("compile_magic.running.cell.configs_of", lambda *_: [start])
         if not in_workers:
             monkeypatch.setattr("compile_magic.benchmark.sending.room_for_workers", lambda _: 0)
-        report = shell.bench(cell, f"--tune --time 0.2 --no-profile {flags}").report
+        flags = flags.replace("--profile", "") if "--profile" in flags else f"--no-profile {flags}"
+        report = shell.bench(cell, f"--tune --time 0.2 {flags}").report
         return report, {t.label.removeprefix("aot_eager, "): t for t in report.tuning.trials}
 
     yield run

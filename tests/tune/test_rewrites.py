@@ -178,7 +178,9 @@ def test_the_model_inside_a_compiled_loss_gets_its_masks_skipped_and_its_vocabul
 ):
     shell.run(LANGUAGE_MODEL)
     start = with_rewrites("loss compiled", "masks skipped", "vocabulary padded")
-    variant = search(LANGUAGE_STEP, start=start)[0].variants[0]
+    report, _ = search(LANGUAGE_STEP, start=start)
+    variant = report.variants[0]
+    assert report.step.description.startswith("Compiled `forward_and_loss`")
     assert (variant.status, variant.accuracy.passed) == ("ok", True)  # in one piece
     assert "fast.skip_masks(forward_and_loss, model)" in variant.snippet
     assert "fast.pad_vocabulary(model)" in variant.snippet

@@ -108,7 +108,7 @@ def test_a_wait_inside_is_named(shell, tuned):
     _, trials = tuned("loss = update(seen, done)")
     trial = trials["uncompiled, one CUDA graph"]
     assert trial.outcome == "rejected"
-    assert "It is no graph: line" in trial.reason
+    assert re.match(r"It is no graph: .*(line |\.py:)\d+", trial.reason)
 
 
 def test_a_replay_that_does_something_else_is_rejected(tuned, monkeypatch):
@@ -170,6 +170,16 @@ def test_compiled_blocks_inside_a_graph_are_checked_and_replayed(shell, graphing
     shell.run(f"{best.snippet}\nwith torch.no_grad():\n    got = [net(x) for _ in range(8)]")
     torch.testing.assert_close(shell["got"][-1], shell["out"])
     assert shell["net"]._compiled_call_impl.call.replays
+
+
+@pytest.mark.gpu
+def test_the_fused_update_in_a_graph_is_on_the_optimizers_line(shell, search):
+    shell["device"] = "cuda"
+    shell.run(SET_UP)
+    start = moves.WHOLE_GRAPH.apply(Config())
+    best = search(LOSS + UPDATE, "--profile", start=start)[0].variants[0]
+    (fused,) = (kernel for kernel in best.kernels if "fused_adam" in kernel.name)
+    assert (fused.phase, [origin.code for origin in fused.origins]) == ("optimizer", ["opt.step()"])
 
 
 def test_a_short_graph_is_timed_over_steps_in_a_row_which_leave_no_trace(shell, tuned, monkeypatch):

@@ -52,6 +52,8 @@ class Move:
     """Whether it so seldom loses that one trial makes it along with all the others of its kind."""
     is_in: Callable[[Config], bool] = lambda config: False
     """Whether a configuration has it. Needed only if one can get it without this move."""
+    for_step: Callable[[Move, PreparedStep], Move] = lambda move, prepared: move
+    """Gives the move as it is for one step. It is asked only if nothing else rules the move out."""
 
     def obstacle(self, prepared: PreparedStep, settings: Settings) -> str | None:
         return next(filter(None, (find(prepared, settings) for find in self.obstacles)), None)

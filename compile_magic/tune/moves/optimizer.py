@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from compile_magic.backends.rewrites import AppliesTo, Technique
+from dataclasses import replace
+
+from compile_magic.backends.rewrites import FUSED, Technique
 from compile_magic.measure.step_facts import can_fuse
 from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
@@ -16,7 +18,9 @@ from compile_magic.tune.moves.move import (
 )
 
 
-def _optimizer(label: str, function: str, *, compiles: bool) -> Move:
+def _optimizer(technique: Technique) -> Move:
+    compiles = technique.compiles
+
     def obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
         optimizers = prepared.optimizers
         if any(id(optimizer) not in prepared.names for optimizer in optimizers):
@@ -32,13 +36,6 @@ def _optimizer(label: str, function: str, *, compiles: bool) -> Move:
         is_scheduled = any("initial_lr" in group for group in groups)
         return "Each new learning rate would compile it again." if is_scheduled else None
 
-    technique = Technique(
-        label=label,
-        function=function,
-        subject=AppliesTo.OPTIMIZER,
-        kind="optimizer",
-        compiles=compiles,
-    )
     return adding(
         technique,
         apply=lambda config: None if config.rewrites.graph else config.with_technique(technique),
@@ -53,6 +50,8 @@ def _optimizer(label: str, function: str, *, compiles: bool) -> Move:
 
 
 OPTIMIZERS = (
-    _optimizer("fused optimizer", "fuse_optimizer", compiles=False),
-    _optimizer("compiled optimizer", "compile_optimizer", compiles=True),
+    _optimizer(FUSED),
+    _optimizer(
+        replace(FUSED, label="compiled optimizer", function="compile_optimizer", compiles=True)
+    ),
 )
