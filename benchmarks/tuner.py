@@ -5,7 +5,7 @@ one, and times both in a plain loop, in turns. It also measures the error on oth
 where there is one, the speed of what an expert would write by hand.
 
     python -m benchmarks.tuner --device cpu
-    python -m benchmarks.tuner vit llama-generate llama-train llama-train-half-memory
+    python -m benchmarks.tuner bert-train llama-generate
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ import tempfile
 import textwrap
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -148,27 +148,11 @@ opt.step()""",
         FORWARD + ".last_hidden_state",
         {"max_error": "2%"},
     ),
-    "vit": Case(
-        'model = timm.create_model("vit_base_patch16_224").eval().to(device)',
-        IMAGES.format(64),
-        FORWARD,
-        {"max_error": "1%"},
-    ),
-    "vit-transformers": Case(
-        "config = transformers.ViTConfig(num_labels=1000)\n"
-        "model = transformers.ViTForImageClassification(config).eval().to(device)",
-        IMAGES.format(64),
-        FORWARD + ".logits",
-        {"max_error": "1%"},
-    ),
     "llama-generate": Case(
         llama(16, 2048, 128256) + "model = model.bfloat16().eval()",
         "x = torch.randint(1, 128256, (1, 16), device=device)",
         "answer = model.generate(x, max_new_tokens=64, min_new_tokens=64, do_sample=False)",
     ),
-    "llama-train": TRAINING,
-    "llama-train-wide": replace(TRAINING, model=llama(4, 2048, 32000) + OPTIMIZER),
-    "llama-train-half-memory": replace(TRAINING, flags={"max_memory": "50%"}),
 }
 
 

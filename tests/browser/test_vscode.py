@@ -264,6 +264,8 @@ def test_a_rerun_keeps_the_earlier_run_and_its_kernel_is_edited_in_a_cell(
     window.outputs.get_by_role("button", name="Edit in a cell").click()
     lab = page.locator(".code-cell-row .view-lines", has_text="try_kernel")
     expect(lab).to_contain_text(re.compile(r"--replaces\scpp_fused"), timeout=60_000)
+    # As Python, the whole line would be one comment.
+    expect(lab.locator("span > span", has_text=re.compile(r"^#include$")).first).to_be_attached()
 
 
 def test_a_bad_report_is_explained_and_cannot_steer_the_editor(

@@ -1,12 +1,16 @@
 """The summary, the timeline, By line and Kernels give one set of figures."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from compile_magic.compiler.observed import DeviceKernel, Trace
 from compile_magic.errors import SettingsError
 from compile_magic.explain.benchmark import explain
+from compile_magic.explain.timeline import launches_of
+from compile_magic.explain.work import Work
+from compile_magic.report.files import load
 from compile_magic.settings import Settings
 from tests.explain.measured import measurements, op, profiled
 
@@ -28,6 +32,32 @@ def assert_one_story(report):
         bars_us[timeline.kernel_indexes[name]] += time_us
     listed_us = [kernel.time_s * 1e6 for kernel in variant.kernels]
     assert list(bars_us.values()) == pytest.approx(listed_us, rel=0.02, abs=0.02)
+
+
+@pytest.mark.parametrize("name", ["cpu-mlp-training", "gpu-tuned-policy-update"])
+def test_a_stored_report_has_one_story(name):
+    report = load(Path(__file__).with_name("stored") / f"{name}.json")
+    assert_one_story(report)
+    variant, parts = report.variants[0], report.eager.training
+    assert sum(vars(parts).values()) == pytest.approx(report.eager.median_s)
+    stepped = [k for k in variant.kernels if any(o.code == "opt.step()" for o in k.origins)]
+    assert {kernel.phase for kernel in stepped} == {"optimizer"}
+    (line,) = (line for line in variant.by_line if line.origin.code == "opt.step()")
+    assert line.compiled_s == pytest.approx(sum(kernel.time_s for kernel in stepped))
+    assert line.eager_s < 5 * line.compiled_s
+
+
+def test_a_memset_that_cannot_be_placed_moves_no_time_between_kernels():
+    def launched(name, time_s, start_s):
+        return DeviceKernel(name, time_s, None, False, start_s)
+
+    work = [
+        Work(name="mm", time_s=0.9, device_kernels=["set", "gemm"]),
+        Work(name="attention", time_s=0.1, device_kernels=["set", "flash"]),
+    ]
+    kernels = [launched("gemm", 0.2, 0.0), launched("flash", 0.6, 0.2), launched("set", 0.01, 0.8)]
+    timed = launches_of(Trace(kernels, 0.0, step_s=1.0), work, 1.0).work
+    assert [item.time_s for item in timed] == pytest.approx([0.21, 0.6])
 
 
 def test_where_a_gpus_trace_and_its_marked_pass_differ_the_trace_counts():

@@ -34,6 +34,7 @@ delete manifest.dependencies;
 delete manifest.devDependencies;
 await writeFile('dist/package.json', JSON.stringify(manifest, null, 2));
 await copyFile('media/icon.svg', 'dist/icon.svg');
+await copyFile('syntaxes/cpp-edit.json', 'dist/cpp-edit.json');
 await copyFile('README.md', 'dist/README.md');
 await copyFile('../LICENSE', 'dist/LICENSE.txt');
 await copyFile(`${PYTHON_PACKAGE}/_static/viewer-licenses.txt`, 'dist/viewer-licenses.txt');
