@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import importlib
+import sys
 from typing import Any
 
 import torch
@@ -90,6 +91,12 @@ def _prepares_as_usual(model: Any, tokens: torch.Tensor, given: dict[str, Any], 
     return all(_are_same_inputs(own(t, **more), usual(model, t, **more)) for t, more in calls)
 
 
+def _masks_its_window(model: Any) -> bool:
+    """Else only a cache that forgets keeps to a window that its configuration names."""
+    makers = {"create_sliding_window_causal_mask", "create_chunked_causal_mask"}
+    return bool(makers & vars(sys.modules[type(model.get_decoder()).__module__]).keys())
+
+
 def prompt_of(model: Any, tokens: torch.Tensor, arguments: dict[str, Any], most: int) -> Prompt:
     """For a text of at ``most`` so many tokens.
 
@@ -102,6 +109,9 @@ def prompt_of(model: Any, tokens: torch.Tensor, arguments: dict[str, Any], most:
     is_plain = layers and all(library_name(layer) in _PLAIN_LAYERS for layer in layers)
     if not (is_plain and given.pop("use_cache", False)):
         raise CannotGraph("the model's cache is not one of keys and values alone")
+    windows = (vars(own).get("sliding_window", 0) for own in layers if own.is_sliding)
+    if min(windows, default=most) < most and not _masks_its_window(model):
+        raise CannotGraph("the model's cache has a window, and its mask has none")
     if model.config.is_encoder_decoder:
         encoded = given.pop("encoder_outputs")
         if not library_name(encoded) or list(encoded) != ["last_hidden_state"]:

@@ -170,6 +170,13 @@ def test_a_model_that_changes_its_inputs_late_in_a_text_is_served_until_then(dev
     assert "a way of its own" in pair.loop.refusal
 
 
+def test_a_window_that_only_the_cache_keeps_is_left_to_that_cache(device):
+    config = transformers.LlamaConfig(**DECODER, sliding_window=6)
+    pair = Pair("llama", device, lambda: transformers.LlamaForCausalLM(config))
+    pair.same()
+    assert "window" in pair.loop.refusal
+
+
 def test_it_follows_the_model_and_leaves_nothing_in_storage(graphing, tmp_path):
     pair = Pair("llama", graphing)
     prompt = pair.prompt()
