@@ -9,10 +9,15 @@ import torch
 
 from compile_magic.backends.rewrites import Rewrites
 from compile_magic.integrations.transformers import can_generate
-from compile_magic.step import loss
-from compile_magic.step.definition import WithLoss
+from compile_magic.step.definition import InAGraph, WithLoss
+from compile_magic.step.in_function import StepFunction
 from compile_magic.step.prepare import PreparedStep
 from compile_magic.step.targets import Target
+
+
+def _functions_of(prepared: PreparedStep) -> list[StepFunction]:
+    models = [target.name for target in prepared.targets if target.call is None]
+    return StepFunction.all_of(prepared.step, models) if models else []
 
 
 def with_loss(prepared: PreparedStep) -> WithLoss | None:
@@ -25,9 +30,13 @@ def with_loss(prepared: PreparedStep) -> WithLoss | None:
     if own is not None:
         is_compiled = own.is_one_call and any(t.call in own.inside for t in prepared.targets)
         return None if is_compiled else own
-    models = [target.name for target in prepared.targets if target.call is None]
-    found = (loss.in_a_function(step, index, models) for index in range(len(step.calls)))
-    return next(filter(None, found), None) if models else None
+    return next(filter(None, (own.with_loss() for own in _functions_of(prepared))), None)
+
+
+def in_a_graph(prepared: PreparedStep) -> InAGraph | None:
+    """The lines of a function of the user's, if others of them need the host; else the step's."""
+    inner = (own.in_a_graph() for own in _functions_of(prepared))
+    return next(filter(None, inner), prepared.step.in_a_graph)
 
 
 def rewritten(prepared: PreparedStep, rewrites: Rewrites) -> PreparedStep:
@@ -43,6 +52,8 @@ def rewritten(prepared: PreparedStep, rewrites: Rewrites) -> PreparedStep:
             Target(call.name, call.callee, index, call.definition, call.usage),
             *(t for t in targets if t.call is not None and t.call not in fused.inside),
         ]
+    elif rewrites.graph:
+        step = replace(step, in_a_graph=in_a_graph(prepared))
     if rewrites.graph and step.in_a_graph is None:
         raise ValueError("The lines of the loss are not among those that can be one graph.")
     if rewrites.dtype is not None:

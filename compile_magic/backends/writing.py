@@ -86,7 +86,8 @@ class Writer:
         self.variables.scope[name] = target.callee
         self._definitions.append(target.definition or "")
         if loss is not None and target.callee is loss.call.callee:
-            self._definitions += filter(None, [loss.caller])
+            whole = loss.in_a_graph if self._config.rewrites.graph else None
+            self._definitions += [] if whole and whole.caller else filter(None, [loss.caller])
             self._step = self._step if self._config.rewrites.graph else loss.source
         else:
             self.replace_in_step(target.name, f"{name}({target.usage})")
@@ -255,7 +256,7 @@ class Writer:
                 self.add(f"{self._fast}.{technique.function}({name(optimizer, 'optimizer')})")
         if whole is not None:
             self.variables.scope[whole.call.name] = whole.call.callee
-            self._definitions.append(whole.call.definition or "")
+            self._definitions += filter(None, [whole.call.definition, whole.caller])
             self._apply(Handle(whole.call.name, whole.call.callee), f"{self._fast}.graphed", [])
         return self.code()
 

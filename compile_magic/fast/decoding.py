@@ -182,8 +182,11 @@ def decode_loop(model: Any) -> Any:
     that once for texts of all lengths.
     """
     faster = faster_for(model)
-    if not hasattr(faster.owner, "generation_config"):
-        raise TypeError("decode_loop takes a model of transformers that can generate.")
+    if not isinstance(faster.owner, generation_library().GenerationMixin):
+        raise TypeError(
+            "decode_loop takes a model of transformers that can generate. Of a wrapper, pass the "
+            "model inside, such as PEFT's model.get_base_model()."
+        )
     compiled_only_if(faster, is_for_next_token)
     method_of(faster.owner, "generate").add(
         Stage.COMPILE, lambda own: DecodeLoop(own, faster.owner)

@@ -50,8 +50,10 @@ class InAGraph:
     """The same step, in which one new function has the lines that can be one CUDA graph."""
 
     call: Call
-    source: Source
-    """The step's lines with a call of the new function."""
+    source: Source | None = None
+    """The step's lines with a call of the new function, if its body was cut from those."""
+    caller: str | None = None
+    """If it was cut from a user's function, that one's definition with a call of the new one."""
     bind: Bind
     """With one more stand-in at the end, for the new function."""
 

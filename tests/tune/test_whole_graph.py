@@ -102,9 +102,28 @@ def test_a_function_of_the_users_is_graphed_whole(shell, tuned):
     assert report.variants[0].step == "loss = graphed_step(update, seen, done)"
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("ending", ["return loss", "schedule.step()\nreturn loss.item()"])
+def test_a_function_of_the_users_keeps_its_lines_for_the_host(shell, tuned, ending, compiled):
+    body = "".join(f"    {line}\n" for line in (LOSS + UPDATE + ending).splitlines())
+    shell.run(function := f"def update(seen, done):\n{body}")
+    report, trials = tuned("loss = update(seen, done)", compiled=compiled)
+    best = report.variants[0]
+    assert ("one CUDA graph" in best.label, best.accuracy.passed) == (True, True), trials
+    assert ("loss compiled" in best.label) == compiled
+    assert (best.step is None) == ("item" in ending)
+    step = "{}\nloss = torch.as_tensor(loss)"
+    losses = life(shell, function, step.format("loss = update(seen, done)"))
+    pasted = step.format(best.step or "loss = update(seen, done)")
+    assert life(shell, f"{function}\n{best.snippet}", pasted) == pytest.approx(losses, rel=1e-4)
+    assert shell["graphed_step"].call.replays > 15
+
+
 def test_a_wait_inside_is_named(shell, tuned):
     body = "".join(f"    {line}\n" for line in (LOSS + UPDATE).splitlines())
-    shell.run(f"def update(seen, done):\n{body}    return loss.item()")
+    shell.run("def scaled(loss):\n    return loss / loss.item()")
+    body = body.replace("loss.backward", "scaled(loss).backward")
+    shell.run(f"def update(seen, done):\n{body}    return loss")
     _, trials = tuned("loss = update(seen, done)")
     trial = trials["uncompiled, one CUDA graph"]
     assert trial.outcome == "rejected"
