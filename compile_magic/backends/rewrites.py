@@ -120,10 +120,11 @@ class Rewrites:
     @property
     def labels(self) -> list[str]:
         flags = {
-            self.decoding.value if self.decoding else "": self.decoding is not None,
             "loss compiled": self.loss,
             "derivatives traced": self.derivatives,
             "one CUDA graph": self.graph,
             f"memory budget {self.memory_budget}": self.memory_budget is not None,
         }
-        return [*(label for label in flags if flags[label]), *(t.label for t in self.techniques)]
+        decoding = [self.decoding.value] if self.decoding else []
+        flagged = [label for label, is_set in flags.items() if is_set]
+        return [*decoding, *flagged, *(technique.label for technique in self.techniques)]

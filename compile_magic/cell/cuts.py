@@ -15,11 +15,11 @@ import torch
 
 from compile_magic.cell.instrument import Cell
 from compile_magic.state.nested import tensors_in
-from compile_magic.step.cutting import Cut, blocks_in, cut_lines, names_in
+from compile_magic.step.cutting import Cut, cut_lines, names_in
 from compile_magic.step.definition import Bind, Call, InAGraph, WithLoss
 from compile_magic.step.loss import LossCut, cut_out
 from compile_magic.step.source import Source, free_name
-from compile_magic.step.whole_graph import GraphLines, losses_in
+from compile_magic.step.whole_graph import GraphLines, Span, losses_in
 
 
 def stand_in_name(index: int) -> str:
@@ -117,22 +117,17 @@ class Cuts:
         lines = GraphLines(self.values, self._around, self.recorded_lines).among(body, self._trains)
         if lines is None or any(call.definition for call in self.calls):
             return None
-        block = next(block for block in blocks_in(body) if lines[0] in block)
-        before, after = block.index(lines[0]), len(block) - 1 - block.index(lines[-1])
-        ends, outside = copy.deepcopy([lines[0], lines[-1]]), [s for s in block if s not in lines]
-        losses, loss_name = losses_in(lines), ""
+        span, losses, loss_name = Span(body, lines), losses_in(lines), ""
         giving = [lines[-1], *(own for own in lines if self._calls_function([own]) and not losses)]
         wanted = [*losses, *names_in(giving, ast.Store)]
         if with_loss:
             made, count = self._cut_loss(body), count + 1
-            inside = block[before : len(block) - after]
-            is_inside = stand_in_name(count - 1) in names_in(inside, ast.Load)
-            if made is None or not is_inside or not all(s in block for s in outside):
+            if made is None or not span.holds_all_of(stand_in_name(count - 1)):
                 return None
             loss_name = made.cut.name
         cut = cut_lines(
-            block,
-            slice(before, len(block) - after),
+            span.block,
+            span.place,
             free_name("graphed_step", self.taken),
             stand_in_name(count),
             functools.partial(self._typed, loss=loss_name),
@@ -141,6 +136,6 @@ class Cuts:
         )
         return InAGraph(
             call=self._call_of(cut),
-            source=self.source.with_lines(ends[0], ends[1], [cut.usage]),
+            source=self.source.with_lines(span.first, span.last, [cut.usage]),
             bind=self.binder(body, count + 1),
         )

@@ -12,9 +12,7 @@ import torch
 
 from compile_magic.fast.decodable import check_call, generation_library, prompt_of
 from compile_magic.fast.decoder import Decoder, Prompt, is_for_next_token
-from compile_magic.fast.generation import (
-    compiled_only_if,
-)
+from compile_magic.fast.generation import compiled_only_if
 from compile_magic.fast.graphing import Graphed, Repeated, never_replaying
 from compile_magic.fast.installing import Function, Stage, faster_for, method_of, result_for
 from compile_magic.fast.next_token import Chooser, Rules

@@ -66,13 +66,13 @@ def compiled_only_if(faster: Faster, is_served: Callable[[dict[str, Any]], bool]
     """Let a model run its compiled code only for calls whose keywords pass a test."""
 
     def layer(compiled: Function) -> Function:
-        plain = faster.through(stage for stage in Stage if stage < Stage.COMPILE)
+        plain = faster.inside_compile()
         return lambda *args, **kwargs: (compiled if is_served(kwargs) else plain)(*args, **kwargs)
 
     faster.add(Stage.DECODING, layer)
 
 
-def _has_its_cache(kwargs: dict[str, Any]) -> bool:
+def has_its_cache(kwargs: dict[str, Any]) -> bool:
     """A cache that was allocated inside a CUDA graph would be overwritten by the next one."""
     return bool(getattr(static_cache_in(kwargs), "is_initialized", False))
 
@@ -109,6 +109,6 @@ def static_cache(model: Any) -> Any:
 
         return call
 
-    compiled_only_if(faster, _has_its_cache)
+    compiled_only_if(faster, has_its_cache)
     method_of(owner, "generate").add(Stage.COMPILE, generating)
     return result_for(faster)

@@ -83,6 +83,10 @@ class Faster:
             function = self.layers[stage](function)
         return function
 
+    def inside_compile(self) -> Function:
+        """What the compiler is given: the original, with none of the layers from there outwards."""
+        return self.through(stage for stage in Stage if stage < Stage.COMPILE)
+
     def uncompiled(self) -> Function:
         """The same with nothing compiled or captured."""
         return self.through(set(Stage) - {Stage.COMPILE, Stage.GRAPH})

@@ -71,7 +71,7 @@ class _Buckets:
 
     def __init__(self, function: Function, faster: Faster, longest: int) -> None:
         self._function, self._model, self._longest = function, faster.owner, longest
-        self._plain = faster.through(stage for stage in Stage if stage < Stage.COMPILE)
+        self._plain = faster.inside_compile()
         self._is_cast = Stage.AUTOCAST in faster.layers
         self._known: dict[Any, Lengthwise | None] = {}
 

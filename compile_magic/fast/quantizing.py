@@ -57,8 +57,8 @@ def quantize(model: Any, kind: str = "int8") -> Any:
         raise ValueError(f"No quantization {kind!r}. Choose from {', '.join(_TORCHAO_CONFIGS)}.")
     from torchao import quantization
 
-    # By default it would also set Inductor's options and TF32, for the whole process.
     name, options = _TORCHAO_CONFIGS[kind]
+    # By default it would also set Inductor's options and TF32, for the whole process.
     config = getattr(quantization, name)(set_inductor_config=False, **options)
 
     def quantized(model: torch.nn.Module) -> Replacements:
@@ -72,11 +72,8 @@ def quantize(model: Any, kind: str = "int8") -> Any:
     copies = Copies(faster := faster_for(model), quantized)
     for layer in quantizable(faster.owner, kind) if kind == "float8" else ():
         if layer.bias is not None and is_plain_linear(layer):
-            forward, mended = (
-                method_of(layer, "forward"),
-                functools.partial(_with_bias_as_input, layer),
-            )
-            forward.call = forward.when_traced = mended
+            forward = method_of(layer, "forward")
+            forward.call = forward.when_traced = functools.partial(_with_bias_as_input, layer)
     faster.add(Stage.QUANTIZED, copies.unless_training)
     once_per_generate(faster, Stage.QUANTIZED, copies.in_place)
     return result_for(faster)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from compile_magic.compiler.dynamo.frames import CompiledPart
-from compile_magic.fast.generation import static_cache_in
+from compile_magic.fast.generation import has_its_cache, static_cache_in
 from compile_magic.runtime.patching import ABSENT, replaced
 
 
@@ -27,8 +27,7 @@ def decoding_with(compiled: Callable[..., Any], eager: Callable[..., Any]) -> Ca
     """
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        made = getattr(static_cache_in(kwargs), "is_initialized", False)
-        return (compiled if made else eager)(*args, **kwargs)
+        return (compiled if has_its_cache(kwargs) else eager)(*args, **kwargs)
 
     return functools.update_wrapper(forward, eager, updated=())
 

@@ -12,12 +12,12 @@ from dataclasses import replace
 from typing import Any
 
 from compile_magic.runtime.user_code import is_users
-from compile_magic.step.cutting import blocks_in, cut_lines, names_in
+from compile_magic.step.cutting import cut_lines
 from compile_magic.step.definition import Bind, InAGraph, RunStep, Step, WithLoss
 from compile_magic.step.functions import code_of
 from compile_magic.step.loss import LossCut, cut_out
 from compile_magic.step.source import Source, free_name
-from compile_magic.step.whole_graph import GraphLines, losses_in
+from compile_magic.step.whole_graph import GraphLines, Span, losses_in
 
 _LOSS, _GRAPH = "__loss__", "__graph__"
 """What a function that is cut calls in place of those lines."""
@@ -128,19 +128,15 @@ class StepFunction:
             return None
         if all(statement in lines or _needs_no_host(statement) for statement in node.body):
             return None
-        block = next(block for block in blocks_in(node.body) if lines[0] in block)
-        before, after = block.index(lines[0]), len(block) - 1 - block.index(lines[-1])
-        first, last = copy.deepcopy([lines[0], lines[-1]])
-        outside, names = [own for own in block if own not in lines], {}
+        span, names = Span(node.body, lines), {}
         if with_loss:
             made = self._cut_loss(node)
-            is_inside = _LOSS in names_in(block[before : len(block) - after], ast.Load)
-            if made is None or not is_inside or not all(own in block for own in outside):
+            if made is None or not span.holds_all_of(_LOSS):
                 return None
             names[_LOSS] = made.cut.name
         cut = cut_lines(
-            block,
-            slice(before, len(block) - after),
+            span.block,
+            span.place,
             free_name("graphed_step", self._taken),
             _GRAPH,
             lambda part: names.get(getattr(part, "id", "")) or self._typed(part),
@@ -149,6 +145,6 @@ class StepFunction:
         )
         return InAGraph(
             call=cut.call(scope, self._code.co_filename, self._source),
-            caller=str(self._source.with_lines(first, last, [cut.usage])),
+            caller=str(self._source.with_lines(span.first, span.last, [cut.usage])),
             bind=self._binder(node, [*names, _GRAPH], self._step.bind, 0),
         )

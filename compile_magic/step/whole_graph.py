@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -87,6 +88,25 @@ class GraphLines:
         passes = [own.body for own in statements if isinstance(own, ast.For)]
         blocks = [*reversed(passes), *blocks_in(body)]
         return next((run for block in blocks for run in self._runs(block) if trains(run)), None)
+
+
+class Span:
+    """Where ``lines`` stand in ``body``, also once the loss has been cut out of them."""
+
+    def __init__(self, body: list[ast.stmt], lines: list[ast.stmt]) -> None:
+        self.block = block = next(block for block in blocks_in(body) if lines[0] in block)
+        self.first, self.last = copy.deepcopy([lines[0], lines[-1]])
+        self._before = block[: block.index(lines[0])]
+        self._after = block[block.index(lines[-1]) + 1 :]
+
+    @property
+    def place(self) -> slice:
+        return slice(len(self._before), len(self.block) - len(self._after))
+
+    def holds_all_of(self, stand_in: str) -> bool:
+        """Whether the lines that ``stand_in`` has replaced were all among its own."""
+        is_inside = stand_in in names_in(self.block[self.place], ast.Load)
+        return is_inside and all(own in self.block for own in (*self._before, *self._after))
 
 
 def losses_in(lines: list[ast.stmt]) -> list[str]:
