@@ -3,7 +3,7 @@
 Each cell is tuned from empty caches. Then the cell as typed, the pasted code and its rival each
 warm up in a fresh process, and are timed in turn, in plain loops.
 
-    python -m benchmarks.experts --at-once 7
+    python -m benchmarks.experts --at-once 5
     python -m benchmarks.experts --tutorials --release FOLDER_OF_A_CHECKOUT
 """
 
@@ -82,7 +82,7 @@ def set_up(name: str, device: str) -> str:
 
 
 def loops(code: str, step: str, channel: Channel) -> None:
-    """A worker's job. It answers each request with a step's time and the peak memory."""
+    """A worker's job. It answers each request with a step's time and the memory it holds."""
     import torch
 
     scope = vars(sys.modules["__main__"])
@@ -104,8 +104,8 @@ def loops(code: str, step: str, channel: Channel) -> None:
         channel.send(found)
         channel.receive()
         loop(1)
-        peak_bytes = torch.cuda.memory_reserved() if on_gpu else 0
-        found = loop(max(round(LOOP_S / loop(1)), 1)), peak_bytes
+        held_bytes = torch.cuda.memory_reserved() if on_gpu else 0
+        found = loop(max(round(LOOP_S / loop(1)), 1)), held_bytes
 
 
 def timed(sides: dict[Any, tuple[str, str, dict[str, str]]]) -> dict[Any, tuple[float, int]]:
