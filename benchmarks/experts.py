@@ -47,6 +47,7 @@ class Searcher:
     folder: Path
     checkout: Path
     options: argparse.Namespace
+    budget_s: float
 
     def caches(self, name: str) -> dict[str, str]:
         return {"TORCHINDUCTOR_CACHE_DIR": str(self.folder / "caches" / name)}
@@ -58,10 +59,10 @@ class Searcher:
     def search(self, name: str) -> None:
         cell, options, saved = CELLS[name], self.options, self.folder / f"{name}.json"
         self.folder.mkdir(parents=True, exist_ok=True)
-        flags = {**cell.flags, "budget": options.budget, "save": saved, "time": options.time}
+        flags = {**cell.flags, "budget": self.budget_s, "save": saved, "time": options.time}
         typed = (f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items() if value)
         magic = f"%%compile_bench --tune {' '.join(typed)}\n{cell.step}"
-        workers = max(cores() // options.at_once // 2, 3)
+        workers = options.workers or max(cores() // options.at_once // 2, 3)
         command = [sys.executable, sharing.__file__, str(workers), set_up(name, options.device)]
         path = os.pathsep.join([str(self.checkout), os.environ.get("PYTHONPATH", "")])
         env = {**os.environ, **self.caches(name), "PYTHONPATH": path}
@@ -162,7 +163,9 @@ def main() -> None:
     parser.add_argument("--tutorials", action="store_true", help="in place of the experts' cells")
     parser.add_argument("--release", type=Path, help="a checkout whose tuner is the rival")
     parser.add_argument("--at-once", type=int, default=1, help="searches that share the machine")
+    parser.add_argument("--workers", type=int, help="for each search of ours")
     parser.add_argument("--budget", type=float, default=Settings().budget)
+    parser.add_argument("--release-budget", type=float, default=Settings().budget)
     parser.add_argument("--time", type=float, help="for each search's final timing")
     parser.add_argument("--search-only", action="store_true", help="leave the loops for later")
     parser.add_argument("--device", default="cuda")
@@ -171,8 +174,10 @@ def main() -> None:
     names = options.cells or list(TUTORIALS if options.tutorials else WORKLOADS)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         folder = (options.out or Path(scratch)).resolve()
-        ours = Searcher(folder / "ours", Path(__file__).parents[1], options)
-        release = options.release and Searcher(folder / "old", options.release.resolve(), options)
+        ours = Searcher(folder / "ours", Path(__file__).parents[1], options, options.budget)
+        release = options.release and Searcher(
+            folder / "old", options.release.resolve(), options, options.release_budget
+        )
         due = [(s, n) for n in names for s in filter(None, (ours, release)) if not s.report(n)]
         search_all(due, options.at_once)
         if options.search_only:

@@ -17,6 +17,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import psutil
@@ -103,6 +104,37 @@ class Stops:
             return sum(end_s - start_s for start_s, end_s in self._gaps if start_s > since_s)
 
 
+def _spare_our_budget(stops: Stops, workers: int) -> None:
+    from compile_magic.tune import budget, seats, tuning
+
+    spent_s, busy_s = budget.Budget.spent_s, seats.Seat.busy_s.fget
+    budget.Budget.spent_s = lambda self: spent_s(self) - stops.total_s()
+    seats.Seat.busy_s = property(
+        lambda self: max(busy_s(self) - stops.total_s(self.since_s or time.monotonic()), 0.1)
+    )
+    seats._serve, tuning._MOST_WORKERS = serve, workers
+
+
+def _spare_a_releases_budget(stops: Stops) -> None:
+    """Its search reads the clock, and ends a long compile by a timer."""
+
+    def active_s() -> float:
+        return time.monotonic() - stops.total_s()
+
+    class Timer(threading.Timer):
+        def run(self) -> None:
+            end_s = active_s() + self.interval
+            while not self.finished.wait(_TICK_S):
+                if active_s() >= end_s:
+                    self.function(*self.args)
+                    return
+
+    for name in ("benchmark.search", "benchmark.tune"):
+        importlib.import_module(f"compile_magic.{name}").time = SimpleNamespace(monotonic=active_s)
+    deadline = importlib.import_module("compile_magic.runtime.deadline")
+    deadline.threading = SimpleNamespace(Timer=Timer)
+
+
 def main(workers: str, set_up: str, cell: str) -> None:
     from IPython.core.interactiveshell import InteractiveShell
 
@@ -111,15 +143,9 @@ def main(workers: str, set_up: str, cell: str) -> None:
     shell = InteractiveShell.instance()
     shell.run_cell(f"%load_ext compile_magic\n{set_up}", store_history=True).raise_error()
     if HAS_WORKERS:
-        from compile_magic.tune import budget, seats, tuning
-
-        stops, spent_s = Stops(), budget.Budget.spent_s
-        budget.Budget.spent_s = lambda self: spent_s(self) - stops.total_s()
-        busy_s = seats.Seat.busy_s.fget
-        seats.Seat.busy_s = property(
-            lambda self: max(busy_s(self) - stops.total_s(self.since_s or time.monotonic()), 0.1)
-        )
-        seats._serve, tuning._MOST_WORKERS = serve, int(workers)
+        _spare_our_budget(Stops(), int(workers))
+    else:
+        _spare_a_releases_budget(Stops())
     shell.run_cell(cell, store_history=True).raise_error()
 
 
