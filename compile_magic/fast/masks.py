@@ -51,14 +51,26 @@ def _stand_ins(usual: dict[str, Any]) -> dict[str, Callable[..., Any]]:
     return {own.__name__: own for own in every if own.__name__ in usual}
 
 
+class _Notice(str):
+    """In a set it stands for ``warning_once``, which transformers gives every logger.
+
+    torch 2.11 writes that set as JSON after each compile, and a function there prints a traceback.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Notice) or other is vars(logging.Logger)["warning_once"]
+
+    def __hash__(self) -> int:
+        return hash(vars(logging.Logger)["warning_once"])
+
+
 def _without_notices() -> contextlib.AbstractContextManager[Any]:
     """What transformers logs once would break the graph at every call. Eager calls still log it."""
     from torch._dynamo import config
 
     name = next(own for own in _IGNORED_LOGGING if hasattr(config, own))
-    notice = vars(logging.Logger)["warning_once"]  # transformers puts it there
     patch: contextlib.AbstractContextManager[Any] = config.patch(
-        {name: {*getattr(config, name), notice}}
+        {name: {*getattr(config, name), _Notice("warning_once")}}
     )
     return patch
 

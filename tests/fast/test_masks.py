@@ -1,5 +1,6 @@
 """A compiled model of transformers gets every mask that counts, and no other."""
 
+import logging
 import threading
 
 import pytest
@@ -89,3 +90,18 @@ def test_another_threads_model_still_finds_its_packed_sequences():
     model.lm_head.register_forward_hook(meanwhile)
     model(TOKENS)
     torch.testing.assert_close(got, [want])
+
+
+def test_a_notice_breaks_no_graph_and_torch_logs_no_error(masks, caplog, monkeypatch):
+    model, (_, backend) = decoder(), masks
+    logger = logging.getLogger("a_library")
+    monkeypatch.setattr(logging.getLogger("torch._dynamo"), "propagate", True)
+    monkeypatch.setattr(logging.getLogger("torch"), "propagate", True)
+
+    def logits():
+        logger.warning_once("A notice")
+        return model(TOKENS).logits
+
+    compiled = fast.compile(fast.skip_masks(logits, model), backend=backend, fullgraph=True)
+    torch.testing.assert_close(compiled(), model(TOKENS).logits)
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
