@@ -84,6 +84,7 @@ class CudaGraphs:
 
     def __init__(self) -> None:
         self._last_stream: torch.cuda.Stream | None = None
+        self._last_id: tuple[int, ...] = ()
 
     @staticmethod
     def is_available() -> bool:
@@ -95,10 +96,12 @@ class CudaGraphs:
 
     def take_turn(self, device: torch.device) -> None:
         """Queue what follows behind the last replay, if that was on another stream."""
-        stream = torch.cuda.current_stream(device)
-        if self._last_stream is not None and self._last_stream != stream:
-            stream.wait_stream(self._last_stream)
-        self._last_stream = stream
+        # A Stream takes longer to make than a short graph to launch.
+        if (stream_id := torch._C._cuda_getCurrentStream(device.index)) != self._last_id:
+            stream = torch.cuda.current_stream(device)
+            if self._last_stream is not None:
+                stream.wait_stream(self._last_stream)
+            self._last_stream, self._last_id = stream, stream_id
 
     def capture(
         self, function: Callable[[], Any], device: torch.device, beside: Any

@@ -62,7 +62,7 @@ class OptimizersOnDevice:
         self._on_host = [state["step"] for state in self._states]
         self._added = [torch.tensor(own, device="cpu") for own in self._increments]
         self._last_rates: dict[int, float | None] = {}
-        self._known: torch.Tensor | None = None
+        self._known: list[float] | None = None
         """The counts that the device has, unless a step was cut short."""
         self._counts = torch.zeros(len(self._states), dtype=torch.float32, device=device)
         self._entries += zip(self._states, ["step"] * len(self._states), self._counts, strict=True)
@@ -90,6 +90,9 @@ class OptimizersOnDevice:
     def standing_in(self) -> contextlib.AbstractContextManager[None]:
         return holding(self._entries)
 
+    def _host_counts(self) -> list[float]:
+        return list(map(torch.Tensor.item, self._on_host))
+
     def before_steps(self) -> None:
         """Bring the device up to date with whatever the host has changed since the last steps."""
         for index, (group, rate) in enumerate(self._rates):
@@ -99,7 +102,7 @@ class OptimizersOnDevice:
                 rate.fill_(own)
             self._last_rates[index] = None if torch.is_tensor(own) else own
         known, self._known = self._known, None
-        if self._on_host and (known is None or not known.equal(torch.stack(self._on_host))):
+        if self._on_host and known != self._host_counts():
             self._counts.copy_(torch.stack(self._on_host), non_blocking=True)
 
     def after_steps(self) -> None:
@@ -108,4 +111,4 @@ class OptimizersOnDevice:
             torch._foreach_copy_(self._on_host, list(self._counts.cpu()))
         elif self._on_host:
             torch._foreach_add_(self._on_host, self._added)
-        self._known = torch.stack(self._on_host) if self._on_host else None
+        self._known = self._host_counts()

@@ -33,10 +33,6 @@ _RECORDS = torch.nn.Module, types.SimpleNamespace, argparse.Namespace, collectio
 _CONSTANTS = numbers.Number, str, bytes, range, enum.Enum, type(None), type(Ellipsis)
 _SETTINGS = torch.dtype, torch.device, torch.layout, torch.memory_format
 _HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
-_TENSOR_MARKS = (
-    *(torch.Tensor.data_ptr, torch.Tensor.size, torch.Tensor.stride),
-    operator.attrgetter("requires_grad"),
-)
 
 
 class CannotGraph(Exception):
@@ -52,6 +48,30 @@ def is_trusted(module: Any) -> bool:
     top = str(module).partition(".")[0]
     is_ours = f"{module}.".startswith(f"{_THIS_LIBRARY}.")
     return is_ours or top == "torch" or (top in sys.stdlib_module_names and top != "__main__")
+
+
+def _form_of_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
+
+
+class _TensorForms:
+    """The sizes, strides and dtypes of some tensors, as they are now."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._tensors, self._forms = tensors, list(map(_form_of_tensor, tensors))
+        self._guards = self._new_guards()
+
+    def _new_guards(self) -> Any:
+        """Dynamo's, which are native code. They also fail once a mode such as autocast changes."""
+        make = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+        return make and make(*self._tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+    def are_current(self) -> bool:
+        if self._guards is not None and self._guards.check(*self._tensors):
+            return True
+        if is_same := list(map(_form_of_tensor, self._tensors)) == self._forms:
+            self._guards = self._new_guards()
+        return is_same
 
 
 def _strings_in(constants: Iterable[Any]) -> Iterator[str]:
@@ -134,6 +154,7 @@ class Snapshot:
             for view in ((own.keys(), own.values()) if isinstance(own, dict) else (own,))
         ]
         self._objects, self._marks = self._present_objects(), self._present_marks()
+        self._forms = _TensorForms(self.tensors)
 
     def _add_items(self, prefix: str, table: Any, names: Iterable[str]) -> None:
         self._tables.append(table)
@@ -173,7 +194,7 @@ class Snapshot:
         self.tensors.append(tensor)
         for name in _HOOKS if tensor.requires_grad else ():
             self._add_attribute(f"{path}.{name}", tensor, name)
-        return id(tensor), *(mark(tensor) for mark in _TENSOR_MARKS)
+        return id(tensor), tensor.data_ptr(), *_form_of_tensor(tensor)
 
     def _of_container(self, path: str, value: Any) -> Any:
         if len(self.values) + len(self._waiting) + len(value) > _MOST_VALUES:
@@ -250,14 +271,16 @@ class Snapshot:
         ]
 
     def _present_marks(self) -> list[Any]:
-        marks: list[Any] = [*map(len, self._containers), *map(len, self._tables)]
-        for mark in _TENSOR_MARKS:
-            marks += map(mark, self.tensors)
-        return marks + [array.tobytes() for array in self._arrays]
+        return [
+            *map(len, self._containers),
+            *map(len, self._tables),
+            *map(torch.Tensor.data_ptr, self.tensors),
+            *(array.tobytes() for array in self._arrays),
+        ]
 
     def is_current(self) -> bool:
         """A quick test. After False, a new snapshot may still have equal ``values``."""
-        if self._present_marks() != self._marks:
+        if self._present_marks() != self._marks or not self._forms.are_current():
             return False
         try:
             return all(map(operator.is_, self._present_objects(), self._objects))
