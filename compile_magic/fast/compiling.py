@@ -23,6 +23,7 @@ from compile_magic.fast.installing import (
     method_of,
     result_for,
 )
+from compile_magic.fast.one_row import add_biases_apart
 
 AroundGraph = Callable[[torch.fx.GraphModule], Layer]
 """Given a graph, makes a layer to go around what it is compiled to."""
@@ -35,11 +36,14 @@ class _Backend:
     compiler: Any
     activation_budget: float | None
     around: tuple[AroundGraph, ...]
+    writes_products: bool
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Function:
         from torch._functorch import config
 
         layers = [layer_for(graph) for layer_for in self.around]  # compiling may change the graph
+        if self.writes_products and any(getattr(own, "is_cuda", False) for own in inputs):
+            add_biases_apart(graph)
         with contextlib.ExitStack() as stack:
             if self.activation_budget is not None:
                 stack.enter_context(config.patch(activation_memory_budget=self.activation_budget))
@@ -106,12 +110,13 @@ def compiling(
     if backend == "inductor":
         compiler: Any = torch._TorchCompileInductorWrapper(mode, options, dynamic)
         has_graphs = bool(compiler.config.get("triton.cudagraphs"))
+        is_tuned = bool(compiler.config.get("coordinate_descent_tuning"))
     else:
         compiler = torch._TorchCompileWrapper(backend, mode, options, dynamic)
-        has_graphs = backend == "cudagraphs"
+        has_graphs, is_tuned = backend == "cudagraphs", False
     around = (with_own_outputs, *around) if has_graphs else around
-    if around or activation_budget is not None:
-        arguments = {"backend": _Backend(compiler, activation_budget, around)}
+    if around or activation_budget is not None or is_tuned:
+        arguments = {"backend": _Backend(compiler, activation_budget, around, is_tuned)}
     # Dynamo files what it compiles under the outermost function's code, and skips torch's own
     # functions there. With code of our own, it compiles those too, and finds nothing stale.
     code = _frame_for(print).__code__.replace()
@@ -132,6 +137,7 @@ def compile(target: Any, *, activation_budget: float | None = None, **arguments:
     """Compile a module, method or function. ``arguments`` are those of ``torch.compile``.
 
     Under CUDA graphs, outputs and gradients are copied out, so that no later call overwrites them.
+    Under coordinate descent, Inductor also writes the products of one row that add a bias.
     ``activation_budget`` is the share of the activations to keep for the backward pass, from 0 to
     1; the rest are worked out again there. ``switches`` are settings of torch's for a call and
     its backward pass, such as ``{"torch._functorch.config.donated_buffer": False}``. With
