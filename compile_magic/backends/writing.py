@@ -14,7 +14,7 @@ from compile_magic.backends.code import Code
 from compile_magic.backends.config import Config
 from compile_magic.backends.keeping_eager import Place
 from compile_magic.backends.others import in_place_of
-from compile_magic.backends.rewrites import AppliesTo
+from compile_magic.backends.rewrites import AppliesTo, Decoding
 from compile_magic.backends.variables import CodeNames
 from compile_magic.compiler.dynamo.frames import AROUND_HOOKS, original, skips_as_outermost
 from compile_magic.fast.installing import attribute_of
@@ -51,6 +51,8 @@ class Writer:
         self.handles: list[Handle | None] = []
         """For each target, unless the code leaves it alone."""
         self._definitions: list[str] = []
+        self._undoing: dict[str, Any] = {}
+        """The lines that take earlier code off. Each has the module that it clears, or None."""
         self._lines: dict[str, None] = {}
         self._step: Source | None = None
 
@@ -60,6 +62,19 @@ class Writer:
 
     def add(self, line: str) -> None:
         self._lines[line] = None
+
+    def _undo(self, handle: Handle) -> None:
+        call, is_module = f"{self._fast}.undo({handle.text})", handle.value is handle.owner
+        if handle.owner is None:
+            self._undoing[f"{handle.text} = {call}"] = None
+        elif f"{handle.text} = {call}" not in self._undoing:
+            self._undoing[call] = handle.owner if is_module else None
+
+    def _undoing_lines(self) -> list[str]:
+        """Undoing a model clears its parts too, so these go first, and a part needs none."""
+        models = (model for model in self._undoing.values() if model is not None)
+        parts = {id(part) for model in models for part in model.modules() if part is not model}
+        return [line for line, model in self._undoing.items() if id(model) not in parts]
 
     def replace_in_step(self, old: str, new: str) -> None:
         step = self._prepared.step
@@ -76,7 +91,7 @@ class Writer:
             )
             is_wrapped = original(value) is not value or any(p.plain is value for p in parts)
             if is_wrapped and isinstance(value, torch.nn.Module) and not path.endswith("]"):
-                self.add(f"{path} = {self._fast}.undo({path})")
+                self._undo(Handle(path, value))
         if target.call is None and target.attribute != AROUND_HOOKS:
             return Handle(f"{text}.forward", module.forward, module)
         return Handle(text, module, module)
@@ -173,6 +188,8 @@ class Writer:
             yield technique.function, [*arguments, *map(self.variables.name, inner)]
         if target.eager_prefill:
             yield "decode_loop" if rewrites.has_decode_loop else "static_cache", []
+        elif rewrites.decoding is Decoding.GRAPHED_LOOP and is_model:  # an encoder of one size
+            yield "graphed", []
 
     def _is_plain_enough(self, handle: Handle) -> bool:
         """Whether torch's own way to compile it keeps the laws."""
@@ -216,10 +233,8 @@ class Writer:
             )
         if (techniques or config.blocks) and not handle.is_new:
             is_forward = target.call is None and handle.text.endswith(".forward")
-            whole = Handle(handle.text.removesuffix(".forward"), None, handle.owner)
-            undone = whole if is_forward else handle
-            if f"{undone.text} = {self._fast}.undo({undone.text})" not in self._lines:
-                self._apply(undone, f"{self._fast}.undo", [])
+            whole = Handle(handle.text.removesuffix(".forward"), handle.owner, handle.owner)
+            self._undo(whole if is_forward else handle)
         for name, arguments in techniques:
             self._apply(handle, f"{self._fast}.{name}", arguments)
         return handle if techniques or config.other else None
@@ -232,7 +247,7 @@ class Writer:
             is_function = not isinstance(call.callee, torch.nn.Module)
             if self._config.is_compiled and is_compiled and is_function and index not in targets:
                 self.variables.scope[call.name] = call.callee
-                self.add(f"{call.name} = {self._fast}.undo({call.name})")
+                self._undo(Handle(call.name, call.callee))
 
     def write(self) -> Code:
         prepared, config, name = self._prepared, self._config, self.variables.name
@@ -270,6 +285,6 @@ class Writer:
         return Code(
             imports=tuple(self.variables.imports),
             definitions=tuple(self._definitions),
-            lines=tuple(self._lines),
+            lines=(*self._undoing_lines(), *self._lines),
             step=str(source) if source else None,
         )

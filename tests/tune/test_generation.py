@@ -6,6 +6,7 @@ import pytest
 
 from compile_magic.backends.config import UNCOMPILED, Config
 from compile_magic.backends.rewrites import Decoding
+from compile_magic.fast.installing import Stage
 from compile_magic.fast.next_token import Chooser
 from compile_magic.tune import moves
 from compile_magic.tune import search as searching
@@ -47,6 +48,12 @@ def test_a_decode_loop_is_compiled_checked_and_replayed(shell, graphing, search,
     assert "fast.decode_loop(model)" in variant.snippet
     assert ("encoder" in variant.snippet) == (name == "whisper")
     pasted_gives_the_same(shell, variant, cell)
+    if name == "whisper":  # the line that undoes the model must leave its encoder's speed-ups on
+        shell.run(f"for _ in range(6):\n    {cell}")
+        made = shell["model"].model.encoder._compiled_call_impl.made
+        assert Stage.COMPILE in made
+        assert made[Stage.GRAPH].replays
+        assert shell["out"].equal(shell["want"])
 
 
 @pytest.mark.parametrize("decoding", [Decoding.LOOP, Decoding.STATIC_CACHE])
