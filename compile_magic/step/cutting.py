@@ -15,6 +15,7 @@ from compile_magic.step.definition import Call
 from compile_magic.step.functions import code_of
 from compile_magic.step.source import Source
 
+_LONGEST_NAME = 24
 Typed = Callable[[ast.expr], str | None]
 """How the user typed a value that the new function must be passed; None for anything else."""
 
@@ -57,6 +58,13 @@ def blocks_in(body: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
             yield from blocks_in(statement.body)
 
 
+def _name_for(expression: str) -> str:
+    """Its words, or where those are many, the ones before its first call's arguments."""
+    texts = expression, expression.partition("(")[0]
+    names = (re.sub(r"\W+", "_", text).strip("_") for text in texts)
+    return next((name for name in names if len(name) <= _LONGEST_NAME), "")
+
+
 class _Parameters(ast.NodeTransformer):
     """Replaces what the statements take from outside by parameters."""
 
@@ -84,7 +92,7 @@ class _Parameters(ast.NodeTransformer):
         if not isinstance(node, ast.expr) or is_own or (text := self._typed(node)) is None:
             return super().visit(node)
         if text not in self.found:
-            name = re.sub(r"\W+", "_", text).strip("_")[:24].rstrip("_")
+            name = _name_for(text)
             used = {*self._taken, *(name for name, _ in self.found.values())}
             if not text.isidentifier() and (name in used or not name.isidentifier()):
                 name = f"value_{len(self.found)}"

@@ -43,6 +43,8 @@ class Situation:
     is_short_of_time: bool = False
     is_too_large: bool = False
     """Whether a compile of the whole model may not fit the budget."""
+    has_one_seat: bool = False
+    """Whether its trials run one after another."""
 
     @property
     def plain(self) -> list[Config]:
@@ -163,7 +165,9 @@ class _State:
         # The products of one token are fast only if Inductor writes and tunes them.
         tunes = shares.decodes and is_graphed and COORDINATE_DESCENT in situation.moves
         tuned = self._with_all(base, [*moves, COORDINATE_DESCENT]) if tunes else ()
-        for made in (*tuned, *self._with_all(base, moves)):
+        plain = self._with_all(base, moves)
+        # The tuned one takes longest, so it starts first, unless the other would have to wait.
+        for made in (*plain, *tuned) if situation.has_one_seat else (*tuned, *plain):
             if len(made.moves) > 1 or made.config.rewrites.decoding or is_graphed:
                 yield replace(made, is_all_at_once=True)
 

@@ -171,6 +171,12 @@ def test_a_decode_loop_is_tried_compiled_and_tuned_side_by_side():
     ]
 
 
+def test_with_one_seat_the_quicker_compile_of_a_decode_loop_goes_first():
+    situation = replace(GENERATING, has_one_seat=True)
+    attempts = [timed(next_candidate(situation, []), 5, wins=True)]
+    assert labels([next_candidate(situation, attempts)]) == ["decode loop in CUDA graphs"]
+
+
 def test_a_generation_that_the_loop_does_not_serve_gets_a_static_cache():
     assert labels(in_turn(GENERATING, [], TrialState.REJECTED, 3))[1:] == [
         "reduce-overhead, static cache",
