@@ -14,7 +14,7 @@ import torch
 
 from compile_magic.fast.backward import call_with_nodes
 from compile_magic.fast.installing import Function, Layer
-from compile_magic.fast.tensors import memory_id
+from compile_magic.fast.tensors import memory_id, span_of
 
 
 class _OwedBackward:
@@ -59,10 +59,18 @@ def _memory_of(node: Any) -> int | None:
     return None
 
 
+def _holds(base: torch.Tensor, view: torch.Tensor) -> bool:
+    """Whether a clone of ``base`` has all of a view's memory, laid out as it is."""
+    start = view.storage_offset() - base.storage_offset()
+    is_inside = start >= 0 and start + span_of(view) <= base.numel()
+    return is_inside and view.dtype == base.dtype and span_of(base) == base.numel()
+
+
 def _copies(views: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Copies of tensors that share memory. They share it in the same way."""
-    base = views[0] if views[0]._base is None else views[0]._base
-    if len(views) == 1 or any(view.dtype != base.dtype for view in views):
+    """Copies of tensors that share memory. They share it too, if one of them holds the rest."""
+    wholes = (view if view._base is None else view._base for view in views if len(views) > 1)
+    base = next((own for own in wholes if all(_holds(own, view) for view in views)), None)
+    if base is None:
         return [view.clone() for view in views]
     copy, start = base.clone(), base.storage_offset()
     placed = (copy.as_strided(v.shape, v.stride(), v.storage_offset() - start) for v in views)

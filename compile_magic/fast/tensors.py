@@ -18,6 +18,11 @@ def memory_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def span_of(tensor: torch.Tensor) -> int:
+    """How many elements of its memory lie from its first to its last."""
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def power_of_two(length: int, least: int) -> int:
     """The length to pad to: the next power of two, and no less than ``least``."""
     return max(least, 1 << (length - 1).bit_length())

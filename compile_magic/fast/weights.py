@@ -14,10 +14,11 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from compile_magic.fast.installing import Faster, Function, Stage, holding, method_of
-from compile_magic.fast.tensors import is_dense_tensor
+from compile_magic.fast.tensors import is_dense_tensor, span_of
 
 _SAMPLED = 8
 """How many values of each weight are compared at every call."""
+_version_of = operator.attrgetter("_version")
 Replacements = Iterable[tuple[dict[str, Any], str, torch.Tensor]]
 """Each is a module's table of parameters, a name in it, and the tensor to use there."""
 
@@ -31,8 +32,7 @@ def _unobserved() -> Iterator[None]:
 
 def _few_values(tensor: torch.Tensor) -> torch.Tensor:
     """A view of some values, spread over its memory."""
-    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    count = min(_SAMPLED, span)
+    count = min(_SAMPLED, span := span_of(tensor))
     return tensor.detach().as_strided((count,), (max((span - 1) // max(count - 1, 1), 1),))
 
 
@@ -46,7 +46,8 @@ class Weights:
     def __init__(self, models: Iterable[torch.nn.Module]) -> None:
         modules = list({id(m): vars(m) for model in models for m in model.modules()}.values())
         names = "_parameters", "_buffers", "_modules"
-        self._tables = [own[name] for own in modules for name in names if own[name]]
+        self._tables = [own[name].values() for own in modules for name in names if own[name]]
+        """Views, which follow the modules' tables."""
         self._others = [(own, k) for own in modules for k, v in own.items() if torch.is_tensor(v)]
         self._objects = self._present_objects()
         self._tensors = list({id(t): t for t in self._objects if _has_values(t)}.values())
@@ -60,11 +61,11 @@ class Weights:
             self._marks, self._values = self._present_marks(), self._present_values()
 
     def _present_objects(self) -> list[Any]:
-        listed = itertools.chain.from_iterable(table.values() for table in self._tables)
+        listed = itertools.chain.from_iterable(self._tables)
         return [*listed, *(own.get(name) for own, name in self._others)]
 
     def _present_marks(self) -> list[int]:
-        return [*map(torch.Tensor.data_ptr, self._tensors), *(t._version for t in self._counted)]
+        return [*map(torch.Tensor.data_ptr, self._tensors), *map(_version_of, self._counted)]
 
     def _present_values(self) -> list[torch.Tensor]:
         return [torch.cat(views).view(torch.uint8) for views in self._views.values()]

@@ -275,3 +275,21 @@ def test_quantized_layers_with_a_bias_keep_to_their_error(kind, weights, cast, b
         for _ in range(2):
             assert 1e-3 < (model(x) - want).norm() / want.norm() < bound
             fast.compile(model)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda y: y.chunk(2, 1),
+        lambda y: (y[:, :2], y[:1, 2:]),
+        lambda y: (y[1], y),
+        lambda y: y[:2],
+    ],
+)
+def test_copied_outputs_that_know_no_base_keep_their_values(parts):
+    x = torch.arange(16.0).reshape(4, 4)
+    with torch.inference_mode():  # as those of compiled code often do not
+        compiled = torch.compile(
+            lambda x: tuple(parts(x + 1)), backend=lambda g, _: with_own_outputs(g)(g)
+        )
+        torch.testing.assert_close(compiled(x), tuple(parts(x + 1)))
