@@ -60,10 +60,12 @@ def _memory_of(node: Any) -> int | None:
 
 
 def _holds(base: torch.Tensor, view: torch.Tensor) -> bool:
-    """Whether a clone of ``base`` has all of a view's memory, laid out as it is."""
+    """Whether a view can be made again from a clone of ``base``, with its values and gradient."""
     start = view.storage_offset() - base.storage_offset()
     is_inside = start >= 0 and start + span_of(view) <= base.numel()
-    return is_inside and view.dtype == base.dtype and span_of(base) == base.numel()
+    is_alike = (view.dtype, view.is_conj()) == (base.dtype, base.is_conj())
+    has_gradient = base.requires_grad or not view.requires_grad
+    return bool(is_inside and is_alike and has_gradient and span_of(base) == base.numel())
 
 
 def _copies(views: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -293,3 +293,14 @@ def test_copied_outputs_that_know_no_base_keep_their_values(parts):
             lambda x: tuple(parts(x + 1)), backend=lambda g, _: with_own_outputs(g)(g)
         )
         torch.testing.assert_close(compiled(x), tuple(parts(x + 1)))
+
+
+def test_a_copied_output_keeps_its_gradient_behind_a_detached_one():
+    def both(x):
+        y = x * 3
+        return y.detach(), y
+
+    x = torch.ones(2, requires_grad=True)
+    _, y = torch.compile(both, backend=lambda g, _: with_own_outputs(g)(g))(x)
+    y.sum().backward()
+    assert x.grad.tolist() == [3, 3]
