@@ -32,6 +32,7 @@ from compile_magic.compiler.profiler import stays_attached
 from compile_magic.errors import CompileMagicError, add_note, first_line
 from compile_magic.explain.forecast import forecast
 from compile_magic.explain.state import notes_on
+from compile_magic.fast.tensors import power_of_two
 from compile_magic.integrations import distributed
 from compile_magic.measure import arguments, costs, profiles, timing
 from compile_magic.measure.checked import Check, Judgement, Kind, Value
@@ -72,7 +73,7 @@ from compile_magic.step.definition import Step
 from compile_magic.step.precision import with_precision
 from compile_magic.step.prepare import PreparedStep, prepare
 
-_SHORT_GRAPH_S = 4e-3
+_MOST_IN_A_ROW = 16
 R = TypeVar("R", bound=Runner)
 M = TypeVar("M", bound=Costs)
 
@@ -151,6 +152,7 @@ class Experiment:
         self._checker = Checker(prepared, settings, progress)
         self._bandwidth_bytes_per_s: float | None = None
         self._clock, self._ranks = clock_for(prepared), prepared.ranks
+        self._steps_in_a_row = functools.cache(functools.partial(steps_in_a_row, prepared))
         self._compiled = contextlib.ExitStack()
         scopes = [value.scope for value in prepared.guard.objects if isinstance(value, Variables)]
         self._compiled.enter_context(isolation.leaving_no_trace(scopes, prepared.unavailable))
@@ -341,20 +343,16 @@ class Experiment:
         variant.runner.close()
         self.prepared.guard.restore()
 
-    @functools.cached_property
-    def _steps_in_a_row(self) -> int:
-        return steps_in_a_row(self.prepared)
-
     def _in_a_row(self, sides: Sequence[Live[Any, Any]]) -> list[int]:
-        """In a loop a short graph runs while Python prepares the next. One step hides that."""
-
-        def is_short_graph(side: Live[Any, Any]) -> bool:
-            is_graph = isinstance(side.runner, Coded) and side.runner.config.rewrites.graph
-            return is_graph and side.measured.guess_s < _SHORT_GRAPH_S
-
-        if not any(map(is_short_graph, sides)):
+        """In a loop a graph runs while Python prepares the next. One step hides that."""
+        graphs = [
+            s for s in sides if isinstance(s.runner, Coded) and s.runner.config.rewrites.graph
+        ]
+        batches = (self._clock.batch_for(own.measured.guess_s, _MOST_IN_A_ROW) for own in graphs)
+        if (wanted := min(max(batches, default=1), _MOST_IN_A_ROW)) == 1:
             return []
-        return [self._steps_in_a_row if s is self.eager or is_short_graph(s) else 1 for s in sides]
+        count = self._steps_in_a_row(power_of_two(wanted, 2))
+        return [count if side is self.eager or side in graphs else 1 for side in sides]
 
     def time(
         self,

@@ -23,8 +23,6 @@ from compile_magic.report.model import Status
 from compile_magic.runtime import interrupts
 from compile_magic.step.prepare import PreparedStep
 
-_IN_A_ROW = 16
-
 
 class CompileTooLong(BaseException):
     """Stops a slow compile. Not an Exception, so that torch and user code do not catch it."""
@@ -72,18 +70,18 @@ def rehearse_steps(prepared: PreparedStep, count: int) -> None:
     prepared.guard.restore()
 
 
-def steps_in_a_row(prepared: PreparedStep) -> int:
-    """How many steps may be timed with no reset between them, though they change their state."""
+def steps_in_a_row(prepared: PreparedStep, wanted: int) -> int:
+    """How many of the ``wanted`` steps may be timed with no reset, though they change state."""
     if prepared.guard.step_changes_inputs or prepared.shares_state or prepared.step.taken:
         return 1
     try:
-        rehearse_steps(prepared, _IN_A_ROW)
+        rehearse_steps(prepared, wanted)
     except CompileMagicError:
         raise
     except Exception:  # the user's step may raise anything, as a schedule does that is used up
         prepared.guard.restore()
         return 1
-    return _IN_A_ROW
+    return wanted
 
 
 def recompile_in_use(runner: CompiledRunner) -> Recompiled | None:

@@ -24,7 +24,9 @@ from compile_magic.runtime.ranks import Ranks
 
 DEFAULT_BUDGET_S = 1.2
 _SAMPLE_S = 2e-3  # short calls are batched up to this, so that clock and sync cost nothing
-_QUEUED_SAMPLE_S = 8e-3  # on an accelerator, where a sample must also fill and drain the queue
+# On an accelerator nothing hides the Python of a sample's first call, so a sample has several.
+_QUEUED_CALLS = 8
+_LEAST_QUEUED_S, _MOST_QUEUED_S = 8e-3, 24e-3
 # After a switch, the processor's caches and branch predictors hold the other runner. That costs
 # about a millisecond, spread over the first few calls: several times a short step's whole time.
 _PRIME_CALLS = 5
@@ -88,7 +90,8 @@ class Clock:
 
     def batch_for(self, call_s: float, in_a_row: int = 1) -> int:
         """``in_a_row`` is how many calls are known to need no reset, though they change state."""
-        calls = max(1, math.ceil((_QUEUED_SAMPLE_S if self.queued else _SAMPLE_S) / call_s))
+        queued_s = min(max(_QUEUED_CALLS * call_s, _LEAST_QUEUED_S), _MOST_QUEUED_S)
+        calls = max(1, math.ceil((queued_s if self.queued else _SAMPLE_S) / call_s))
         return calls if self.may_batch else min(calls, in_a_row)
 
 

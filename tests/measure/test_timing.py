@@ -33,6 +33,7 @@ def test_each_round_has_both_in_a_random_order_after_a_reset():
 
 def test_short_calls_are_batched_unless_they_change_state():
     assert timing.Clock().batch_for(1e-5) > 100
+    assert [timing.Clock(queued=True).batch_for(2**-n) for n in (13, 9, 7, 4)] == [66, 8, 4, 1]
     assert timing.Clock().batch_for(1.0) == timing.Clock(may_batch=False).batch_for(1e-5) == 1
 
 
