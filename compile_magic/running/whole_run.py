@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from compile_magic.backends.config import Config
 from compile_magic.benchmark.method import Result
@@ -44,19 +45,20 @@ class WholeRun:
     """For a script, the folder in which it was started; None for a cell."""
     _source: Source | None = None
 
-    def _measured(self, source: StepSource) -> Result:
+    def _measured(self, source: StepSource, shapes: Iterable[tuple[Any, ...]] = ()) -> Result:
         @contextlib.contextmanager
         def noted() -> Iterator[Step]:
             with source.as_given() as step:
                 self._source = step.source
-                yield step
+                yield replace(step, shapes_in_loop=frozenset(shapes))
 
         noting = replace(source, as_given=noted)
         return run_as_asked(noting, self.settings, self.configs, self.progress)
 
     def _of_a_pass(self, found: Found, as_a_cell: StepSource) -> Result:
         def measured(as_given: Callable[[], AbstractContextManager[Step]]) -> Result:
-            return self._measured(replace(as_a_cell, as_given=as_given))
+            shapes = found.watched.shapes if found.watched else ()
+            return self._measured(replace(as_a_cell, as_given=as_given), shapes)
 
         if (kept := found.kept) is None:
             return self._measured(as_a_cell)

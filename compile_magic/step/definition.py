@@ -121,6 +121,8 @@ class Step:
     """In a narrowed step, the line of the effect that kept the whole from being repeated."""
     unplaced_write: Position | None = None
     """A line under which native code wrote in the plain run, in a call that could not be told."""
+    shapes_in_loop: frozenset[tuple[Any, ...]] = frozenset()
+    """If it is one pass of a loop: for each pass, the shapes that its model was first given."""
     needs_backward: bool = False
     """Whether a backward pass is to be added, as by ``--train``."""
 

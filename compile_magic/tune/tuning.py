@@ -25,12 +25,13 @@ from compile_magic.report.model import Trial, Tuning
 from compile_magic.runtime.progress import RunStage, Update
 from compile_magic.settings import Settings
 from compile_magic.state.modes import Modes
+from compile_magic.step.prepare import PreparedStep
 from compile_magic.tune import earlier, moves, policy, shares
 from compile_magic.tune.attempts import TrialResult, TrialState
 from compile_magic.tune.bounds import Bounds
 from compile_magic.tune.budget import Budget
 from compile_magic.tune.ladder import trials_of
-from compile_magic.tune.moves.move import Tried
+from compile_magic.tune.moves.move import Move, Tried
 from compile_magic.tune.policy import Situation
 from compile_magic.tune.search import Search
 from compile_magic.tune.seats import InThisProcess, InWorkers
@@ -49,6 +50,19 @@ _NEEDS_COMPILING = "It is tried with no compiler, and this export holds compiled
 def _what_may_be_tried(settings: Settings) -> Tried:
     needs_compiling = settings.export and kind_of(settings.export) in ("package", "caches")
     return Tried.COMPILED if needs_compiling else Tried.BOTH
+
+
+def _obstacles(prepared: PreparedStep, settings: Settings) -> dict[Move, str | None]:
+    """Each move that concerns a step, with the reason why it cannot be made, if there is one."""
+    listed = (move for move in moves.MOVES if move.is_listed(prepared, settings))
+    fitted = (m if m.obstacle(prepared, settings) else m.for_step(m, prepared) for m in listed)
+    obstacles = {move: move.obstacle(prepared, settings) for move in fitted}
+    tried = _what_may_be_tried(settings)
+    obstacles |= {m: _NEEDS_COMPILING for m in obstacles if not (obstacles[m] or m.tried & tried)}
+    for move in [move for move, obstacle in obstacles.items() if obstacle is None]:
+        replaced = (other for other in obstacles if other.name in move.replaces)
+        obstacles |= dict.fromkeys(replaced, f"For this loop it is tried only with {move.name}.")
+    return obstacles
 
 
 def _precision_alone(experiment: Experiment, own: Modes) -> tuple[Samples, Samples, Comparison]:
@@ -156,11 +170,7 @@ def tune(
     alone = _precision_alone(experiment, own_modes) if settings.precision else None
     bounds = Bounds(experiment)
     experiment.time([], budget_s=SHORT_TIMING_S / 2)
-    listed = (move for move in moves.MOVES if move.is_listed(prepared, settings))
-    fitted = (m if m.obstacle(prepared, settings) else m.for_step(m, prepared) for m in listed)
-    obstacles = {move: move.obstacle(prepared, settings) for move in fitted}
-    tried = _what_may_be_tried(settings)
-    obstacles |= {m: _NEEDS_COMPILING for m in obstacles if not (obstacles[m] or m.tried & tried)}
+    obstacles, tried = _obstacles(prepared, settings), _what_may_be_tried(settings)
     possible = [move for move, obstacle in obstacles.items() if obstacle is None]
     situation = Situation(
         default=replace(configs[0], mode=None),

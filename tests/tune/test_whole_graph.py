@@ -219,3 +219,19 @@ def test_texts_of_many_lengths_share_a_few_graphs(shell, tuned):
     report, _ = tuned("with torch.no_grad():\n    out = [model(t).pooler_output for t in texts]")
     best = report.variants[0]
     assert (best.label, best.accuracy.passed) == ("uncompiled, CUDA graphs, buckets", True)
+
+
+def test_a_function_that_serves_texts_of_many_lengths_gets_graphs_only_with_buckets(shell, tuned):
+    pytest.importorskip("transformers")
+    shell.run("""
+        from tests.fast.test_padding import encoder
+        model = encoder().to(device)
+        texts = [torch.randint(1, 20, (1, n), device=device) for n in (3, 9, 17, 30, 33, 40) * 2]
+        @torch.no_grad()
+        def serve(texts):
+            for text in texts:
+                vector = model(text).pooler_output
+    """)
+    report, trials = tuned("serve(texts)")
+    assert "fast.buckets(model, longest=40)" in report.variants[0].snippet
+    assert "only with buckets" in trials["CUDA graphs around the model"].reason

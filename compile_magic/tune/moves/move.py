@@ -54,6 +54,8 @@ class Move:
     """Whether a configuration has it. Needed only if one can get it without this move."""
     for_step: Callable[[Move, PreparedStep], Move] = lambda move, prepared: move
     """Gives the move as it is for one step. It is asked only if nothing else rules the move out."""
+    replaces: tuple[str, ...] = ()
+    """The names of moves that it includes, and that must not be made without it."""
 
     def obstacle(self, prepared: PreparedStep, settings: Settings) -> str | None:
         return next(filter(None, (find(prepared, settings) for find in self.obstacles)), None)

@@ -47,7 +47,7 @@ def _is_listed(prepared: PreparedStep, settings: Settings) -> bool:
 
 
 def _for_its_texts(move: Move, prepared: PreparedStep) -> Move:
-    """Its code warms up the buckets for texts as long as the step's."""
+    """Its code warms up the buckets for texts as long as the step's, or those of its loop."""
     shapes: set[tuple[torch.Size, ...]] = set()
 
     def noting(target: Target, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,6 +61,9 @@ def _for_its_texts(move: Move, prepared: PreparedStep) -> Move:
     with Eager(prepared).active(noting) as run:
         clock_for(prepared).sample(run)
     prepared.guard.reset()
+    if len(shapes) <= _FEW_SHAPES:  # one pass would make a graph for each length seem the fastest
+        shapes |= prepared.step.shapes_in_loop
+        move = replace(move, replaces=(CUDA_GRAPHS.name, GRAPH_ALONE.name))
     if len(shapes) <= _FEW_SHAPES:
         return replace(move, obstacles=(lambda *_: "The step's texts have few lengths.",))
     longest = max((size[1] for own in shapes for size in own if len(size) == 2), default=0)
