@@ -26,7 +26,7 @@ from typing import Any
 
 from benchmarks import sharing
 from benchmarks.tutorials import TUTORIALS
-from benchmarks.workloads import GRAPHED, START, WORKLOADS
+from benchmarks.workloads import GRAPHED, WORKLOADS
 from compile_magic.report.files import load
 from compile_magic.report.model import Report
 from compile_magic.report.units import seconds
@@ -63,7 +63,7 @@ class Searcher:
         typed = (f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items() if value)
         magic = f"%%compile_bench --tune {' '.join(typed)}\n{cell.step}"
         workers = options.workers or max(cores() // options.at_once // 2, 3)
-        command = [sys.executable, sharing.__file__, str(workers), set_up(name, options.device)]
+        command = [sys.executable, sharing.__file__, str(workers), cell.set_up_on(options.device)]
         path = os.pathsep.join([str(self.checkout), os.environ.get("PYTHONPATH", "")])
         env = {**os.environ, **self.caches(name), "PYTHONPATH": path}
         with saved.with_suffix(".log").open("w") as log:
@@ -76,10 +76,6 @@ def search_all(due: list[tuple[Searcher, str]], at_once: int) -> None:
         searches = [pool.submit(searcher.search, name) for searcher, name in due]
         while wait(searches, timeout=1).not_done:
             sharing.wake_if_no_one_times()
-
-
-def set_up(name: str, device: str) -> str:
-    return START.replace("'cuda'", repr(device)) + CELLS[name].setup
 
 
 def loops(code: str, step: str, channel: Channel) -> None:
@@ -130,7 +126,7 @@ def timed(sides: dict[Any, tuple[str, str, dict[str, str]]]) -> dict[Any, tuple[
 
 
 def sides_of(name: str, ours: Searcher, release: Searcher | None) -> dict[Any, Any]:
-    cell, code = CELLS[name], set_up(name, ours.options.device)
+    cell, code = CELLS[name], CELLS[name].set_up_on(ours.options.device)
     sides = {(name, "typed"): (code, cell.step, {})}
     for side, searcher in (("ours", ours), ("rival", release)):
         if searcher and (report := searcher.report(name)) and report.tuning.winner:

@@ -19,8 +19,8 @@ from typing import Any
 import torch
 import torch._inductor.config
 
-from benchmarks import tuner
 from benchmarks.models import arguments
+from benchmarks.workloads import WORKLOADS, Workload
 from compile_magic.report.units import seconds
 from compile_magic.suite.tables import markdown
 from compile_magic.workers.channel import Channel
@@ -40,51 +40,51 @@ def forward_and_loss(model, x):
 
 @dataclass(frozen=True)
 class Pair:
-    case: tuner.Case
+    cell: Workload
     bare: str
     ours: str
     freezes: bool = False
 
 
 def frozen(model: str, inputs: str) -> Pair:
-    case = tuner.Case(f"model = {model}.eval().to(device)", inputs, AUTOCAST)
+    library = model.partition(".")[0]
     return Pair(
-        case,
+        Workload(f"import {library}\nmodel = {model}.eval().to(device)\n{inputs}\n", AUTOCAST),
         f"model = torch.compile(model, {GRAPHS})",
         f"fast.compile_frozen(model, {GRAPHS})",
         True,
     )
 
 
-def trained(case: tuner.Case, target: str) -> Pair:
+def trained(cell: Workload, target: str) -> Pair:
     bare = f"{target} = torch.compile({target}, {GRAPHS})\n{FUSED}"
     return Pair(
-        case, bare, f"{target} = fast.compile({target}, {GRAPHS})\nfast.fuse_optimizer(opt)"
+        cell, bare, f"{target} = fast.compile({target}, {GRAPHS})\nfast.fuse_optimizer(opt)"
     )
 
 
+IMAGES = "x = torch.randn({}, 3, 224, 224, device=device)"
+LLAMA = WORKLOADS["llama-train"]
 TOKENS = "x = torch.randint(2000, 9000, (8, 128), device=device)"
 PAIRS = {
-    "resnet18, frozen": frozen('timm.create_model("resnet18")', tuner.IMAGES.format(64)),
-    "resnet50, frozen": frozen('timm.create_model("resnet50")', tuner.IMAGES.format(32)),
+    "resnet18, frozen": frozen('timm.create_model("resnet18")', IMAGES.format(64)),
+    "resnet50, frozen": frozen('timm.create_model("resnet50")', IMAGES.format(32)),
     "BERT-base, frozen": frozen("transformers.BertModel(transformers.BertConfig())", TOKENS),
     "6-layer GPT-2, frozen": frozen(
         "transformers.GPT2Model(transformers.GPT2Config(n_layer=6, use_cache=False))", TOKENS
     ),
-    "ViT-B, frozen": frozen('timm.create_model("vit_base_patch16_224")', tuner.IMAGES.format(64)),
-    "BERT-base, training": trained(tuner.CASES["bert-train"], "model"),
+    "ViT-B, frozen": frozen('timm.create_model("vit_base_patch16_224")', IMAGES.format(64)),
+    "BERT-base, training": trained(WORKLOADS["bert-train"], "model"),
     "4-layer Llama, training": trained(
         replace(
-            tuner.TRAINING,
-            model=tuner.TRAINING.model + LOSS,
-            step=re.sub(
-                r"logits = .*\n.*", "answer = forward_and_loss(model, x)", tuner.TRAINING.step
-            ),
+            LLAMA,
+            setup=LLAMA.setup + LOSS,
+            step=re.sub(r"logits = .*\n.*", "answer = forward_and_loss(model, x)", LLAMA.step),
         ),
         "forward_and_loss",
     ),
     "Llama 1B, generate": Pair(
-        tuner.CASES["llama-generate"],
+        WORKLOADS["llama-generate"],
         'model.generation_config.cache_implementation = "static"',  # it then compiles itself
         "fast.compile(fast.decode_loop(model))",
     ),
@@ -94,7 +94,7 @@ PAIRS = {
 def timed(name: str, device: str, channel: Channel) -> tuple[float, float]:
     """The bare code's time, and ours over that."""
     pair, scopes = PAIRS[name], [{}, {}]
-    step = compile(pair.case.step, "<step>", "exec")
+    step = compile(pair.cell.step, "<step>", "exec")
 
     def run(scope: dict[str, Any], calls: int) -> float:
         start = time.perf_counter()
@@ -104,7 +104,7 @@ def timed(name: str, device: str, channel: Channel) -> tuple[float, float]:
         return (time.perf_counter() - start) / calls
 
     for scope, code in zip(scopes, (pair.bare, pair.ours), strict=True):
-        exec(f"from compile_magic import fast\n{tuner.setup(pair.case, device)}\n{code}", scope)
+        exec(f"from compile_magic import fast\n{pair.cell.set_up_on(device)}\n{code}", scope)
         with torch._inductor.config.patch(freezing=pair.freezes and code is pair.bare):
             run(scope, 4)
     with channel.alone():

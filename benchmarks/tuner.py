@@ -5,7 +5,7 @@ one, and times both in a plain loop, in turns. It also measures the error on oth
 where there is one, the speed of what an expert would write by hand.
 
     python -m benchmarks.tuner --device cpu
-    python -m benchmarks.tuner bert-train llama-generate
+    python -m benchmarks.tuner --device cpu pinn t5-generate
 """
 
 from __future__ import annotations
@@ -49,31 +49,8 @@ class Case:
     """What an expert would run once. It defines ``step``, or else the cell's own step is used."""
 
 
-def llama(layers: int, width: int, vocabulary: int) -> str:
-    return f"""
-config = transformers.LlamaConfig(
-    num_hidden_layers={layers}, hidden_size={width}, intermediate_size={4 * width},
-    num_attention_heads={width // 64}, num_key_value_heads=8, vocab_size={vocabulary},
-    pad_token_id=0,
-)
-with torch.device(device):
-    model = transformers.LlamaForCausalLM(config)
-"""
-
-
-OPTIMIZER = "opt = torch.optim.AdamW(model.parameters(), 1e-5)"
 FORWARD = "with torch.no_grad():\n    answer = model(x)"
 IMAGES = "x = torch.randn({}, 3, 224, 224, device=device)"
-TRAINING = Case(
-    llama(4, 1024, 50304) + OPTIMIZER,
-    "x = torch.randint(32000, (8, 1024), device=device)",
-    """opt.zero_grad()
-with torch.autocast(device, dtype=torch.bfloat16):
-    logits = model(x, use_cache=False).logits
-    answer = torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), x.flatten())
-answer.backward()
-opt.step()""",
-)
 CONVOLUTIONS = Case(
     """nn, widths = torch.nn, (3, 32, 64, 128)
 stages = [
@@ -125,16 +102,6 @@ CASES = {
         {"max_error": "1%"},
         by_hand="model.bfloat16()",
     ),
-    "bert-train": Case(
-        "config = transformers.BertConfig()\n"
-        "model = transformers.BertForSequenceClassification(config).to(device)\n" + OPTIMIZER,
-        "x = torch.randint(2000, 9000, (16, 128), device=device)\ny = x[:, 0] % 2",
-        """opt.zero_grad()
-with torch.autocast(device, dtype=torch.bfloat16):
-    answer = model(x, labels=y).loss
-answer.backward()
-opt.step()""",
-    ),
     "resnet50": Case(
         'model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval().to(device)',
         IMAGES.format(1),
@@ -147,11 +114,6 @@ opt.step()""",
         "x = torch.randint(2000, 9000, (1, 64), device=device)",
         FORWARD + ".last_hidden_state",
         {"max_error": "2%"},
-    ),
-    "llama-generate": Case(
-        llama(16, 2048, 128256) + "model = model.bfloat16().eval()",
-        "x = torch.randint(1, 128256, (1, 16), device=device)",
-        "answer = model.generate(x, max_new_tokens=64, min_new_tokens=64, do_sample=False)",
     ),
 }
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-START = "import torch, torch.nn.functional as F\nfrom torch import nn\ndevice = 'cuda'\ntorch.manual_seed(0)\n"
+START = "import torch, torch.nn.functional as F\nfrom torch import nn\ndevice = {device!r}\ntorch.manual_seed(0)\n"
 
 GRAPHED = """
 def graphed(function):
@@ -34,6 +34,9 @@ class Workload:
     expert: str | None = None
     """It runs after ``setup``, and defines ``step()``."""
     flags: dict[str, str] = field(default_factory=dict)
+
+    def set_up_on(self, device: str) -> str:
+        return START.format(device=device) + self.setup
 
 
 def half(call: str) -> str:
