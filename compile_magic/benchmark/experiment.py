@@ -86,6 +86,8 @@ class Live(Generic[R, M]):
     measured: M
     profiled_step_s: float | None = None
     """What the step took when its kernels were timed."""
+    in_a_row: int = 1
+    """How many steps that change their state it is warm for, with no reset between them."""
 
     def note(self, **measured: Any) -> None:
         self.measured = replace(self.measured, **measured)
@@ -343,16 +345,22 @@ class Experiment:
         variant.runner.close()
         self.prepared.guard.restore()
 
-    def _in_a_row(self, sides: Sequence[Live[Any, Any]]) -> list[int]:
-        """In a loop a graph runs while Python prepares the next. One step hides that."""
-        graphs = [
-            s for s in sides if isinstance(s.runner, Coded) and s.runner.config.rewrites.graph
-        ]
-        batches = (self._clock.batch_for(own.measured.guess_s, _MOST_IN_A_ROW) for own in graphs)
-        if (wanted := min(max(batches, default=1), _MOST_IN_A_ROW)) == 1:
-            return []
-        count = self._steps_in_a_row(power_of_two(wanted, 2))
-        return [count if side is self.eager or side in graphs else 1 for side in sides]
+    def _warm_in_a_row(self, variants: Sequence[LiveVariant]) -> None:
+        """In a loop a graph runs while Python prepares the next. One step hides that.
+
+        A later step finds gradients where the first found none, and so has a graph of its own.
+        """
+        for variant in variants:
+            runner, measured = variant.runner, variant.measured
+            if not (measured.runs and runner.config.rewrites.graph):
+                continue
+            wanted = min(self._clock.batch_for(measured.guess_s, _MOST_IN_A_ROW), _MOST_IN_A_ROW)
+            if wanted > variant.in_a_row:
+                variant.in_a_row = self._steps_in_a_row(power_of_two(wanted, 2))
+                with self._failures_end(variant), runner.active() as run:
+                    for _ in range(runner.config.warm_up_calls):
+                        self._clock.sample(run, variant.in_a_row)
+        self.eager.in_a_row = max((variant.in_a_row for variant in variants), default=1)
 
     def time(
         self,
@@ -360,6 +368,7 @@ class Experiment:
         *,
         repeat: int | None = None,
         budget_s: float | None = None,
+        most_s: float = 0.0,
     ) -> None:
         """Interleave eager with each variant that runs, replacing earlier samples."""
         self.progress(Update(RunStage.TIMING))
@@ -369,6 +378,7 @@ class Experiment:
         references: list[Live[Any, Any]] = [self.eager]
         if self.as_typed is not None and self.as_typed.measured.warm_up is not None:
             references.insert(0 if self.baseline is self.as_typed else 1, self.as_typed)
+        self._warm_in_a_row(variants)
         while True:
             running = [variant for variant in variants if variant.measured.runs]
             timed: list[Live[Any, Any]] = [*references, *running]
@@ -380,7 +390,8 @@ class Experiment:
                     references=len(references),
                     repeat=repeat,
                     budget_s=budget_s,
-                    in_a_row=self._in_a_row(timed),
+                    most_s=most_s,
+                    in_a_row=[side.in_a_row for side in timed],
                 )
                 break
             except timing.SampleFailed as failure:

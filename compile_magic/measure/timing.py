@@ -189,13 +189,15 @@ def interleave(
     references: int = 1,
     repeat: int | None = None,
     budget_s: float | None = None,
+    most_s: float = 0.0,
     in_a_row: Sequence[int] = (),
 ) -> list[Samples]:
     """Time the runners in rounds; the first is the baseline. ``call_s`` is a guess for each.
 
     The first ``references`` of them need no verdict. ``in_a_row`` is for ``Clock.batch_for``.
 
-    It stops after ``repeat`` rounds, or when every interval is tight, or the budget is spent.
+    It stops after ``repeat`` rounds, or when every interval is tight, or the budget is spent. For
+    the rounds that a verdict needs, it goes on past the budget, up to ``most_s``.
     A round in which anything compiled is thrown away.
     """
     guesses = itertools.zip_longest(map(clock.ranks.most, call_s), in_a_row, fillvalue=1)
@@ -229,7 +231,7 @@ def interleave(
         if repeat is not None:
             done = rounds >= repeat or (budget_s is not None and spent_s >= budget_s)
         elif budget_s is not None and spent_s >= budget_s:
-            done = rounds >= 3
+            done = rounds >= 3 and (spent_s >= most_s or _has_least_rounds(judged))
         elif budget_s is None and spent_s >= DEFAULT_BUDGET_S * len(runners) / 2:
             done = _enough(judged, spent_s)
         else:
@@ -245,12 +247,18 @@ def _last(flags: Sequence[bool]) -> int:
     return max((index for index, flag in enumerate(flags) if flag), default=0)
 
 
+def _has_least_rounds(samples: Sequence[Samples]) -> bool:
+    first = samples[0].times_s
+    return all(len(first) >= least_rounds(first, own.times_s) for own in samples)
+
+
 def _enough(samples: Sequence[Samples], spent_s: float) -> bool:
     """Whether to stop once past the default budget. Slow steps go on, to get a verdict."""
     rounds = len(samples[0].times_s)
     if spent_s >= _SLOW_LIMIT_S:
-        has_least = all(rounds >= least_rounds(samples[0].times_s, s.times_s) for s in samples)
-        return has_least and (rounds >= _SLOW_ROUNDS or _decided(samples, tight=False))
+        return _has_least_rounds(samples) and (
+            rounds >= _SLOW_ROUNDS or _decided(samples, tight=False)
+        )
     return rounds >= 30 or (rounds >= _FIRST_LOOK and _decided(samples, tight=False))
 
 

@@ -5,11 +5,8 @@ from __future__ import annotations
 import time
 
 from compile_magic.benchmark.experiment import Experiment
-from compile_magic.measure.statistics import least_rounds
 
 _FINAL_ROUNDS, _FINAL_S, _FINALISTS = 20, 3.0, 4
-_SHORT_ROUND = 2.5
-"""In eager steps, a round with finalists that are clearly faster."""
 _CHECK_STEPS = 30
 """About what the check of several steps in a row takes, in eager steps. Dropout doubles it."""
 _SECOND_COMPILE = 0.15
@@ -45,12 +42,9 @@ class Budget:
         return checks * _CHECK_STEPS * self._experiment.eager.measured.guess_s + again_s
 
     def _timing_s(self, share: float) -> float:
-        """Whatever ``--time`` says, it holds the rounds without which no trial could win."""
-        step_s = self._experiment.eager.measured.guess_s
-        round_s = _FINALISTS * step_s
+        round_s = _FINALISTS * self._experiment.eager.measured.guess_s
         wanted_s = self._experiment.settings.time or max(_FINAL_S, _FINAL_ROUNDS * round_s)
-        least_s = least_rounds([step_s], [step_s]) * _SHORT_ROUND * step_s
-        return min(max(wanted_s, least_s), share * self.whole_s)
+        return min(wanted_s, share * self.whole_s)
 
     def _for_results_s(self) -> float:
         return 3 * self.profiling_s + self.checks_s

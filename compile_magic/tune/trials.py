@@ -200,15 +200,20 @@ class Trials:
     ) -> list[LiveVariant]:
         """The best first. That one is chosen before the timing that it reports."""
         experiment, repeat = self._experiment, self._experiment.settings.repeat
-        experiment.time(variants, repeat=repeat, budget_s=timing_s)
+
+        def time_for(budget_s: float) -> None:
+            """With too few rounds nothing wins, so those come before the profiles."""
+            most_s = spare_s() + 3 * self._profiling_s
+            experiment.time(variants, repeat=repeat, budget_s=budget_s, most_s=most_s)
+
+        time_for(timing_s)
         first, fastest = variants[0], self._in_order(variants)[0]
         if not first.measured.runs or against(first, fastest).speedup >= LEAST_GAP:
             variants = self._in_order(variants)  # that timing made a choice, so it is not reported
-            again_s = min(max(spare_s(), SHORT_TIMING_S), timing_s)
-            experiment.time(variants, repeat=repeat, budget_s=again_s)
+            time_for(min(max(spare_s(), SHORT_TIMING_S), timing_s))
         is_unsure = against(experiment.baseline, variants[0]).verdict == "inconclusive"
         if is_unsure and variants[0].measured.runs and spare_s() > timing_s:
-            experiment.time(variants, repeat=repeat, budget_s=min(spare_s(), 3 * timing_s))
+            time_for(min(spare_s(), 3 * timing_s))
         return variants[:1] + self._in_order(variants[1:])
 
     def _profile_as_timed(self, variants: Sequence[LiveVariant]) -> None:

@@ -58,3 +58,10 @@ def test_warming_up_outlasts_late_compiles_and_gives_up_on_endless_ones():
     assert late.calls == 6
     with pytest.raises(timing.KeepsCompiling):
         timing.warm_up(Runner("b", [], compiles_on=range(999)), timing.Clock(), least=1)
+
+
+@pytest.mark.parametrize(("most_s", "rounds"), [(0.0, 3), (60.0, 10)])
+def test_past_its_budget_it_may_go_on_for_the_rounds_of_a_verdict(most_s, rounds):
+    runners = [Runner(name, []) for name in "ab"]
+    samples = timing.interleave(runners, [1, 1], timing.Clock(), budget_s=0, most_s=most_s)
+    assert [len(own.times_s) for own in samples] == [rounds, rounds]

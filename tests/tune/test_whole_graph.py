@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from compile_magic.backends.config import Config
+from compile_magic.measure import timing
 from compile_magic.measure.timing import Clock
 from compile_magic.tune import moves
 from compile_magic.tune import search as searching
@@ -235,3 +236,24 @@ def test_a_function_that_serves_texts_of_many_lengths_gets_graphs_only_with_buck
     report, trials = tuned("serve(texts)")
     assert "fast.buckets(model, longest=40)" in report.variants[0].snippet
     assert "only with buckets" in trials["CUDA graphs around the model"].reason
+
+
+@pytest.mark.parametrize("in_a_row", [2, 16])
+def test_every_step_that_is_timed_in_a_row_is_a_replay(shell, tuned, monkeypatch, in_a_row):
+    """A later step finds gradients where the first found none, and so has a graph of its own."""
+
+    def noting(runners, *arguments, **options):
+        graphs = [graph for runner in runners for graph in getattr(runner, "graphed", ())]
+        before = [graph.replays for graph in graphs]
+        samples = usual(runners, *arguments, **options)
+        for graph, replays, own in zip(graphs, before, samples[1:], strict=False):
+            shares.append((graph.replays - replays) / (own.calls * len(own.times_s)))
+        return samples
+
+    usual, shares = timing.interleave, []
+    monkeypatch.setattr(timing, "interleave", noting)
+    monkeypatch.setattr(timing.Clock, "prime", lambda *_: None)
+    monkeypatch.setattr(timing, "_SAMPLE_S", 1.0)
+    monkeypatch.setattr("compile_magic.benchmark.experiment._MOST_IN_A_ROW", in_a_row)
+    tuned(LOSS + UPDATE)
+    assert set(shares) == {1}
