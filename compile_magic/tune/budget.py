@@ -7,6 +7,8 @@ import time
 from compile_magic.benchmark.experiment import Experiment
 
 _FINAL_ROUNDS, _FINAL_S, _FINALISTS = 20, 3.0, 4
+PROFILES_AT_THE_END = 2
+"""The winner's and eager's. Other finalists get theirs if time is left."""
 _CHECK_STEPS = 30
 """About what the check of several steps in a row takes, in eager steps. Dropout doubles it."""
 _SECOND_COMPILE = 0.15
@@ -22,7 +24,7 @@ class Budget:
         self._experiment, self._start_s = experiment, start_s
         self.whole_s = experiment.settings.budget
         self.profiling_s = 1.0
-        """What the latest profile of a trial took."""
+        """What the latest profile took."""
         self.best_s = 0.0
         """What the best trial took."""
 
@@ -47,7 +49,7 @@ class Budget:
         return min(wanted_s, share * self.whole_s)
 
     def _for_results_s(self) -> float:
-        return 3 * self.profiling_s + self.checks_s
+        return PROFILES_AT_THE_END * self.profiling_s + self.checks_s
 
     def final_timing_s(self) -> float:
         """A tenth of the budget is set aside for it. It takes up to a fifth, if that is left."""

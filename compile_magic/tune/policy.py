@@ -12,6 +12,7 @@ from compile_magic.tune.moves.extent import BLOCKS, DERIVATIVES
 from compile_magic.tune.moves.generation import STATIC_CACHE
 from compile_magic.tune.moves.launches import CUDA_GRAPHS
 from compile_magic.tune.moves.move import Move
+from compile_magic.tune.moves.weights import INT8_WEIGHTS
 from compile_magic.tune.shares import Shares
 
 _LEAST_GAIN = 0.025
@@ -162,12 +163,12 @@ class _State:
         # Inductor's graphs come last, for where no graph of ours is around the compiled code.
         moves.sort(key=lambda move: (move is CUDA_GRAPHS, move is not DERIVATIVES))
         base = None if self.is_new(situation.default) else situation.default
-        # The products of one token are fast only if Inductor writes and tunes them.
-        tunes = shares.decodes and is_graphed and COORDINATE_DESCENT in situation.moves
-        tuned = self._with_all(base, [*moves, COORDINATE_DESCENT]) if tunes else ()
-        plain = self._with_all(base, moves)
-        # The tuned one takes longest, so it starts first, unless the other would have to wait.
-        for made in (*plain, *tuned) if situation.has_one_seat else (*tuned, *plain):
+        # One token's products are fast only if Inductor tunes them, and faster with small weights.
+        more = (INT8_WEIGHTS, COORDINATE_DESCENT) if shares.decodes and is_graphed else ()
+        choices = [[*moves, move] for move in more if move in situation.moves]
+        # Those take longest, so the best starts first, unless the plain one would have to wait.
+        choices.insert(0 if situation.has_one_seat else 1, moves)
+        for made in (made for chosen in choices for made in self._with_all(base, chosen)):
             if len(made.moves) > 1 or made.config.rewrites.decoding or is_graphed:
                 yield replace(made, is_all_at_once=True)
 

@@ -166,9 +166,11 @@ class Search:
             self._runs = {label: run}
 
     def _profile_the_best(self, seat: Seat) -> None:
+        """It pauses the trials under way, so it is left for the end if no more could follow it."""
         best = best_of(self.attempts)
         if best and best.shares is None and best.config.label in seat.held and not self._profiling:
-            if self._budget.for_trials_s() > 0:
+            next_s = self._budget.profiling_s + policy.needed_s(Candidate(Config()), self.attempts)
+            if self._budget.for_trials_s() > (next_s if self._running else 0):
                 known = (a.shares for a in reversed(self.attempts) if a.shares)
                 given = next(known, self._situation.shares), self._profiled_step_s
                 self._profiling = seat, best.config.label
@@ -276,7 +278,7 @@ class Search:
                 if item is again[0] or item[0].label in seat.held or not self.interrupted
             ]
             given = budget.final_timing_s(), time.monotonic() + budget.left_s(), budget.checks_s
-            seats.submit(seat, request(Trials.finish, again, *given))
+            seats.submit(seat, request(Trials.finish, again, *given, budget.profiling_s))
             while budget.left_s() > 0 or not seats.is_protected:
                 if (event := seats.event(min(budget.left_s(), 1))) is None:
                     continue

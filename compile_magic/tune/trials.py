@@ -26,6 +26,7 @@ from compile_magic.runtime.progress import RunStage, Update
 from compile_magic.tune import replays, shares
 from compile_magic.tune.attempts import TrialResult, TrialState
 from compile_magic.tune.bounds import Bounds
+from compile_magic.tune.budget import PROFILES_AT_THE_END
 from compile_magic.tune.shares import Shares
 
 SHORT_TIMING_S = 0.5
@@ -74,7 +75,6 @@ class Trials:
         self._experiment, self._alone, self._paused_s = experiment, alone, paused_s
         self._bounds = Bounds(experiment, eager_peak_bytes)
         self._held: dict[str, LiveVariant] = {}
-        self._profiling_s = 0.0
 
     def _compiled(self, config: Config, limit_s: float) -> LiveVariant:
         before_s = self._paused_s()
@@ -182,10 +182,9 @@ class Trials:
 
     def profile(self, label: str, before: Shares, before_s: float) -> Iterator[Found]:
         """Where the new best's time goes. ``before`` are the shares of a step of ``before_s``."""
-        variant, start_s = self._held[label], time.monotonic()
+        variant = self._held[label]
         with self._alone():
             self._experiment.profile([variant], with_eager=False)
-        self._profiling_s = time.monotonic() - start_s
         run = self._experiment.measurements([variant])
         shown = described(run.variants[0], run, None, Texts()).variant
         shapes = len(variant.measured.check.shapes) if variant.measured.check else 1
@@ -196,14 +195,18 @@ class Trials:
         return sorted(ranked(variants), key=lambda v: bool(self._bounds.memory(v.measured)))
 
     def _timed_afresh(
-        self, variants: list[LiveVariant], timing_s: float, spare_s: Callable[[], float]
+        self,
+        variants: list[LiveVariant],
+        timing_s: float,
+        spare_s: Callable[[], float],
+        profiles_s: float,
     ) -> list[LiveVariant]:
         """The best first. That one is chosen before the timing that it reports."""
         experiment, repeat = self._experiment, self._experiment.settings.repeat
 
         def time_for(budget_s: float) -> None:
             """With too few rounds nothing wins, so those come before the profiles."""
-            most_s = spare_s() + 3 * self._profiling_s
+            most_s = spare_s() + profiles_s
             experiment.time(variants, repeat=repeat, budget_s=budget_s, most_s=most_s)
 
         time_for(timing_s)
@@ -216,8 +219,11 @@ class Trials:
             time_for(min(spare_s(), 3 * timing_s))
         return variants[:1] + self._in_order(variants[1:])
 
-    def _profile_as_timed(self, variants: Sequence[LiveVariant]) -> None:
-        """A CPU's speed drifts, and an older profile would show that as time outside kernels."""
+    def _profile_as_timed(self, variants: Sequence[LiveVariant], most: int) -> None:
+        """Profile eager, and at ``most`` so many variants.
+
+        A CPU's speed drifts, and an older profile would show that as time outside kernels.
+        """
         experiment = self._experiment
 
         def is_stale(side: Live[Any, Any]) -> bool:
@@ -228,7 +234,7 @@ class Trials:
             experiment.eager.note(ops=None, trace=None)
         if running := [variant for variant in variants if variant.measured.runs]:
             due = [v for v in running if v.measured.profile is None or is_stale(v)]
-            experiment.profile(due, with_eager=True)
+            experiment.profile(due[:most], with_eager=True)
 
     def finish(
         self,
@@ -236,29 +242,31 @@ class Trials:
         timing_s: float,
         end_s: float,
         checks_s: float,
+        profiling_s: float,
     ) -> Iterator[Found]:
         """Time the finalists afresh, profile them and check them further, answering after each.
 
         Each comes with what it would take to compile again. All but the first are left out where
-        time is short. ``end_s`` is by ``time.monotonic``, and ``checks_s`` is kept for the check.
+        time is short. ``end_s`` is by ``time.monotonic``, ``checks_s`` is kept for the check, and
+        one profile takes about ``profiling_s``.
         """
-        experiment = self._experiment
+        experiment, profiles_s = self._experiment, PROFILES_AT_THE_END * profiling_s
 
         def spare_s() -> float:
-            return end_s - time.monotonic() - checks_s - 3 * self._profiling_s
+            return end_s - time.monotonic() - checks_s - profiles_s
 
         for index, (config, again_s) in enumerate(finalists):
-            needed_s = again_s + timing_s + self._profiling_s + checks_s
+            needed_s = again_s + timing_s + profiling_s + checks_s
             if config.label not in self._held and (not index or spare_s() > needed_s):
                 with contextlib.suppress(OutOfTime):
                     self._made(config, spare_s() - timing_s if index else math.inf)
         held = (self._held.get(config.label) for config, _ in finalists)
         first, *others = filter(None, held)
         variants = [first, *(variant for variant in others if variant.measured.can_win)]
-        variants = self._timed_afresh(variants, timing_s, spare_s)
+        variants = self._timed_afresh(variants, timing_s, spare_s, profiles_s)
         yield Found(experiment.measurements(variants))
-        if not checks_s or spare_s() + 2 * self._profiling_s > 0:  # the check matters more
-            self._profile_as_timed(variants)
+        if not checks_s or spare_s() + profiling_s > 0:  # the check matters more
+            self._profile_as_timed(variants, 1 + max(math.floor(spare_s() / profiling_s), 0))
         yield Found(experiment.measurements(variants))
         checked, needed_s = [], 0.0
         for variant in variants:  # as a trial, each was checked on its first step alone

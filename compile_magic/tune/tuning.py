@@ -181,7 +181,9 @@ def tune(
     )
     by_cores = min(max(cores() // 2, min(cores(), 2)), _MOST_WORKERS if CAN_PAUSE else 1)
     workers = min(by_cores, sending.room_for_workers(experiment))
+    before_s = budget.spent_s()
     situation = _with_first_look(situation, experiment, budget.for_trials_s(), max(workers, 1))
+    budget.profiling_s = max(budget.profiling_s, budget.spent_s() - before_s)
     key = earlier.key_of(experiment, situation)
     search, run = _searched(experiment, situation, budget, workers, key)
     if run is None:

@@ -22,6 +22,7 @@ from compile_magic.tune.attempts import (
 )
 from compile_magic.tune.ladder import trials_of
 from compile_magic.tune.moves.generation import GRAPHED_DECODE_LOOP, STATIC_CACHE
+from compile_magic.tune.moves.weights import INT8_WEIGHTS
 from compile_magic.tune.policy import Situation, needed_s, next_candidate
 from compile_magic.tune.shares import Shares, of_eager
 
@@ -169,6 +170,22 @@ def test_a_decode_loop_is_tried_compiled_and_tuned_side_by_side():
         "coordinate_descent_tuning, decode loop in CUDA graphs",
         "decode loop in CUDA graphs",
     ]
+
+
+def test_within_an_error_a_decode_loop_starts_with_small_weights_beside_the_plain_compile():
+    situation = replace(GENERATING, moves=(*GENERATING.moves, INT8_WEIGHTS))
+    assert labels(in_turn(situation, [], TrialState.RUNNING, 4))[1:] == [
+        "coordinate_descent_tuning, decode loop in CUDA graphs, int8 weights",
+        "decode loop in CUDA graphs",
+        "coordinate_descent_tuning, decode loop in CUDA graphs",
+    ]
+
+
+def test_freezing_takes_autocast_in_the_place_of_16_bit_weights():
+    halved = moves.HALF_WEIGHTS[0]
+    frozen = moves.FREEZING.apply(halved.apply(Config()))
+    assert frozen == moves.FREEZING.apply(moves.PRECISIONS[0].apply(Config()))
+    assert halved.apply(frozen) is None
 
 
 def test_with_one_seat_the_quicker_compile_of_a_decode_loop_goes_first():

@@ -43,6 +43,7 @@ def with_rewrites(*names, start=QUICK, **rewrites):
 @pytest.fixture
 def each_trial_wins(monkeypatch):
     monkeypatch.setattr("compile_magic.tune.search.takes_over", lambda *_, **__: True)
+    monkeypatch.setattr("compile_magic.tune.trials.LEAST_GAP", float("inf"))  # in the last timing
 
 
 def error(got, want):

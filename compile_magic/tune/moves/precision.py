@@ -78,6 +78,8 @@ def _half_weights(autocast: Move, dtype: str) -> Move:
     )
 
     def apply(config: Config) -> Config | None:
+        if config.freezes:
+            return None
         others = tuple(t for t in config.rewrites.techniques if t.function != "autocast")
         return config.rewritten(techniques=others).with_technique(technique)
 
@@ -90,6 +92,17 @@ def _half_weights(autocast: Move, dtype: str) -> Move:
         evidence=products_text,
         tried=Tried.UNCOMPILED,
     )
+
+
+def with_autocast_alone(config: Config) -> Config:
+    """With plain autocast in the place of 16-bit weights, if it has those."""
+    techniques = (
+        _technique(own.label.removesuffix(" weights"), own.dtype)
+        if own.function == "half_weights"
+        else own
+        for own in config.rewrites.techniques
+    )
+    return config.rewritten(techniques=tuple(techniques))
 
 
 def _only_if(move: Move, *, trains: bool) -> Move:

@@ -25,6 +25,7 @@ from compile_magic.tune.moves.move import (
     unless_kept,
     with_option,
 )
+from compile_magic.tune.moves.precision import with_autocast_alone
 
 _LAYOUT = Technique(
     label="channels-last", function="channels_last", subject=AppliesTo.MODEL, kind="layout"
@@ -80,9 +81,16 @@ def _quantizing(kind: str, saving: float, *, in_decoding: float) -> Move:
     )
 
 
+def _frozen(config: Config) -> Config | None:
+    """It folds autocast's casts. Copies of the weights would only add a wait to each call."""
+    if config.rewrites.decoding or config.blocks:
+        return None
+    return with_option(with_autocast_alone(config), "freezing")
+
+
 FREEZING = Move(
     name="freezing",
-    apply=lambda c: None if c.rewrites.decoding or c.blocks else with_option(c, "freezing"),
+    apply=_frozen,
     obstacles=(_needs_no_cache, needs_inference),
     gain=lambda shares: 0.3 * shares.products + 0.15 * (shares.products > 0),
     evidence=products_text,
@@ -103,10 +111,11 @@ CHANNELS_LAST_IN_TRAINING = replace(
     obstacles=(_needs_convolutions, needs_own_loop),
     tried=Tried.UNCOMPILED,  # Inductor chooses layouts by itself
 )
+INT8_WEIGHTS = _quantizing("int8 weights", 0.15, in_decoding=0.45)
 QUANTIZING = (
     _quantizing("int8", 0.4, in_decoding=0.1),
     _quantizing("float8", 0.35, in_decoding=0.1),
-    _quantizing("int8 weights", 0.15, in_decoding=0.45),
+    INT8_WEIGHTS,
     _quantizing("int4 weights", 0.0, in_decoding=0.4),
 )
 PADDED_VOCABULARY = adding(
