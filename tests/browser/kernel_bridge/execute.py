@@ -14,8 +14,12 @@ def results(connection_file: str, code: str) -> dict[str, object]:
     messages: list[dict] = []
     reply = client.execute_interactive(code, output_hook=messages.append, timeout=120)
     client.stop_channels()
-    shown = [each["content"]["data"] for each in messages if each["msg_type"] == "display_data"]
-    return {"shown": shown, **reply["content"]}
+    shown = {}
+    for place, each in enumerate(messages):
+        if each["msg_type"] in ("display_data", "update_display_data"):
+            display_id = each["content"].get("transient", {}).get("display_id", place)
+            shown[display_id] = each["content"]["data"]
+    return {"shown": list(shown.values()), **reply["content"]}
 
 
 if __name__ == "__main__":
