@@ -23,7 +23,7 @@ from compile_magic.fast.installing import (
     method_of,
     result_for,
 )
-from compile_magic.fast.one_row import add_biases_apart
+from compile_magic.fast.one_row import one_row_pass
 
 AroundGraph = Callable[[torch.fx.GraphModule], Layer]
 """Given a graph, makes a layer to go around what it is compiled to."""
@@ -36,15 +36,16 @@ class _Backend:
     compiler: Any
     activation_budget: float | None
     around: tuple[AroundGraph, ...]
-    writes_products: bool
+    one_row: bool
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Function:
         from torch._functorch import config
 
         layers = [layer_for(graph) for layer_for in self.around]  # compiling may change the graph
-        if self.writes_products and any(getattr(own, "is_cuda", False) for own in inputs):
-            add_biases_apart(graph)
         with contextlib.ExitStack() as stack:
+            if self.one_row:
+                passes = {"post_grad_custom_pre_pass": one_row_pass()}
+                stack.enter_context(torch._inductor.config.patch(passes))
             if self.activation_budget is not None:
                 stack.enter_context(config.patch(activation_memory_budget=self.activation_budget))
             compiled: Function = self.compiler(graph, inputs)
@@ -100,6 +101,7 @@ def compiling(
     fullgraph: bool = False,
     activation_budget: float | None = None,
     derivatives: bool = False,
+    one_row: bool = False,
     switches: dict[str, Any] | None = None,
     around: tuple[AroundGraph, ...] = (),
 ) -> Layer:
@@ -110,13 +112,12 @@ def compiling(
     if backend == "inductor":
         compiler: Any = torch._TorchCompileInductorWrapper(mode, options, dynamic)
         has_graphs = bool(compiler.config.get("triton.cudagraphs"))
-        is_tuned = bool(compiler.config.get("coordinate_descent_tuning"))
     else:
         compiler = torch._TorchCompileWrapper(backend, mode, options, dynamic)
-        has_graphs, is_tuned = backend == "cudagraphs", False
+        has_graphs = backend == "cudagraphs"
     around = (with_own_outputs, *around) if has_graphs else around
-    if around or activation_budget is not None or is_tuned:
-        arguments = {"backend": _Backend(compiler, activation_budget, around, is_tuned)}
+    if around or activation_budget is not None or one_row:
+        arguments = {"backend": _Backend(compiler, activation_budget, around, one_row)}
     # Dynamo files what it compiles under the outermost function's code, and skips torch's own
     # functions there. With code of our own, it compiles those too, and finds nothing stale.
     code = _frame_for(print).__code__.replace()
@@ -137,7 +138,8 @@ def compile(target: Any, *, activation_budget: float | None = None, **arguments:
     """Compile a module, method or function. ``arguments`` are those of ``torch.compile``.
 
     Under CUDA graphs, outputs and gradients are copied out, so that no later call overwrites them.
-    Under coordinate descent, Inductor also writes the products of one row that add a bias.
+    With ``one_row``, Inductor writes its own kernels for products of one row and for attention
+    with one query, as when a single text is generated on a GPU.
     ``activation_budget`` is the share of the activations to keep for the backward pass, from 0 to
     1; the rest are worked out again there. ``switches`` are settings of torch's for a call and
     its backward pass, such as ``{"torch._functorch.config.donated_buffer": False}``. With

@@ -84,7 +84,7 @@ def half_weights(model: Any, device_type: str, dtype: torch.dtype) -> Any:
         for table, name, weight in product_weights(module, device_type):
             yield table, name, torch.nn.Parameter(weight.to(dtype), requires_grad=False)
 
-    copies = Copies(faster := faster_for(model), halved)
+    copies = Copies(faster := faster_for(model), halved, are_casts=True)
 
     @contextlib.contextmanager
     def with_copies(*given: Any) -> Iterator[bool]:

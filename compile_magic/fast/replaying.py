@@ -15,6 +15,7 @@ from compile_magic.fast.capturing import (
     renew_accumulators,
     without_waits,
 )
+from compile_magic.fast.gradients import GradientCopies
 from compile_magic.fast.graph_optimizers import OptimizersOnDevice
 from compile_magic.fast.reads import Snapshot
 from compile_magic.fast.tensors import memory_id
@@ -90,8 +91,7 @@ class Replay:
         weights = self._state.weights
         moved = [w for w, old in zip(weights, before, strict=True) if w.grad is not old]
         self._dropped = [weight for weight in moved if weight.grad is None]
-        self._renewed = [weight for weight in moved if weight.grad is not None]
-        self._gradients_out: list[Any] = [weight.grad for weight in self._renewed]
+        self._renewed = GradientCopies([weight for weight in moved if weight.grad is not None])
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
         given = [weight.grad for weight in self._read_gradients]
@@ -102,10 +102,8 @@ class Replay:
             self._optimizers.after_steps()
             increment_version(self._written)
             _copy_all(given, self._gradients_in)
-            for weight in (*self._dropped, *self._renewed):  # first, to free their memory
+            for weight in self._dropped:
                 weight.grad = None
-            copies = torch._foreach_mul(self._gradients_out, 1) if self._renewed else ()
-            for weight, gradient in zip(self._renewed, copies, strict=True):
-                weight.grad = gradient
+            self._renewed.hand_out()
             outputs = [own.clone() if torch.is_tensor(own) else own for own in self._outputs]
         return tree_unflatten(outputs, self._layout)

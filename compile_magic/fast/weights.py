@@ -18,6 +18,8 @@ from compile_magic.fast.tensors import is_dense_tensor, span_of
 
 _SAMPLED = 8
 """How many values of each weight are compared at every call."""
+_QUICK_TO_CAST = 1 / 128
+"""The share of a GPU's memory that it casts in about the time for which a wait leaves it idle."""
 _version_of = operator.attrgetter("_version")
 Replacements = Iterable[tuple[dict[str, Any], str, torch.Tensor]]
 """Each is a module's table of parameters, a name in it, and the tensor to use there."""
@@ -115,24 +117,52 @@ def once_per_generate(
         method_of(faster.owner, "generate").add(stage, layer)
 
 
+def _is_quick_to_cast(weights: list[torch.Tensor]) -> bool:
+    devices = {weight.device for weight in weights}
+    if len(devices) != 1 or not weights[0].is_cuda:
+        return False
+    memory_bytes = torch.cuda.get_device_properties(*devices).total_memory
+    return bool(sum(weight.nbytes for weight in weights) <= _QUICK_TO_CAST * memory_bytes)
+
+
 class Copies:
     """Converted copies that take the place of a model's weights while it is called."""
 
-    def __init__(self, faster: Faster, convert: Callable[[torch.nn.Module], Replacements]) -> None:
+    def __init__(
+        self,
+        faster: Faster,
+        convert: Callable[[torch.nn.Module], Replacements],
+        *,
+        are_casts: bool = False,
+    ) -> None:
+        """Comparing values waits for a GPU. So small copies that ``are_casts`` are cast again."""
         if not isinstance(faster.owner, torch.nn.Module):
             raise TypeError("This converts a module's weights. Pass the module, or a method of it.")
-        self._model, self._convert = faster.owner, convert
+        self._model, self._convert, self._are_casts = faster.owner, convert, are_casts
+        self._cast_again: Callable[[], Any] | None = None
         self._weights: Weights | None = None
         self._copies: list[tuple[dict[str, Any], str, torch.Tensor]] = []
         self.lock, self._are_in_place = threading.RLock(), False
 
+    def _convert_anew(self) -> None:
+        self._weights, self._copies, self._cast_again = None, [], None
+        with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+            self._copies = list(self._convert(self._model))
+            weights = [table[name].data for table, name, _ in self._copies]
+            if self._are_casts and _is_quick_to_cast(weights):
+                copies = [copy.data for *_, copy in self._copies]  # so their versions stay
+                self._cast_again = functools.partial(torch._foreach_copy_, copies, weights)
+        self._weights = Weights([self._model])
+
     def _refresh(self) -> None:
-        known = self._weights
-        if known is None or known.were_replaced_or_updated() or known.have_other_values():
-            self._weights, self._copies = None, []
-            with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
-                self._copies = list(self._convert(self._model))
-            self._weights = Weights([self._model])
+        if self._weights is None or self._weights.were_replaced_or_updated():
+            self._convert_anew()
+        # A graph would not keep the copies alive. The comparison's wait refuses its capture.
+        elif self._cast_again and not torch.cuda.is_current_stream_capturing():
+            with _unobserved():
+                self._cast_again()
+        elif self._weights.have_other_values():
+            self._convert_anew()
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:

@@ -240,6 +240,40 @@ def test_gradients_accumulate(graphing):
     assert found == 3
 
 
+HOLDERS = {
+    "the tensor": (lambda gradient: gradient, torch.clone),
+    "a view": (lambda gradient: gradient.view(-1), torch.clone),
+    "its data": (lambda gradient: gradient.data, torch.clone),
+    "its memory": (torch.Tensor.untyped_storage, lambda memory: torch.tensor(memory.tolist())),
+    "autograd": (
+        lambda gradient: gradient * gradient.new_ones((), requires_grad=True),
+        lambda product: product.grad_fn._saved_self.clone(),
+    ),
+}
+
+
+@pytest.mark.parametrize(("hold", "values"), HOLDERS.values(), ids=HOLDERS)
+def test_a_gradient_is_written_over_only_while_nothing_else_holds_it(graphing, hold, values):
+    twins = Twins(graphing)
+    weight = twins.sides[0].net[3].weight
+
+    def step():
+        x = torch.randn(16, 5, device=graphing)
+        for own in twins.steps:
+            own(x)
+        twins.compare()
+
+    for _ in range(SETTLED):
+        step()
+    version = weight.grad._version
+    step()
+    assert weight.grad._version > version  # or one of torch's counts of holders has moved
+    before = values(held := hold(weight.grad))
+    step()
+    step()
+    assert values(held).equal(before)
+
+
 def test_a_write_by_the_graph_moves_the_version_counter(graphing):
     twins = Twins(graphing)
     twins.run()

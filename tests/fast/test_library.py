@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from compile_magic import fast
+from compile_magic.fast.capturing import _waits_raise
 from compile_magic.fast.cuda_graphs import with_own_outputs
 
 
@@ -128,6 +129,18 @@ def test_threads_never_take_copies_for_the_weights():
         for thread in threads:
             getattr(thread, method)()
     assert model.weight is weight
+
+
+@pytest.mark.gpu
+def test_small_16_bit_weights_follow_any_write_with_no_wait():
+    model, x = torch.nn.Linear(64, 64).cuda(), torch.ones(2, 64, device="cuda")
+    fast.half_weights(model, "cuda", torch.float16)
+    with torch.no_grad():
+        before = model(x)
+        model.weight.data[3, 5] += 10
+        with _waits_raise():
+            after = model(x)
+    assert (after - before)[0, 3].item() == pytest.approx(10, abs=0.05)
 
 
 def test_a_weight_that_the_call_itself_updates_is_not_left_in_the_copy():
