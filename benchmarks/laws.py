@@ -20,7 +20,7 @@ import torch
 import torch._inductor.config
 
 from benchmarks.models import arguments
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import IMAGES, WORKLOADS, Workload
 from compile_magic.report.units import seconds
 from compile_magic.suite.tables import markdown
 from compile_magic.workers.channel import Channel
@@ -63,7 +63,6 @@ def trained(cell: Workload, target: str) -> Pair:
     )
 
 
-IMAGES = "x = torch.randn({}, 3, 224, 224, device=device)"
 LLAMA = WORKLOADS["llama-train"]
 TOKENS = "x = torch.randint(2000, 9000, (8, 128), device=device)"
 PAIRS = {

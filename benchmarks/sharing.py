@@ -77,9 +77,11 @@ def _time_alone() -> None:
 
 def serve(*arguments: Any) -> Any:
     """The job of a search's worker."""
-    from compile_magic.tune import seats
+    from compile_magic.tune import budget, seats
 
     _time_alone()
+    stops, left_s = Stops(), budget.FinalBudget.left_s
+    budget.FinalBudget.left_s = lambda self: left_s(self) + stops.total_s(self.start_s)
     return seats._serve(*arguments)
 
 

@@ -28,6 +28,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.workloads import IMAGES
 from compile_magic.report.files import load
 from compile_magic.report.units import percent, seconds, size
 from compile_magic.suite.tables import markdown
@@ -50,7 +51,6 @@ class Case:
 
 
 FORWARD = "with torch.no_grad():\n    answer = model(x)"
-IMAGES = "x = torch.randn({}, 3, 224, 224, device=device)"
 CONVOLUTIONS = Case(
     """nn, widths = torch.nn, (3, 32, 64, 128)
 stages = [

@@ -68,12 +68,12 @@ step = graphed(train)
 
 
 ADAMW = "torch.optim.AdamW(model.parameters(), 1e-6, fused=True, capturable=True)"
-IMAGES = "x = torch.randn(64, 3, 224, 224, device=device)\n"
+IMAGES = "x = torch.randn({}, 3, 224, 224, device=device)\n"
 
 WORKLOADS = {
     "vit-timm": Workload(
         "import timm\nmodel = timm.create_model('vit_base_patch16_224').eval().to(device)\n"
-        + IMAGES,
+        + IMAGES.format(64),
         "with torch.no_grad():\n    answer = model(x)",
         half(""),
         {"max_error": "1%"},
@@ -81,7 +81,7 @@ WORKLOADS = {
     "vit-transformers": Workload(
         "import transformers\n"
         "model = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000)).eval().to(device)\n"
-        + IMAGES,
+        + IMAGES.format(64),
         "with torch.no_grad():\n    answer = model(x).logits",
         "import transformers.masking_utils as masks\nmasks.is_tracing = lambda *a, **k: False\n"
         + half(".logits"),

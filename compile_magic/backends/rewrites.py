@@ -62,6 +62,8 @@ class Rewrites:
     """Whether the loss is compiled with the model."""
     derivatives: bool = False
     """Whether ``autograd.grad`` is traced, with the loss wherever that can be cut out."""
+    one_row: bool = False
+    """Whether Inductor writes the matrix products of one row."""
     graph: bool = False
     """Whether the step, from the model's call to the optimizer, is one CUDA graph."""
     memory_budget: float | None = None
@@ -122,6 +124,7 @@ class Rewrites:
         flags = {
             "loss compiled": self.loss,
             "derivatives traced": self.derivatives,
+            "one-row kernels": self.one_row,
             "one CUDA graph": self.graph,
             f"memory budget {self.memory_budget}": self.memory_budget is not None,
         }

@@ -173,6 +173,8 @@ class Writer:
             texts.append(f"switches={variables.literal(dict(config.switches))}")
         if config.rewrites.derivatives:
             texts.append("derivatives=True")
+        if config.rewrites.one_row:
+            texts.append("one_row=True")
         if config.rewrites.memory_budget is not None:
             texts.append(f"activation_budget={config.rewrites.memory_budget}")
         return texts
@@ -198,7 +200,8 @@ class Writer:
             return False
         if config.rewrites.memory_budget is not None or self._prepared.own_compiled:
             return False
-        if config.rewrites.derivatives or config.rewrites.on(AppliesTo.LAYERS):
+        rewrites = config.rewrites
+        if rewrites.derivatives or rewrites.one_row or rewrites.on(AppliesTo.LAYERS):
             return False
         if not isinstance(value, torch.nn.Module):
             return handle.owner is None and not hasattr(value, "__self__")

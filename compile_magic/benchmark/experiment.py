@@ -355,8 +355,9 @@ class Experiment:
             if not (measured.runs and runner.config.rewrites.graph):
                 continue
             wanted = min(self._clock.batch_for(measured.guess_s, _MOST_IN_A_ROW), _MOST_IN_A_ROW)
-            if wanted > variant.in_a_row:
-                variant.in_a_row = self._steps_in_a_row(power_of_two(wanted, 2))
+            count = self._steps_in_a_row(power_of_two(wanted, 2)) if wanted > 1 else 1
+            if count > variant.in_a_row:
+                variant.in_a_row = count
                 with self._failures_end(variant), runner.active() as run:
                     for _ in range(runner.config.warm_up_calls):
                         self._clock.sample(run, variant.in_a_row)

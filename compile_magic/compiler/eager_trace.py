@@ -28,6 +28,7 @@ from compile_magic.compiler.unwritten import EMPTY_OPS
 
 MANY_OPS, _MANY_TURNS = 10_000, 40
 _MODULE_FRAMES = ("_call_impl", "forward")
+_PRODUCTS = "mm.", "addmm.", "linear."
 
 
 def in_backward() -> bool:
@@ -119,6 +120,7 @@ class EagerRun(_Watcher):
         self.builds_autograd_graph = False
         self.has_second_derivative = False
         """Whether it takes a gradient with ``create_graph``."""
+        self.multiplies_one_row = False
         self.has_collective = self.has_indexes = self.makes_empty = False
         self.own_s = 0.0
         """Roughly how long the watching itself has taken."""
@@ -209,6 +211,8 @@ class EagerRun(_Watcher):
             self.devices[tensor.device] = self.devices.get(tensor.device, 0) + 1
             if tensor.is_floating_point():
                 self.float_dtypes.add(tensor.dtype)
+        if op.__name__.startswith(_PRODUCTS) and outputs and not outputs[0].is_nested:
+            self.multiplies_one_row |= outputs[0].shape[:-1].numel() == 1
         caches_cast = op.__name__.startswith(("_to_copy", "to."))  # autocast turns grad on for it
         if torch.is_grad_enabled() and not caches_cast and any(t.requires_grad for t in inputs):
             self.builds_autograd_graph = True

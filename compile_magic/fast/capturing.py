@@ -12,6 +12,9 @@ import torch
 
 from compile_magic.fast.installing import holding
 
+_current_stream_id = getattr(torch._C, "_cuda_getCurrentStream", torch.cuda.current_stream)
+"""A Stream takes longer to make than a short graph to launch."""
+
 
 class _FillsConstants(torch.overrides.TorchFunctionMode):
     """Makes ``torch.tensor(1.0, device="cuda")`` by a kernel. A copy from the host would wait."""
@@ -84,7 +87,7 @@ class CudaGraphs:
 
     def __init__(self) -> None:
         self._last_stream: torch.cuda.Stream | None = None
-        self._last_id: tuple[int, ...] = ()
+        self._last_id: Any = None
 
     @staticmethod
     def is_available() -> bool:
@@ -96,8 +99,7 @@ class CudaGraphs:
 
     def take_turn(self, device: torch.device) -> None:
         """Queue what follows behind the last replay, if that was on another stream."""
-        # A Stream takes longer to make than a short graph to launch.
-        if (stream_id := torch._C._cuda_getCurrentStream(device.index)) != self._last_id:
+        if (stream_id := _current_stream_id(device.index)) != self._last_id:
             stream = torch.cuda.current_stream(device)
             if self._last_stream is not None:
                 stream.wait_stream(self._last_stream)

@@ -30,7 +30,7 @@ def _holders_of_gradients(weights: Sequence[torch.Tensor]) -> list[int] | None:
 
 
 class GradientCopies:
-    """The last copies are written over if only their weights hold them, which spares new tensors."""
+    """To spare new tensors, the last copies are written over if only their weights hold them."""
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         """Make it while the weights have the graph's own gradients."""

@@ -64,15 +64,18 @@ class _Notice(str):
         return hash(vars(logging.Logger)["warning_once"])
 
 
-def _without_notices() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def _without_notices() -> Iterator[None]:
     """What transformers logs once would break the graph at every call. Eager calls still log it."""
     from torch._dynamo import config
 
     name = next(own for own in _IGNORED_LOGGING if hasattr(config, own))
-    patch: contextlib.AbstractContextManager[Any] = config.patch(
-        {name: {*getattr(config, name), _Notice("warning_once")}}
-    )
-    return patch
+    before = getattr(config, name)
+    try:  # config.patch would define a class at every call
+        setattr(config, name, {*before, _Notice("warning_once")})
+        yield
+    finally:
+        setattr(config, name, before)
 
 
 def _counts_positions_up(model: Any) -> bool:

@@ -36,6 +36,8 @@ def _is_text(given: dict[str, Any]) -> bool:
 
 
 def _cut(result: Any, dimensions: Lengthwise, length: int) -> Any:
+    if not any(dimensions):
+        return result
     values, layout = tree_flatten(result)
     for index, own in enumerate(dimensions):
         for dimension in own:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
+from dataclasses import dataclass
 
 from compile_magic.benchmark.experiment import Experiment
 
 _FINAL_ROUNDS, _FINAL_S, _FINALISTS = 20, 3.0, 4
-PROFILES_AT_THE_END = 2
+_PROFILES_AT_THE_END = 2
 """The winner's and eager's. Other finalists get theirs if time is left."""
 _CHECK_STEPS = 30
 """About what the check of several steps in a row takes, in eager steps. Dropout doubles it."""
@@ -15,6 +16,30 @@ _SECOND_COMPILE = 0.15
 """The share of its trial's time that a variant takes to compile again with dropout off."""
 _REPORT_S, _REPORT_SHARE = 2.0, 0.02
 """For ending the workers, putting the user's state back, and wording the report."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinalBudget:
+    """The time for the last timing, the profiles and the check. It can be sent to a worker."""
+
+    start_s: float
+    """By ``time.monotonic``."""
+    whole_s: float
+    timing_s: float
+    checks_s: float
+    profiling_s: float
+    """What one profile takes."""
+
+    @property
+    def profiles_s(self) -> float:
+        return _PROFILES_AT_THE_END * self.profiling_s
+
+    def left_s(self) -> float:
+        return self.start_s + self.whole_s - time.monotonic()
+
+    def spare_s(self) -> float:
+        """What is left beyond the profiles and the check."""
+        return self.left_s() - self.checks_s - self.profiles_s
 
 
 class Budget:
@@ -49,12 +74,18 @@ class Budget:
         return min(wanted_s, share * self.whole_s)
 
     def _for_results_s(self) -> float:
-        return PROFILES_AT_THE_END * self.profiling_s + self.checks_s
+        return _PROFILES_AT_THE_END * self.profiling_s + self.checks_s
 
-    def final_timing_s(self) -> float:
-        """A tenth of the budget is set aside for it. It takes up to a fifth, if that is left."""
+    def final(self) -> FinalBudget:
+        """A tenth is set aside for the last timing. It takes up to a fifth, if that is left."""
         spare_s = self.left_s() - self._for_results_s()
-        return max(self._timing_s(0.1), min(self._timing_s(0.2), spare_s))
+        return FinalBudget(
+            start_s=time.monotonic(),
+            whole_s=self.left_s(),
+            timing_s=max(self._timing_s(0.1), min(self._timing_s(0.2), spare_s)),
+            checks_s=self.checks_s,
+            profiling_s=self.profiling_s,
+        )
 
     def for_trials_s(self) -> float:
         return self.left_s() - min(self._timing_s(0.1) + self._for_results_s(), self.whole_s / 2)

@@ -94,7 +94,9 @@ class _State:
             has_base = base is None or base.outcome.ending in _ALIVE
             return attempt.outcome.ending in _ALIVE or (has_base and not own.is_all_at_once)
 
-        spent = {move for a in self.attempts if was_fair(a) for move in a.candidate.moves}
+        refused = (a for a in self.uncompiled if a.outcome.ending is TrialState.REJECTED)
+        fair = (*filter(was_fair, self.attempts), *refused)
+        spent = {move for attempt in fair for move in attempt.candidate.moves}
         return [move for move in self.situation.moves if move not in spent]
 
     def by_moves(self) -> Iterator[tuple[Candidate, Move, float]]:
@@ -163,7 +165,7 @@ class _State:
         # Inductor's graphs come last, for where no graph of ours is around the compiled code.
         moves.sort(key=lambda move: (move is CUDA_GRAPHS, move is not DERIVATIVES))
         base = None if self.is_new(situation.default) else situation.default
-        # One token's products are fast only if Inductor tunes them, and faster with small weights.
+        # A token's time goes to reading the weights: smaller ones, or tuned kernels, may cut it.
         more = (INT8_WEIGHTS, COORDINATE_DESCENT) if shares.decodes and is_graphed else ()
         choices = [[*moves, move] for move in more if move in situation.moves]
         # Those take longest, so the best starts first, unless the plain one would have to wait.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from dataclasses import replace
 from typing import Any
 
@@ -46,7 +45,8 @@ class Search:
         seats: InThisProcess | InWorkers,
         earlier: list[TrialRecord],
     ) -> None:
-        self._experiment, self._situation = experiment, situation
+        self._experiment = experiment
+        self._situation = replace(situation, has_one_seat=seats.count == 1)
         self._budget, self._seats = budget, seats
         self.attempts = list(earlier)
         """In the order in which they ended."""
@@ -277,8 +277,7 @@ class Search:
                 for item in again
                 if item is again[0] or item[0].label in seat.held or not self.interrupted
             ]
-            given = budget.final_timing_s(), time.monotonic() + budget.left_s(), budget.checks_s
-            seats.submit(seat, request(Trials.finish, again, *given, budget.profiling_s))
+            seats.submit(seat, request(Trials.finish, again, budget.final()))
             while budget.left_s() > 0 or not seats.is_protected:
                 if (event := seats.event(min(budget.left_s(), 1))) is None:
                     continue

@@ -51,7 +51,7 @@ Event = tuple[Seat, Found | Lost | None]
 class InThisProcess:
     """One seat, whose requests are done by the time that they have been made."""
 
-    start_s = 0.0
+    count, start_s = 1, 0.0
     is_protected = False
 
     def __init__(self, experiment: Experiment) -> None:
@@ -102,13 +102,13 @@ class InWorkers:
 
     def __init__(self, experiment: Experiment, parcel: Parcel, pool: Pool, count: int) -> None:
         self._job = functools.partial(_serve, parcel, experiment.eager.measured.peak_memory_bytes)
-        self._pool, self._count, self._progress = pool, count, experiment.progress
+        self._pool, self.count, self._progress = pool, count, experiment.progress
         self.seats: list[Seat] = []
         self.start_s = math.inf
         """The least that a worker has taken to be ready."""
 
     def fill(self, count: int | None = None) -> None:
-        while len(self.seats) < (count or self._count):
+        while len(self.seats) < (count or self.count):
             self.seats.append(Seat(self._pool.start(self._job), is_ready=False))
 
     def submit(self, seat: Seat, request: Request) -> None:
@@ -124,7 +124,7 @@ class InWorkers:
     def retire(self, seat: Seat) -> None:
         """End one, and start none in its place."""
         self.end(seat)
-        self._count = min(self._count - 1, len(self.seats))
+        self.count = min(self.count - 1, len(self.seats))
 
     def event(self, timeout_s: float = POLL_S) -> Event | None:
         if (received := self._pool.receive(timeout_s)) is None:
@@ -138,8 +138,8 @@ class InWorkers:
         if isinstance(message, Lost | CannotBeSent):
             self.end(seat)
             if not seat.is_ready:  # perhaps for want of memory
-                self._count -= 1
-            if not self._count or (isinstance(message, CannotBeSent) and self.start_s == math.inf):
+                self.count -= 1
+            if not self.count or (isinstance(message, CannotBeSent) and self.start_s == math.inf):
                 raise CannotBeSent(str(message).rstrip("."))
             return seat, message if isinstance(message, Lost) else Lost(1, str(message))
         if not seat.is_ready:

@@ -26,7 +26,7 @@ from compile_magic.runtime.progress import RunStage, Update
 from compile_magic.tune import replays, shares
 from compile_magic.tune.attempts import TrialResult, TrialState
 from compile_magic.tune.bounds import Bounds
-from compile_magic.tune.budget import PROFILES_AT_THE_END
+from compile_magic.tune.budget import FinalBudget
 from compile_magic.tune.shares import Shares
 
 SHORT_TIMING_S = 0.5
@@ -194,19 +194,14 @@ class Trials:
     def _in_order(self, variants: Sequence[LiveVariant]) -> list[LiveVariant]:
         return sorted(ranked(variants), key=lambda v: bool(self._bounds.memory(v.measured)))
 
-    def _timed_afresh(
-        self,
-        variants: list[LiveVariant],
-        timing_s: float,
-        spare_s: Callable[[], float],
-        profiles_s: float,
-    ) -> list[LiveVariant]:
+    def _timed_afresh(self, variants: list[LiveVariant], budget: FinalBudget) -> list[LiveVariant]:
         """The best first. That one is chosen before the timing that it reports."""
         experiment, repeat = self._experiment, self._experiment.settings.repeat
+        timing_s, spare_s = budget.timing_s, budget.spare_s
 
         def time_for(budget_s: float) -> None:
             """With too few rounds nothing wins, so those come before the profiles."""
-            most_s = spare_s() + profiles_s
+            most_s = spare_s() + budget.profiles_s
             experiment.time(variants, repeat=repeat, budget_s=budget_s, most_s=most_s)
 
         time_for(timing_s)
@@ -237,41 +232,31 @@ class Trials:
             experiment.profile(due[:most], with_eager=True)
 
     def finish(
-        self,
-        finalists: Sequence[tuple[Config, float]],
-        timing_s: float,
-        end_s: float,
-        checks_s: float,
-        profiling_s: float,
+        self, finalists: Sequence[tuple[Config, float]], budget: FinalBudget
     ) -> Iterator[Found]:
         """Time the finalists afresh, profile them and check them further, answering after each.
 
         Each comes with what it would take to compile again. All but the first are left out where
-        time is short. ``end_s`` is by ``time.monotonic``, ``checks_s`` is kept for the check, and
-        one profile takes about ``profiling_s``.
+        time is short.
         """
-        experiment, profiles_s = self._experiment, PROFILES_AT_THE_END * profiling_s
-
-        def spare_s() -> float:
-            return end_s - time.monotonic() - checks_s - profiles_s
-
+        experiment, spare_s, profiling_s = self._experiment, budget.spare_s, budget.profiling_s
         for index, (config, again_s) in enumerate(finalists):
-            needed_s = again_s + timing_s + profiling_s + checks_s
+            needed_s = again_s + budget.timing_s + profiling_s + budget.checks_s
             if config.label not in self._held and (not index or spare_s() > needed_s):
                 with contextlib.suppress(OutOfTime):
-                    self._made(config, spare_s() - timing_s if index else math.inf)
+                    self._made(config, spare_s() - budget.timing_s if index else math.inf)
         held = (self._held.get(config.label) for config, _ in finalists)
         first, *others = filter(None, held)
         variants = [first, *(variant for variant in others if variant.measured.can_win)]
-        variants = self._timed_afresh(variants, timing_s, spare_s, profiles_s)
+        variants = self._timed_afresh(variants, budget)
         yield Found(experiment.measurements(variants))
-        if not checks_s or spare_s() + profiling_s > 0:  # the check matters more
+        if not budget.checks_s or spare_s() + profiling_s > 0:  # the check matters more
             self._profile_as_timed(variants, 1 + max(math.floor(spare_s() / profiling_s), 0))
         yield Found(experiment.measurements(variants))
         checked, needed_s = [], 0.0
         for variant in variants:  # as a trial, each was checked on its first step alone
             if experiment.prepared.changes_state and variant.measured.can_win:
-                if needed_s and time.monotonic() + needed_s > end_s:
+                if needed_s and needed_s > budget.left_s():
                     continue
                 start_s = time.monotonic()
                 experiment.check([variant])

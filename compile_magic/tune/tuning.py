@@ -119,12 +119,10 @@ def _searched(
             seats = InWorkers(
                 experiment, parcel, stack.enter_context(sending.pool_of(workers)), workers
             )
-            situation = replace(situation, has_one_seat=workers == 1)
             (search := Search(experiment, situation, budget, seats, known)).climb()
             return search, (run := search.result()) and sending.as_if_here(run, experiment)
     except sending.CannotBeSent as error:
         experiment.why_unprotected = str(error)
-    situation = replace(situation, has_one_seat=True)
     (search := Search(experiment, situation, budget, InThisProcess(experiment), known)).climb()
     return search, search.result()
 

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import compile_magic
 from compile_magic.compiler.features import optional
@@ -22,6 +23,19 @@ def test_no_feature_is_lost_on_this_torch(shell, device):
         variant = ran.variant
     assert {bool(kernel.origins) for kernel in variant.kernels if kernel.source_id} == {True}
     assert {"Dynamo", "Backend", "Inductor"} <= {p.split(":")[0] for p in variant.compile_phases_s}
+
+
+def test_the_native_guard_that_spares_a_graph_its_python_is_there():
+    tensor, make = torch.ones(2, 3), torch._C._dynamo.guards.TensorGuards
+    guards = make(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    assert (guards.check(tensor), guards.check(tensor.t())) == (True, False)
+
+
+@pytest.mark.gpu
+def test_a_stream_can_be_told_from_another_by_its_id():
+    usual = torch._C._cuda_getCurrentStream(0)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert torch._C._cuda_getCurrentStream(0) != usual
 
 
 @pytest.mark.parametrize(

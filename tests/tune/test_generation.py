@@ -10,7 +10,7 @@ from compile_magic.fast.installing import Stage
 from compile_magic.fast.next_token import Chooser
 from compile_magic.tune import moves
 from compile_magic.tune import search as searching
-from compile_magic.tune.moves.generation import GRAPHED_DECODE_LOOP
+from compile_magic.tune.moves.generation import GRAPHED_DECODE_LOOP, ONE_ROW
 from compile_magic.tune.moves.move import Tried
 
 pytest.importorskip("transformers")
@@ -54,6 +54,21 @@ def test_a_decode_loop_is_compiled_checked_and_replayed(shell, graphing, search,
         assert Stage.COMPILE in made
         assert made[Stage.GRAPH].replays
         assert shell["out"].equal(shell["want"])
+
+
+def test_one_row_kernels_are_written_for_one_text_and_not_tried_for_several(shell, device, search):
+    set_up(shell, "llama")
+    anywhere = replace(ONE_ROW, obstacles=ONE_ROW.obstacles[1:])
+    _, trials = search(cell := CELL.format(""), more=[anywhere])
+    assert trials["one-row kernels"].reason == "It is for one text at a time."
+    shell.run("prompt = {name: own[:1] for name, own in prompt.items()}")
+    start = Config().rewritten(decoding=Decoding.LOOP, one_row=True)
+    report, _ = search(cell, "--profile", start=start)
+    variant = report.variants[0]
+    assert variant.accuracy.passed
+    assert "fast.compile(model, one_row=True)" in variant.snippet
+    assert variant.kernels
+    assert not [kernel for kernel in variant.kernels if kernel.name.endswith(".mm")]
 
 
 @pytest.mark.parametrize("decoding", [Decoding.LOOP, Decoding.STATIC_CACHE])

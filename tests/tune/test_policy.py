@@ -21,7 +21,7 @@ from compile_magic.tune.attempts import (
     with_no_compiler,
 )
 from compile_magic.tune.ladder import trials_of
-from compile_magic.tune.moves.generation import GRAPHED_DECODE_LOOP, STATIC_CACHE
+from compile_magic.tune.moves.generation import GRAPHED_DECODE_LOOP, ONE_ROW, STATIC_CACHE
 from compile_magic.tune.moves.weights import INT8_WEIGHTS
 from compile_magic.tune.policy import Situation, needed_s, next_candidate
 from compile_magic.tune.shares import Shares, of_eager
@@ -147,12 +147,12 @@ def test_a_search_goes_on_from_the_best_of_an_earlier_one():
     ]
 
 
-def test_a_generation_under_cuda_graphs_tunes_its_products_before_any_plain_mode():
+def test_a_generation_under_cuda_graphs_writes_its_products_before_any_plain_mode():
     shares = Shares(overhead=0.46, matmul=0.39, convolution=0, fusible=0.13, decodes=True)
     best = Candidate(Config(mode="reduce-overhead").rewritten(decoding=Decoding.STATIC_CACHE))
-    situation = Situation(moves=SWITCHES, shares=shares)
+    situation = Situation(moves=(*SWITCHES, ONE_ROW), shares=shares)
     names = [c.name for c in in_turn(situation, [timed(best, 3, wins=True)], TrialState.SKIPPED)]
-    assert names[0] == "coordinate descent"
+    assert names[0] == "one-row kernels"
     assert "inductor" in names
     assert "blocks only" not in names
 
@@ -173,12 +173,21 @@ def test_a_decode_loop_is_tried_compiled_and_tuned_side_by_side():
 
 
 def test_within_an_error_a_decode_loop_starts_with_small_weights_beside_the_plain_compile():
-    situation = replace(GENERATING, moves=(*GENERATING.moves, INT8_WEIGHTS))
+    situation = replace(GENERATING, moves=(*GENERATING.moves, ONE_ROW, INT8_WEIGHTS))
     assert labels(in_turn(situation, [], TrialState.RUNNING, 4))[1:] == [
-        "coordinate_descent_tuning, decode loop in CUDA graphs, int8 weights",
-        "decode loop in CUDA graphs",
-        "coordinate_descent_tuning, decode loop in CUDA graphs",
+        "max_autotune_pointwise, decode loop in CUDA graphs, one-row kernels, int8 weights",
+        "decode loop in CUDA graphs, one-row kernels",
+        "coordinate_descent_tuning, decode loop in CUDA graphs, one-row kernels",
     ]
+
+
+def test_a_step_that_compiling_leaves_launch_bound_gets_one_graph_unless_that_was_refused():
+    graph, busy = (moves.WHOLE_GRAPH,), Shares(overhead=0.0)
+    situation = Situation(moves=(moves.CUDA_GRAPHS, *graph), uncompiled_moves=graph, shares=busy)
+    best = timed(Candidate(Config()), 8, wins=True, shares=Shares(overhead=0.12))
+    assert next_candidate(situation, [best]).moves == graph
+    refused = ended(Candidate(graph[0].apply(UNCOMPILED), None, graph), TrialState.REJECTED)
+    assert next_candidate(situation, [refused, best]).config.mode == "reduce-overhead"
 
 
 def test_freezing_takes_autocast_in_the_place_of_16_bit_weights():

@@ -16,7 +16,6 @@ from compile_magic.tune.moves.move import (
     products_text,
     with_option,
 )
-from compile_magic.tune.shares import Shares
 
 _WITH_AUTOTUNING = {None: "max-autotune-no-cudagraphs", "reduce-overhead": "max-autotune"}
 _S_PER_SHAPE = 6.0
@@ -38,18 +37,12 @@ def _obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
     return None
 
 
-def _generated(shares: Shares) -> str:
-    said = f"Generated kernels take {shares.fusible:.0%} of the step."
-    products = f"For one sequence it also generates the products, which take {shares.matmul:.0%}."
-    return f"{said} {products}" if shares.decodes else said
-
-
 COORDINATE_DESCENT = Move(
     name="coordinate descent",
     apply=lambda config: with_option(config, "coordinate_descent_tuning"),
     obstacles=(needs_gpu,),
-    gain=lambda shares: 0.15 * shares.fusible + 0.25 * shares.matmul * shares.decodes,
-    evidence=_generated,
+    gain=lambda shares: 0.15 * shares.fusible,
+    evidence=lambda shares: f"Generated kernels take {shares.fusible:.0%} of the step.",
     cost=2.5,
 )
 MAX_AUTOTUNE = Move(

@@ -9,7 +9,14 @@ from compile_magic.fast.generation import takes_static_cache
 from compile_magic.integrations import transformers
 from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
-from compile_magic.tune.moves.move import Move, Tried, overhead_text, unless_kept
+from compile_magic.tune.moves.move import (
+    WORTH_A_TRY,
+    Move,
+    Tried,
+    needs_gpu,
+    overhead_text,
+    unless_kept,
+)
 
 
 def _needs_generator(prepared: PreparedStep, settings: Settings) -> str | None:
@@ -40,6 +47,16 @@ def _with_decoding(config: Config, decoding: Decoding) -> Config | None:
     return None if is_excluded or config.rewrites.decoding else config.rewritten(decoding=decoding)
 
 
+def _needs_one_row(prepared: PreparedStep, settings: Settings) -> str | None:
+    return None if prepared.eager_run.multiplies_one_row else "It is for one text at a time."
+
+
+def _with_one_row(config: Config) -> Config | None:
+    """With a cache that grows, launches take the time, and not the products."""
+    rewrites = config.rewrites
+    return config.rewritten(one_row=True) if rewrites.decoding and not rewrites.one_row else None
+
+
 def _decode_loop(decoding: Decoding, *, on_gpu: bool) -> Move:
     return Move(
         name="decode loop",
@@ -67,4 +84,13 @@ STATIC_CACHE = Move(
     evidence=lambda shares: "With it, one graph of fixed shapes serves every token.",
     is_customary=True,
 )
-GENERATION_MOVES = DECODE_LOOP, GRAPHED_DECODE_LOOP, STATIC_CACHE
+ONE_ROW = Move(
+    name="one-row kernels",
+    apply=_with_one_row,
+    is_listed=lambda prepared, settings: prepared.kind == "generation",
+    obstacles=(needs_gpu, _needs_one_row),
+    gain=lambda shares: max(0.3 * shares.matmul, WORTH_A_TRY),
+    evidence=lambda shares: f"Matrix products take {shares.matmul:.0%} of the step.",
+    is_customary=True,
+)
+GENERATION_MOVES = DECODE_LOOP, GRAPHED_DECODE_LOOP, STATIC_CACHE, ONE_ROW

@@ -22,10 +22,12 @@ from compile_magic.tune.moves.move import (
 )
 from compile_magic.tune.shares import Shares
 
+_LABELS = {"float16": "fp16", "bfloat16": "bf16", None: "tf32"}
 
-def _technique(label: str, dtype: str | None) -> Technique:
+
+def _technique(dtype: str | None) -> Technique:
     return Technique(
-        label=label,
+        label=_LABELS[dtype],
         function="autocast" if dtype else "tf32",
         arguments=('"{device}"', f"{{torch}}.{dtype}") if dtype else (),
         kind="precision",
@@ -34,7 +36,7 @@ def _technique(label: str, dtype: str | None) -> Technique:
     )
 
 
-def _precision(label: str, dtype: str | None, saving: float) -> Move:
+def _precision(dtype: str | None, saving: float) -> Move:
     """With no ``dtype`` it is TF32."""
 
     def obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
@@ -43,7 +45,7 @@ def _precision(label: str, dtype: str | None, saving: float) -> Move:
             return "The step does not run in float32."
         trial_tells = dtype == "bfloat16" and prepared.device.type == "cpu"
         if not (trial_tells or getattr(abilities_of(prepared.device), dtype or "tf32")):
-            return f"This device has no fast {label}."
+            return f"This device has no fast {_LABELS[dtype]}."
         if dtype is None and prepared.step.modes.values["matmul_precision"] != "highest":
             return "You have set it yourself."
         if dtype == "float16" and prepared.kind == "training":
@@ -54,7 +56,7 @@ def _precision(label: str, dtype: str | None, saving: float) -> Move:
         return saving * (shares.products + shares.attention + (shares.fusible / 2 if dtype else 0))
 
     return adding(
-        _technique(label, dtype),
+        _technique(dtype),
         obstacles=(needs_own_loop, obstacle),
         gain=gain,
         evidence=products_text,
@@ -72,7 +74,8 @@ def _needs_products(prepared: PreparedStep, settings: Settings) -> str | None:
 def _half_weights(autocast: Move, dtype: str) -> Move:
     """It does all that the ``autocast`` move does, and so takes that one's place."""
     technique = replace(
-        _technique(f"{autocast.name} weights", dtype),
+        _technique(dtype),
+        label=f"{autocast.name} weights",
         function="half_weights",
         subject=AppliesTo.MODEL,
     )
@@ -97,9 +100,7 @@ def _half_weights(autocast: Move, dtype: str) -> Move:
 def with_autocast_alone(config: Config) -> Config:
     """With plain autocast in the place of 16-bit weights, if it has those."""
     techniques = (
-        _technique(own.label.removesuffix(" weights"), own.dtype)
-        if own.function == "half_weights"
-        else own
+        _technique(own.dtype) if own.function == "half_weights" else own
         for own in config.rewrites.techniques
     )
     return config.rewritten(techniques=tuple(techniques))
@@ -113,12 +114,12 @@ def _only_if(move: Move, *, trains: bool) -> Move:
 
 
 # Where float16 does not overflow, it is as fast as bfloat16 and eight times as exact.
-_FP16, _BF16 = _precision("fp16", "float16", 0.85), _precision("bf16", "bfloat16", 0.8)
+_FP16, _BF16 = _precision("float16", 0.85), _precision("bfloat16", 0.8)
 PRECISIONS = (
     _FP16,
     _only_if(_BF16, trains=False),
     # With no compile it shows in seconds what it is worth, as 16-bit weights do in inference.
     replace(_only_if(_BF16, trains=True), tried=Tried.BOTH),
-    _precision("tf32", None, 0.6),
+    _precision(None, 0.6),
 )
 HALF_WEIGHTS = _half_weights(_FP16, "float16"), _half_weights(_BF16, "bfloat16")

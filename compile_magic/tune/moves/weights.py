@@ -6,14 +6,13 @@ import importlib.util
 from dataclasses import replace
 
 from compile_magic.backends.config import Config
-from compile_magic.backends.rewrites import AppliesTo, Decoding, Technique
+from compile_magic.backends.rewrites import AppliesTo, Technique
 from compile_magic.fast.layout import convolution_weights
 from compile_magic.fast.quantizing import quantizable
 from compile_magic.fast.vocabulary import misaligned_layers
 from compile_magic.measure.step_facts import abilities_of
 from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
-from compile_magic.tune.moves.autotuning import COORDINATE_DESCENT
 from compile_magic.tune.moves.move import (
     Move,
     Tried,
@@ -54,12 +53,11 @@ def _quantizing(kind: str, saving: float, *, in_decoding: float) -> Move:
     )
 
     def apply(config: Config) -> Config | None:
-        """Inductor reads 8-bit weights inside a product only under coordinate descent."""
+        """Inductor's usual block sizes are too small for a kernel that reads 8-bit weights."""
         made = config.with_technique(technique)
-        is_fused = (
-            made and kind == "int8 weights" and made.rewrites.decoding is Decoding.GRAPHED_LOOP
-        )
-        return (made and is_fused and COORDINATE_DESCENT.apply(made)) or made
+        if made and kind == "int8 weights" and made.rewrites.one_row:
+            return with_option(made, "max_autotune_pointwise") or made
+        return made
 
     def obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
         if not any(quantizable(model, kind) for model in prepared.models):

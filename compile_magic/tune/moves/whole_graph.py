@@ -50,7 +50,8 @@ WHOLE_GRAPH = Move(
     obstacles=(needs_gpu, unless_kept, needs_own_loop, needs_no_effects, _obstacle),
     gain=lambda shares: shares.overhead,
     evidence=overhead_text,
-    tried=Tried.UNCOMPILED,
+    cost=0.5,  # the compiled code comes from the cache
+    tried=Tried.BOTH,
 )
 GRAPH_ALONE = adding(
     GRAPHED,
