@@ -203,6 +203,10 @@ class Checker:
             return check
         return self._on_second_compile(runner, check, extent)
 
+    def compile_ahead(self, runner: CompiledRunner) -> None:
+        """Leave a variant's second compile in torch's cache, for another process to find."""
+        self._on_second_compile(runner, Check(steps=1), Extent(most_steps=1))
+
     def _on_second_compile(self, runner: CompiledRunner, first: Check, extent: Extent) -> Check:
         """Check the values on a second compile, which draws eager's random numbers.
 

@@ -317,6 +317,10 @@ class Experiment:
         if typed and typed.measured.samples and typed.measured.check is None:
             typed.note(check=self._checker.of_as_typed(typed.runner))
 
+    def compile_for_check(self, config: Config) -> None:
+        """Make the second compile that the check of a random step needs, and keep none of it."""
+        self._checker.compile_ahead(runner_for(self.prepared, config))
+
     @contextlib.contextmanager
     def _failures_end(self, variant: LiveVariant) -> Iterator[None]:
         try:
@@ -415,8 +419,9 @@ class Experiment:
             self.measure_costs(
                 variant, variant.runner.capture.unavailable, variant.runner.pooled_bytes
             )
-        if self.settings.profile and with_eager and (running or not variants):
-            self.profile_eager()
+        if self.settings.profile and (running or not variants):
+            if with_eager:
+                self.profile_eager()
             with optional("The device's memory bandwidth", prepared.unavailable, WHILE_RUNNING):
                 threads = torch.get_num_threads()
                 self._bandwidth_bytes_per_s = devices.bandwidth_ceiling(prepared.device, threads)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import linecache
 import random
 import re
@@ -32,6 +33,7 @@ from compile_magic.measure.measurements import Measurements
 from compile_magic.runtime import devices, interrupts
 from compile_magic.runtime.notebook import Notebook
 from compile_magic.runtime.progress import Progress, silent
+from compile_magic.runtime.user_code import is_users_module
 from compile_magic.settings import Settings
 from compile_magic.step.definition import Step
 from compile_magic.workers import by_value
@@ -162,6 +164,21 @@ def pack(experiment: Experiment, folder: Path, extra: Any = None) -> Parcel:
     return Parcel(folder / "step.pt", settings, Notebook.find is not None)
 
 
+def libraries_of(experiment: Experiment) -> list[str]:
+    """The modules of libraries that define the step's layers."""
+    layers = (own for own in experiment.prepared.guard.objects if isinstance(own, torch.nn.Module))
+    modules = {type(layer).__module__ for layer in layers}
+    return sorted(name for name in modules if not is_users_module(name))
+
+
+def import_ahead(libraries: list[str]) -> None:
+    """In a worker, while its parcel is made. One that fails is reported when that is unpacked."""
+    import_compiler()
+    for name in libraries:
+        with standing(None), contextlib.suppress(Exception):
+            importlib.import_module(name)
+
+
 def _restore(content: dict[str, Any]) -> Step:
     step: Step = content["step"]
     linecache.cache.update(content["sources"])
@@ -224,6 +241,11 @@ def pool_of(count: int) -> Iterator[Pool]:
 
 def as_if_here(run: Measurements, experiment: Experiment) -> Measurements:
     """A worker's measurements, with what only the process that sent the step has seen of it."""
-    own = experiment.measurements([])
+    own, eager = experiment.measurements([]), run.eager
+    if eager.ops is None and own.eager.ops is not None:
+        by_name = {name: key for key, name in run.step.names.items()}
+        there: dict[Any, Any] = {key: by_name.get(name) for key, name in own.step.names.items()}
+        ops = [replace(op, module_id=there.get(op.module_id)) for op in own.eager.ops]
+        eager = replace(eager, ops=ops)
     step = replace(own.step, names=run.step.names)
-    return replace(run, step=step, precision=own.precision, as_typed=run.as_typed)
+    return replace(run, step=step, eager=eager, precision=own.precision)

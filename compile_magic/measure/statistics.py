@@ -18,6 +18,8 @@ SAME_WITHIN = 1.05
 SLOW_STEP_S = 1.0
 _LEAST_ROUNDS = ((SLOW_STEP_S, 3), (0.3, 5), (0.0, 10))
 """The fewest rounds for a verdict, by the least time that a call takes."""
+_FEWEST_ROUNDS, _WIDE_GAP, _WIDE_GAP_S = 3, 2.0, 20e-3
+"""So few will do if each call of one side takes this many times, and this much, longer."""
 _RESAMPLES = 400
 _BOOTSTRAP_FROM = 12
 _BOOTSTRAP_UP_TO = 400
@@ -88,7 +90,10 @@ def _bootstrap(baseline: Sequence[float], other: Sequence[float]) -> tuple[float
 
 def least_rounds(baseline_s: Sequence[float], other_s: Sequence[float]) -> int:
     """The fewest rounds for a verdict. A busy machine can stall one side in a few short rounds."""
-    call_s = max(statistics.median(baseline_s), statistics.median(other_s))
+    quick_s, slow_s = sorted((baseline_s, other_s), key=statistics.median)
+    if min(slow_s) >= max(_WIDE_GAP * max(quick_s), max(quick_s) + _WIDE_GAP_S):
+        return _FEWEST_ROUNDS
+    call_s = statistics.median(slow_s)
     return next(rounds for least_s, rounds in _LEAST_ROUNDS if call_s >= least_s)
 
 

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from compile_magic.benchmark.experiment import Experiment
 
 _FINAL_ROUNDS, _FINAL_S, _FINALISTS = 20, 3.0, 4
-_PROFILES_AT_THE_END = 2
-"""The winner's and eager's. Other finalists get theirs if time is left."""
 _CHECK_STEPS = 30
 """About what the check of several steps in a row takes, in eager steps. Dropout doubles it."""
 _SECOND_COMPILE = 0.15
@@ -29,13 +27,14 @@ class FinalBudget:
     checks_s: float
     profiling_s: float
     """What one profile takes."""
-
-    @property
-    def profiles_s(self) -> float:
-        return _PROFILES_AT_THE_END * self.profiling_s
+    profiles_s: float
+    """What is kept for profiles."""
 
     def left_s(self) -> float:
         return self.start_s + self.whole_s - time.monotonic()
+
+    def profiles_that_fit(self) -> int:
+        return max(int((self.left_s() - self.checks_s) / self.profiling_s), 0)
 
     def spare_s(self) -> float:
         """What is left beyond the profiles and the check."""
@@ -51,7 +50,7 @@ class Budget:
         self.profiling_s = 1.0
         """What the latest profile took."""
         self.best_s = 0.0
-        """What the best trial took."""
+        """What the best compiled trial took."""
 
     def spent_s(self) -> float:
         return time.monotonic() - self._start_s
@@ -73,19 +72,23 @@ class Budget:
         wanted_s = self._experiment.settings.time or max(_FINAL_S, _FINAL_ROUNDS * round_s)
         return min(wanted_s, share * self.whole_s)
 
-    def _for_results_s(self) -> float:
-        return _PROFILES_AT_THE_END * self.profiling_s + self.checks_s
+    def _profiles_s(self) -> float:
+        """The winner's. On a CPU also eager's again, since a CPU's speed drifts."""
+        return self.profiling_s * (1 if self._experiment.prepared.accelerators else 2)
 
     def final(self) -> FinalBudget:
         """A tenth is set aside for the last timing. It takes up to a fifth, if that is left."""
-        spare_s = self.left_s() - self._for_results_s()
+        spare_s = self.left_s() - self._profiles_s() - self.checks_s
         return FinalBudget(
             start_s=time.monotonic(),
             whole_s=self.left_s(),
             timing_s=max(self._timing_s(0.1), min(self._timing_s(0.2), spare_s)),
             checks_s=self.checks_s,
             profiling_s=self.profiling_s,
+            profiles_s=self._profiles_s(),
         )
 
     def for_trials_s(self) -> float:
-        return self.left_s() - min(self._timing_s(0.1) + self._for_results_s(), self.whole_s / 2)
+        """Until a compiled trial has been timed, finishing one matters more than a profile."""
+        results_s = self.checks_s + (self._profiles_s() if self.best_s else 0.0)
+        return self.left_s() - min(self._timing_s(0.1) + results_s, self.whole_s / 2)

@@ -13,6 +13,7 @@ from compile_magic.tune.moves.generation import STATIC_CACHE
 from compile_magic.tune.moves.launches import CUDA_GRAPHS
 from compile_magic.tune.moves.move import Move
 from compile_magic.tune.moves.weights import INT8_WEIGHTS
+from compile_magic.tune.moves.whole_graph import WHOLE_GRAPH
 from compile_magic.tune.shares import Shares
 
 _LEAST_GAIN = 0.025
@@ -44,8 +45,8 @@ class Situation:
     is_short_of_time: bool = False
     is_too_large: bool = False
     """Whether a compile of the whole model may not fit the budget."""
-    has_one_seat: bool = False
-    """Whether its trials run one after another."""
+    seats: int = 8
+    """How many trials can run side by side."""
 
     @property
     def plain(self) -> list[Config]:
@@ -64,6 +65,10 @@ class _State:
         self.by_label = {attempt.config.label: attempt for attempt in attempts}
         self.uncompiled = [attempt for attempt in attempts if not attempt.config.is_compiled]
         self.gained_alone = [a for a in self.uncompiled if a.outcome.ending is TrialState.TIMED]
+        rejected = (a for a in self.uncompiled if a.outcome.ending is TrialState.REJECTED)
+        refused = {move for attempt in rejected for move in attempt.candidate.moves}
+        self.possible = [move for move in situation.moves if move not in refused]
+        """The moves for compiled code, less those that failed with no compile."""
         self.attempts = attempts = [attempt for attempt in attempts if attempt.config.is_compiled]
         self.best = best_of(attempts)
         self.base = self.best.config if self.best else None
@@ -94,10 +99,8 @@ class _State:
             has_base = base is None or base.outcome.ending in _ALIVE
             return attempt.outcome.ending in _ALIVE or (has_base and not own.is_all_at_once)
 
-        refused = (a for a in self.uncompiled if a.outcome.ending is TrialState.REJECTED)
-        fair = (*filter(was_fair, self.attempts), *refused)
-        spent = {move for attempt in fair for move in attempt.candidate.moves}
-        return [move for move in self.situation.moves if move not in spent]
+        spent = {move for a in self.attempts if was_fair(a) for move in a.candidate.moves}
+        return [move for move in self.possible if move not in spent]
 
     def by_moves(self) -> Iterator[tuple[Candidate, Move, float]]:
         """Each with its move and the gain that it promises, the most worthwhile first."""
@@ -144,32 +147,36 @@ class _State:
         may_trade = any(config and config.rewrites.is_lossy for config in left)
         return bool(running) and (may_trade or not all(map(self._is_sure_alone, running)))
 
-    def _alone(self) -> list[TrialRecord]:
+    def alone(self) -> list[TrialRecord]:
         """The uncompiled trials that have gained, or are sure to."""
         return [*self.gained_alone, *filter(self._is_sure_alone, self.uncompiled)]
 
     def in_blocks(self) -> Iterator[Candidate]:
         """The blocks alone, inside whatever has gained with no compile."""
-        moves = [BLOCKS, *(move for attempt in self._alone() for move in attempt.candidate.moves)]
+        moves = [BLOCKS, *(move for attempt in self.alone() for move in attempt.candidate.moves)]
         made = self._with_all(None, moves) if BLOCKS in self.unspent() else ()
         yield from (replace(own, is_sure=False) for own in made if len(own.moves) > 1)
 
     def all_at_once(self) -> Iterator[Candidate]:
         """What an expert would write, in one compile: all that gained alone, and the customary."""
-        situation, alone = self.situation, self._alone()
+        situation, alone = self.situation, self.alone()
         is_graphed = any(attempt.config.rewrites.is_graphed for attempt in alone)
         shares = situation.shares.without_overhead() if is_graphed else situation.shares
         moves = [move for attempt in alone for move in attempt.candidate.moves]
-        moves += (m for m in situation.moves if m.is_customary and m.gain(shares) >= _LEAST_GAIN)
+        moves += (m for m in self.possible if m.is_customary and m.gain(shares) >= _LEAST_GAIN)
         moves += [CUDA_GRAPHS] if is_graphed and CUDA_GRAPHS in situation.moves else []
         # Inductor's graphs come last, for where no graph of ours is around the compiled code.
         moves.sort(key=lambda move: (move is CUDA_GRAPHS, move is not DERIVATIVES))
         base = None if self.is_new(situation.default) else situation.default
         # A token's time goes to reading the weights: smaller ones, or tuned kernels, may cut it.
-        more = (INT8_WEIGHTS, COORDINATE_DESCENT) if shares.decodes and is_graphed else ()
-        choices = [[*moves, move] for move in more if move in situation.moves]
+        more: tuple[Move, ...] = (
+            (INT8_WEIGHTS, COORDINATE_DESCENT) if shares.decodes and is_graphed else ()
+        )
+        # Compiling may leave a busy GPU waiting for launches, which eager's profile cannot show.
+        more += (WHOLE_GRAPH,) if situation.seats > 1 and not is_graphed else ()
+        choices = [[*moves, move] for move in more if move in self.possible]
         # Those take longest, so the best starts first, unless the plain one would have to wait.
-        choices.insert(0 if situation.has_one_seat else 1, moves)
+        choices.insert(0 if situation.seats == 1 else 1, moves)
         for made in (made for chosen in choices for made in self._with_all(base, chosen)):
             if len(made.moves) > 1 or made.config.rewrites.decoding or is_graphed:
                 yield replace(made, is_all_at_once=True)
@@ -219,14 +226,15 @@ def _in_order(state: _State) -> Iterator[Candidate]:
     if state.waits_for_uncompiled():
         # The other workers are kept for what those trials show to be worth compiling.
         has_time = not (situation.is_short_of_time or situation.shares.decodes)
-        yield from plain if has_time else ()
+        running = sum(attempt.outcome.ending is TrialState.RUNNING for attempt in state.attempts)
+        yield from plain if has_time and running < max(situation.seats - 3, 1) else ()
         return
     rejected = (a.config for a in state.attempts if a.outcome.ending is TrialState.REJECTED)
     is_refused = state.best is None and any(not config.rewrites for config in rejected)
     at_once = [] if is_refused else list(state.all_at_once())
     for candidate in at_once:  # for these steps, the default mode says little
         own = candidate.config.rewrites
-        is_launch_bound = bool(state.gained_alone) and candidate.config.wants_cuda_graphs
+        is_launch_bound = bool(state.alone()) and candidate.config.wants_cuda_graphs
         is_first = own.decoding or own.derivatives or own.graph or is_launch_bound
         yield from [candidate] if is_first and not situation.is_too_large else ()
     for cached in (c for c, move, _ in made if move is STATIC_CACHE and not is_refused):
@@ -243,6 +251,8 @@ def _in_order(state: _State) -> Iterator[Candidate]:
     if base is None and not situation.is_short_of_time:  # so that each rung shows what it buys
         yield from plain[:1]
     yield from at_once
+    if state.best is None:  # in case the whole model's compile outlasts the budget
+        yield from state.in_blocks()
     if not (state.best.outcome.fits if state.best else situation.eager_fits):
         yield from (c for c, move, _ in made if move.saves_memory)
     if base is None:  # the first trial costs a whole compile, whichever move it makes

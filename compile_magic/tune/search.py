@@ -46,7 +46,7 @@ class Search:
         earlier: list[TrialRecord],
     ) -> None:
         self._experiment = experiment
-        self._situation = replace(situation, has_one_seat=seats.count == 1)
+        self._situation = replace(situation, seats=seats.count)
         self._budget, self._seats = budget, seats
         self.attempts = list(earlier)
         """In the order in which they ended."""
@@ -58,6 +58,8 @@ class Search:
         """Of the best uncompiled trial."""
         self._profiled_step_s = experiment.eager.measured.guess_s
         self._profiling: tuple[Seat, str] | None = None
+        is_random = experiment.prepared.is_random and experiment.settings.random_check
+        self._may_compile_ahead = is_random
         self.interrupted = False
 
     def _note(self, attempt: TrialRecord) -> None:
@@ -103,17 +105,30 @@ class Search:
         given = candidate.changes_answer, own_limit_s, best and best.speedup, set(seat.held)
         self._seats.submit(seat, request(Trials.attempt, candidate.config, *given))
 
+    def _idle_seat(self) -> Seat | None:
+        """One that holds the best is asked last."""
+        idle = (seat for seat in self._seats.seats if seat.is_idle and not self._profiling)
+        return max(idle, key=lambda seat: (self._left_s(seat), not seat.held), default=None)
+
+    def _compile_ahead(self) -> None:
+        """The check of a random step compiles it again. Spare the first large trial that wait."""
+        lead = next((own for own, _ in self._running.values() if own.is_all_at_once), None)
+        if self._may_compile_ahead and lead and not best_of(self.attempts):
+            if seat := self._idle_seat():
+                self._may_compile_ahead = False
+                self._seats.submit(seat, request(Trials.compile_for_check, lead.config))
+
     def _hand_out(self) -> bool:
-        """Says whether anything is left to try. The worker that holds the best is asked last."""
+        """Says whether anything is left to try."""
+        self._compile_ahead()
         while candidate := policy.next_candidate(self._situation, self.attempts):
-            idle = [seat for seat in self._seats.seats if seat.is_idle]
-            if self._profiling or not idle:
+            if (seat := self._idle_seat()) is None:
                 return True
-            seat = max(idle, key=self._left_s)
             is_short = policy.needed_s(candidate, self.attempts) >= self._left_s(seat)
             if is_short and self._left_s(seat) < self._budget.for_trials_s() and self._running:
                 return True  # another may have the time
             self._start(seat, candidate)
+            self._compile_ahead()
         return False
 
     def _charged(self, run: Measurements) -> Measurements:

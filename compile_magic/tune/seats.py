@@ -11,7 +11,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from compile_magic.benchmark.experiment import Experiment
-from compile_magic.benchmark.sending import CannotBeSent, Parcel, unpacked
+from compile_magic.benchmark.sending import (
+    CannotBeSent,
+    Parcel,
+    import_ahead,
+    libraries_of,
+    unpacked,
+)
 from compile_magic.errors import CompileMagicError
 from compile_magic.runtime.progress import Update
 from compile_magic.tune.trials import Found, Trials
@@ -78,14 +84,15 @@ class InThisProcess:
         """Start seats in place of those that were lost."""
 
 
-def _serve(parcel: Parcel, eager_peak_bytes: int | None, channel: Channel) -> Exception:
-    """A worker's job. It sends None whenever it is ready for a request."""
+def _serve(libraries: list[str], eager_peak_bytes: int | None, channel: Channel) -> Exception:
+    """A worker's job. Once it has its parcel, it sends None whenever it awaits a request."""
 
     def progress(update: Update) -> None:
         channel.send(replace(update, phase=None))
 
+    import_ahead(libraries)
     try:
-        with unpacked(parcel, progress) as (experiment, _):
+        with unpacked(channel.receive(), progress) as (experiment, _):
             trials = Trials(experiment, eager_peak_bytes, channel.alone, lambda: channel.paused_s)
             while True:
                 channel.send(None)
@@ -96,12 +103,14 @@ def _serve(parcel: Parcel, eager_peak_bytes: int | None, channel: Channel) -> Ex
 
 
 class InWorkers:
-    """Raises CannotBeSent if the step turns out not to work there."""
+    """They can start before they have the step. Raises CannotBeSent if it does not work there."""
 
     is_protected = True
 
-    def __init__(self, experiment: Experiment, parcel: Parcel, pool: Pool, count: int) -> None:
-        self._job = functools.partial(_serve, parcel, experiment.eager.measured.peak_memory_bytes)
+    def __init__(self, experiment: Experiment, pool: Pool, count: int) -> None:
+        peak_bytes = experiment.eager.measured.peak_memory_bytes
+        self._job = functools.partial(_serve, libraries_of(experiment), peak_bytes)
+        self._parcel: Parcel | None = None
         self._pool, self.count, self._progress = pool, count, experiment.progress
         self.seats: list[Seat] = []
         self.start_s = math.inf
@@ -109,7 +118,18 @@ class InWorkers:
 
     def fill(self, count: int | None = None) -> None:
         while len(self.seats) < (count or self.count):
-            self.seats.append(Seat(self._pool.start(self._job), is_ready=False))
+            self.seats.append(Seat(worker := self._pool.start(self._job), is_ready=False))
+            if self._parcel is not None:
+                worker.send(self._parcel)
+
+    def deliver(self, parcel: Parcel) -> None:
+        """Give the step to the workers that have started, and to all later ones."""
+        self._parcel = parcel
+        for worker in self._pool.workers:
+            worker.send(parcel)
+
+    def close(self) -> None:
+        self._pool.close()
 
     def submit(self, seat: Seat, request: Request) -> None:
         seat.since_s = time.monotonic()

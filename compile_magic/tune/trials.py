@@ -30,6 +30,8 @@ from compile_magic.tune.budget import FinalBudget
 from compile_magic.tune.shares import Shares
 
 SHORT_TIMING_S = 0.5
+_SHORT_STEP_S = 0.1
+"""Under this, a sample may hold several steps, and so needs a good guess at their time."""
 _LEAST_EMULATED_GAIN = 1.1
 """What eager must gain from a dtype, on a CPU that has no instructions for it."""
 _MOST_DRIFT = 0.1
@@ -62,7 +64,7 @@ def _ran_out_of_memory(variant: VariantMeasurements) -> bool:
 
 
 class Trials:
-    """Each of ``attempt``, ``profile`` and ``finish`` is one request, and yields its answers."""
+    """Each public method is one request, and yields its answers."""
 
     def __init__(
         self,
@@ -89,7 +91,8 @@ class Trials:
     def _time(self, variant: LiveVariant, to_beat: float | None = None) -> Comparison:
         """Briefly, and for longer if that leaves open whether it beats a speed-up."""
         with self._alone():
-            self._experiment.time([variant], repeat=2)  # warmed beside others, it seemed slower
+            if self._experiment.eager.measured.guess_s < _SHORT_STEP_S:
+                self._experiment.time([variant], repeat=2)  # beside others, it seemed slower
             for budget_s in (SHORT_TIMING_S, 3 * SHORT_TIMING_S):
                 self._experiment.time([variant], budget_s=budget_s)
                 result = against(self._experiment.baseline, variant)
@@ -146,7 +149,7 @@ class Trials:
             fits=too_large is None,
             compile_s=measured.compile_s,
             is_whole=measured.status not in ("failed", "not_compiled", "partial"),
-            ran_out_of_memory=_ran_out_of_memory(measured),
+            ran_out_of_memory=_ran_out_of_memory(measured) or _NO_MEMORY in (reason or ""),
             capture=measured.capture,
         )
         return Found(self._experiment.measurements([variant]), outcome)
@@ -179,6 +182,13 @@ class Trials:
             self._experiment.drop(self._held.pop(config.label))
         self._experiment.prepared.guard.restore()
         yield found
+
+    def compile_for_check(self, config: Config) -> Iterator[Found]:
+        """For a trial in another worker, which meets and reports any error by itself."""
+        with contextlib.suppress(Exception):
+            self._experiment.compile_for_check(config)
+        self._experiment.prepared.guard.restore()
+        yield from ()
 
     def profile(self, label: str, before: Shares, before_s: float) -> Iterator[Found]:
         """Where the new best's time goes. ``before`` are the shares of a step of ``before_s``."""
@@ -214,8 +224,8 @@ class Trials:
             time_for(min(spare_s(), 3 * timing_s))
         return variants[:1] + self._in_order(variants[1:])
 
-    def _profile_as_timed(self, variants: Sequence[LiveVariant], most: int) -> None:
-        """Profile eager, and at ``most`` so many variants.
+    def _profile_as_timed(self, variants: Sequence[LiveVariant], *, with_eager: bool) -> None:
+        """Profile those that have no profile, or on a CPU a stale one.
 
         A CPU's speed drifts, and an older profile would show that as time outside kernels.
         """
@@ -229,7 +239,7 @@ class Trials:
             experiment.eager.note(ops=None, trace=None)
         if running := [variant for variant in variants if variant.measured.runs]:
             due = [v for v in running if v.measured.profile is None or is_stale(v)]
-            experiment.profile(due[:most], with_eager=True)
+            experiment.profile(due, with_eager=with_eager)
 
     def finish(
         self, finalists: Sequence[tuple[Config, float]], budget: FinalBudget
@@ -239,9 +249,9 @@ class Trials:
         Each comes with what it would take to compile again. All but the first are left out where
         time is short.
         """
-        experiment, spare_s, profiling_s = self._experiment, budget.spare_s, budget.profiling_s
+        experiment, spare_s = self._experiment, budget.spare_s
         for index, (config, again_s) in enumerate(finalists):
-            needed_s = again_s + budget.timing_s + profiling_s + budget.checks_s
+            needed_s = again_s + budget.timing_s + budget.profiling_s + budget.checks_s
             if config.label not in self._held and (not index or spare_s() > needed_s):
                 with contextlib.suppress(OutOfTime):
                     self._made(config, spare_s() - budget.timing_s if index else math.inf)
@@ -250,9 +260,12 @@ class Trials:
         variants = [first, *(variant for variant in others if variant.measured.can_win)]
         variants = self._timed_afresh(variants, budget)
         yield Found(experiment.measurements(variants))
-        if not budget.checks_s or spare_s() + profiling_s > 0:  # the check matters more
-            self._profile_as_timed(variants, 1 + max(math.floor(spare_s() / profiling_s), 0))
-        yield Found(experiment.measurements(variants))
+        if not budget.checks_s or budget.profiles_that_fit():  # the check matters more
+            self._profile_as_timed(variants[:1], with_eager=not experiment.prepared.accelerators)
+            yield Found(experiment.measurements(variants))
+        if (count := budget.profiles_that_fit()) > 1:
+            self._profile_as_timed(variants[:count], with_eager=True)
+            yield Found(experiment.measurements(variants))
         checked, needed_s = [], 0.0
         for variant in variants:  # as a trial, each was checked on its first step alone
             if experiment.prepared.changes_state and variant.measured.can_win:

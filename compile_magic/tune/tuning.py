@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -105,21 +105,45 @@ def _with_first_look(
     return situation
 
 
+def _situation(
+    experiment: Experiment, configs: Sequence[Config], possible: Sequence[Move], bounds: Bounds
+) -> Situation:
+    tried = _what_may_be_tried(experiment.settings)
+    return Situation(
+        default=replace(configs[0], mode=None),
+        asked=tuple(config for config in configs if config.mode not in (None, "default")),
+        moves=tuple(move for move in possible if Tried.COMPILED in move.tried),
+        uncompiled_moves=tuple(m for m in possible if Tried.UNCOMPILED in m.tried & tried),
+        eager_fits=bounds.memory(experiment.eager.measured) is None,
+    )
+
+
+@contextlib.contextmanager
+def _workers_for(experiment: Experiment) -> Iterator[InWorkers]:
+    """For an accelerator they start at once. On a CPU that would disturb the first look."""
+    by_cores = min(max(cores() // 2, min(cores(), 2)), _MOST_WORKERS if CAN_PAUSE else 1)
+    count = min(by_cores, sending.room_for_workers(experiment))
+    with sending.pool_of(count) as pool:
+        workers = InWorkers(experiment, pool, count)
+        if experiment.prepared.accelerators:
+            workers.fill()
+        yield workers
+
+
 def _searched(
-    experiment: Experiment, situation: Situation, budget: Budget, workers: int, key: str
+    experiment: Experiment, situation: Situation, budget: Budget, workers: InWorkers, key: str
 ) -> tuple[Search, Measurements | None]:
     """In workers if the step can be sent there, and else in this process."""
     known = [] if experiment.settings.cold else earlier.recalled(key)
     try:
-        if workers < 1:
+        if workers.count < 1:
             raise sending.CannotBeSent("it would not fit in memory twice")
-        with contextlib.ExitStack() as stack:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="compile-magic-step-"))
-            parcel = sending.pack(experiment, Path(folder))
-            seats = InWorkers(
-                experiment, parcel, stack.enter_context(sending.pool_of(workers)), workers
-            )
-            (search := Search(experiment, situation, budget, seats, known)).climb()
+        with (
+            tempfile.TemporaryDirectory(prefix="compile-magic-step-") as folder,
+            contextlib.closing(workers),
+        ):
+            workers.deliver(sending.pack(experiment, Path(folder)))
+            (search := Search(experiment, situation, budget, workers, known)).climb()
             return search, (run := search.result()) and sending.as_if_here(run, experiment)
     except sending.CannotBeSent as error:
         experiment.why_unprotected = str(error)
@@ -167,23 +191,16 @@ def tune(
         )
     alone = _precision_alone(experiment, own_modes) if settings.precision else None
     bounds = Bounds(experiment)
-    experiment.time([], budget_s=SHORT_TIMING_S / 2)
-    obstacles, tried = _obstacles(prepared, settings), _what_may_be_tried(settings)
-    possible = [move for move, obstacle in obstacles.items() if obstacle is None]
-    situation = Situation(
-        default=replace(configs[0], mode=None),
-        asked=tuple(config for config in configs if config.mode not in (None, "default")),
-        moves=tuple(move for move in possible if Tried.COMPILED in move.tried),
-        uncompiled_moves=tuple(m for m in possible if Tried.UNCOMPILED in m.tried & tried),
-        eager_fits=bounds.memory(experiment.eager.measured) is None,
-    )
-    by_cores = min(max(cores() // 2, min(cores(), 2)), _MOST_WORKERS if CAN_PAUSE else 1)
-    workers = min(by_cores, sending.room_for_workers(experiment))
-    before_s = budget.spent_s()
-    situation = _with_first_look(situation, experiment, budget.for_trials_s(), max(workers, 1))
-    budget.profiling_s = max(budget.profiling_s, budget.spent_s() - before_s)
-    key = earlier.key_of(experiment, situation)
-    search, run = _searched(experiment, situation, budget, workers, key)
+    with _workers_for(experiment) as workers:
+        experiment.time([], budget_s=SHORT_TIMING_S / 2)
+        obstacles = _obstacles(prepared, settings)
+        possible = [move for move, obstacle in obstacles.items() if obstacle is None]
+        situation, before_s = _situation(experiment, configs, possible, bounds), budget.spent_s()
+        room_s, count = budget.for_trials_s(), max(workers.count, 1)
+        situation = _with_first_look(situation, experiment, room_s, count)
+        budget.profiling_s = max(budget.profiling_s, budget.spent_s() - before_s)
+        key = earlier.key_of(experiment, situation)
+        search, run = _searched(experiment, situation, budget, workers, key)
     if run is None:
         variant = experiment.variant(situation.default)
         variant.note(**search.why_none())

@@ -61,6 +61,8 @@ def test_break_even():
         (9, 1e-3, "inconclusive"),
         (10, 1e-3, "faster"),
         (5, 9.0, "faster"),
+        (3, 0.05, "faster"),
+        (3, 0.01, "inconclusive"),
     ],
 )
 def test_no_verdict_comes_from_too_few_rounds(rounds, call_s, verdict):

@@ -9,7 +9,10 @@ import psutil
 import pytest
 import torch._dynamo
 
+from compile_magic.backends.config import Config
 from compile_magic.tune.moves.move import Move
+from compile_magic.tune.seats import InWorkers
+from compile_magic.tune.trials import Trials
 
 pytestmark = pytest.mark.slow
 HELPERS = """
@@ -35,6 +38,11 @@ def needs_all_memory(graph, inputs):
     if sum("workers.channel" in " ".join(own.cmdline()) for own in siblings) > 1:
         raise torch.OutOfMemoryError("CUDA out of memory.")
     return graph
+
+
+def finish_without_eager(trials, *arguments):
+    trials._experiment.profile_eager = lambda: None
+    return Trials.finish(trials, *arguments)
 
 
 def to(backend, gain):
@@ -123,3 +131,35 @@ def test_the_winner_of_a_search_in_workers_is_exported_as_a_module(shell, search
     shell.run("model, x = nn.Linear(4, 4), torch.ones(4)")
     report, _ = search("model(x)", f"--export {tmp_path}/speedups.py", in_workers=True)
     assert "speedups.compile(model" in report.export.snippet
+
+
+def test_another_worker_makes_the_second_compile_of_a_random_step(shell, search, monkeypatch):
+    asked, submit = [], InWorkers.submit
+
+    def noting(self, seat, request):
+        asked.append((request.args[0].__name__, seat))
+        submit(self, seat, request)
+
+    monkeypatch.setattr(InWorkers, "submit", noting)
+    monkeypatch.setattr("compile_magic.tune.tuning._COMPILE_S_PER_OP", 1)  # so time seems short
+    shell.run("""
+        model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 4))
+        x, opt = torch.ones(8, 4), torch.optim.Adam(model.parameters())
+    """)
+    cell = "opt.zero_grad()\nloss = model(x).square().mean()\nloss.backward()\nopt.step()"
+    report, _ = search(cell, "--budget 90", only=["loss", "fused"], in_workers=True)
+    assert [name for name, _ in asked[:2]] == ["attempt", "compile_for_check"]
+    assert asked[0][1] is not asked[1][1]
+    assert report.variants[0].accuracy.passed
+
+
+def test_eagers_first_profile_stands_where_a_worker_has_no_time_for_another(
+    shell, search, monkeypatch
+):
+    shell.run("model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.ones(4)")
+    monkeypatch.setattr("compile_magic.tune.search.Trials.finish", finish_without_eager)
+    report, _ = search("model(x)", "--profile", start=Config(), in_workers=True)
+    assert report.eager.split.launches
+    assert any(
+        row.module.endswith(("0", "[0]")) and row.eager_s for row in report.variants[0].by_module
+    )

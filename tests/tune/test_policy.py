@@ -181,9 +181,20 @@ def test_within_an_error_a_decode_loop_starts_with_small_weights_beside_the_plai
     ]
 
 
+@pytest.mark.parametrize("seats", [1, 3])
+def test_a_busy_training_step_is_compiled_with_one_graph_too_if_a_seat_is_free(seats):
+    graph, busy = (moves.WHOLE_GRAPH,), Shares(overhead=0.0)
+    usual = moves.LOSS, moves.OPTIMIZERS[0]
+    situation = Situation(moves=(*usual, *graph), uncompiled_moves=graph, shares=busy, seats=seats)
+    first = labels(in_turn(situation, [], TrialState.RUNNING, 2))
+    assert ("loss compiled, one CUDA graph" in first) == (seats > 1)
+    assert "loss compiled, fused optimizer" in first
+
+
 def test_a_step_that_compiling_leaves_launch_bound_gets_one_graph_unless_that_was_refused():
     graph, busy = (moves.WHOLE_GRAPH,), Shares(overhead=0.0)
     situation = Situation(moves=(moves.CUDA_GRAPHS, *graph), uncompiled_moves=graph, shares=busy)
+    situation = replace(situation, seats=1)
     best = timed(Candidate(Config()), 8, wins=True, shares=Shares(overhead=0.12))
     assert next_candidate(situation, [best]).moves == graph
     refused = ended(Candidate(graph[0].apply(UNCOMPILED), None, graph), TrialState.REJECTED)
@@ -198,7 +209,7 @@ def test_freezing_takes_autocast_in_the_place_of_16_bit_weights():
 
 
 def test_with_one_seat_the_quicker_compile_of_a_decode_loop_goes_first():
-    situation = replace(GENERATING, has_one_seat=True)
+    situation = replace(GENERATING, seats=1)
     attempts = [timed(next_candidate(situation, []), 5, wins=True)]
     assert labels([next_candidate(situation, attempts)]) == ["decode loop in CUDA graphs"]
 
