@@ -21,7 +21,7 @@ class Arguments:
         self._given = args, kwargs
         self.tensors: list[torch.Tensor] = []
         self.objects: list[Any] = []
-        self.form = self._form_of(self._given)
+        self.form = *kwargs, *map(self._form_of, (*args, *kwargs.values()))
 
     def _form_of(self, value: Any) -> Any:
         if type(value) is torch.Tensor and is_dense_tensor(value):

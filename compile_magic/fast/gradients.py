@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from compile_magic.fast.tensors import is_dense_tensor
-
 _TENSOR_USES = getattr(torch.Tensor, "_use_count", None)
 _STORAGE_USES = getattr(torch._C, "_storage_Use_Count", None)
+_address_of = operator.attrgetter("_cdata")
 
 
 def _holders_of_gradients(weights: Sequence[torch.Tensor]) -> list[int] | None:
     """Numbers that change if anything else comes to hold a gradient, a view of it or its memory."""
     gradients: list[Any] = [weight.grad for weight in weights]
-    if not (_TENSOR_USES and _STORAGE_USES and all(map(is_dense_tensor, gradients))):
+    if not (_TENSOR_USES and _STORAGE_USES) or set(map(type, gradients)) != {torch.Tensor}:
         return None
-    storages = list(map(torch.Tensor.untyped_storage, gradients))
+    try:
+        storages = list(map(torch.Tensor.untyped_storage, gradients))
+    except NotImplementedError:  # a sparse one has none
+        return None
     return [
         *map(sys.getrefcount, gradients),
         *map(sys.getrefcount, storages),
         *map(_TENSOR_USES, gradients),
-        *(_STORAGE_USES(storage._cdata) for storage in storages),
+        *map(_STORAGE_USES, map(_address_of, storages)),
         *map(torch.Tensor.data_ptr, gradients),
     ]
 

@@ -148,6 +148,8 @@ class Snapshot:
                 path += "'"
             self.values[path] = self._visited(path, value)
         self.weights = [t for t in self.tensors if t.requires_grad and t.is_leaf]
+        self._empty = [own for own in self._containers if not own]
+        self._sized = [*filter(None, self._containers), *self._tables]
         self._views = [
             view
             for own in filter(None, self._containers)
@@ -272,8 +274,8 @@ class Snapshot:
 
     def _present_marks(self) -> list[Any]:
         return [
-            *map(len, self._containers),
-            *map(len, self._tables),
+            any(self._empty),
+            *map(len, self._sized),
             *map(torch.Tensor.data_ptr, self.tensors),
             *(array.tobytes() for array in self._arrays),
         ]

@@ -336,6 +336,18 @@ def test_a_model_too_large_to_compile_gets_its_blocks_compiled_inside_its_graph(
     assert labels([next_candidate(situation, attempts)]) == ["blocks only, CUDA graphs"]
 
 
+def test_the_blocks_in_a_graph_are_compiled_beside_the_whole_model_until_one_has_been_timed():
+    situation = Situation(
+        moves=(moves.CUDA_GRAPHS, moves.FREEZING, moves.BLOCKS),
+        uncompiled_moves=(moves.GRAPH_ALONE,),
+        shares=Shares(overhead=0.8),
+    )
+    assert labels(in_turn(situation, [], TrialState.RUNNING, 3))[1:] == [
+        "reduce-overhead",
+        "blocks only, CUDA graphs",
+    ]
+
+
 def test_16_bit_weights_that_gained_alone_take_the_place_of_autocast():
     autocast, half = moves.PRECISIONS[1], moves.HALF_WEIGHTS[1]
     situation = Situation(moves=(autocast,), uncompiled_moves=(half,))
