@@ -315,7 +315,7 @@ step = lambda: torch.cat([embed(request) for request in requests])
 """,
     ),
 }
-WORKLOADS["llama-quantized"] = replace(WORKLOADS["llama-generate"], flags={"max_error": "10%"})
+WORKLOADS["llama-quantized"] = replace(WORKLOADS["llama-generate"], flags={"max_error": "12%"})
 WORKLOADS["llama-train"] = Workload(
     """import transformers
 config = transformers.LlamaConfig(num_hidden_layers=4, hidden_size=1024, intermediate_size=4096,

@@ -72,6 +72,8 @@ class TrialResult:
     peak_memory_bytes: int | None = None
     fits: bool = True
     compile_s: float | None = None
+    check_s: float = 0.0
+    """What its check of one step took."""
     is_whole: bool = True
     """False if it did not compile, or only in pieces."""
     ran_out_of_memory: bool = False

@@ -9,9 +9,9 @@ from compile_magic.benchmark.experiment import Experiment
 
 _FINAL_ROUNDS, _FINAL_S, _FINALISTS = 20, 3.0, 4
 _CHECK_STEPS = 30
-"""About what the check of several steps in a row takes, in eager steps. Dropout doubles it."""
-_SECOND_COMPILE = 0.15
-"""The share of its trial's time that a variant takes to compile again with dropout off."""
+"""About what the check of several steps takes beyond that of one, in eager steps."""
+_MOST_CHECKING = 1 / 3
+"""The largest share of a trial's time that its check takes with nothing to compile."""
 _REPORT_S, _REPORT_SHARE = 2.0, 0.02
 """For ending the workers, putting the user's state back, and wording the report."""
 
@@ -49,8 +49,8 @@ class Budget:
         self.whole_s = experiment.settings.budget
         self.profiling_s = 1.0
         """What the latest profile took."""
-        self.best_s = 0.0
-        """What the best compiled trial took."""
+        self.best_s = self.best_check_s = 0.0
+        """What the best compiled trial took, and its check."""
 
     def spent_s(self) -> float:
         return time.monotonic() - self._start_s
@@ -62,10 +62,11 @@ class Budget:
     @property
     def checks_s(self) -> float:
         """For the winner's longer check, where the step changes state."""
-        prepared = self._experiment.prepared
-        checks = (2 if prepared.is_random else 1) if prepared.changes_state else 0
-        again_s = _SECOND_COMPILE * self.best_s if checks == 2 else 0.0
-        return checks * _CHECK_STEPS * self._experiment.eager.measured.guess_s + again_s
+        if not self._experiment.prepared.changes_state:
+            return 0.0
+        by_steps_s = _CHECK_STEPS * self._experiment.eager.measured.guess_s
+        # A trial's check may have held a compile, which the longer one finds in the cache.
+        return by_steps_s + min(self.best_check_s, _MOST_CHECKING * self.best_s)
 
     def _timing_s(self, share: float) -> float:
         round_s = _FINALISTS * self._experiment.eager.measured.guess_s

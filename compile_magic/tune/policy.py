@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from compile_magic.backends.config import UNCOMPILED, Config
 from compile_magic.tune.attempts import Candidate, TrialRecord, TrialState, best_of
-from compile_magic.tune.moves.autotuning import COORDINATE_DESCENT
 from compile_magic.tune.moves.extent import BLOCKS, DERIVATIVES
-from compile_magic.tune.moves.generation import STATIC_CACHE
+from compile_magic.tune.moves.generation import BLOCK_SIZES, STATIC_CACHE
 from compile_magic.tune.moves.launches import CUDA_GRAPHS
 from compile_magic.tune.moves.move import Move
 from compile_magic.tune.moves.weights import INT8_WEIGHTS
@@ -170,7 +169,7 @@ class _State:
         base = None if self.is_new(situation.default) else situation.default
         # A token's time goes to reading the weights: smaller ones, or tuned kernels, may cut it.
         more: tuple[Move, ...] = (
-            (INT8_WEIGHTS, COORDINATE_DESCENT) if shares.decodes and is_graphed else ()
+            (INT8_WEIGHTS, BLOCK_SIZES) if shares.decodes and is_graphed else ()
         )
         # Compiling may leave a busy GPU waiting for launches, which eager's profile cannot show.
         more += (WHOLE_GRAPH,) if situation.seats > 1 and not is_graphed else ()
@@ -251,8 +250,6 @@ def _in_order(state: _State) -> Iterator[Candidate]:
     if base is None and not situation.is_short_of_time:  # so that each rung shows what it buys
         yield from plain[:1]
     yield from at_once
-    if state.best is None:  # in case the whole model's compile outlasts the budget
-        yield from state.in_blocks()
     if not (state.best.outcome.fits if state.best else situation.eager_fits):
         yield from (c for c, move, _ in made if move.saves_memory)
     if base is None:  # the first trial costs a whole compile, whichever move it makes

@@ -34,6 +34,7 @@ from compile_magic.workers.worker import Lost
 
 _FROM_THE_CACHE = 0.7
 """The share of a trial's time that it takes to make it again."""
+_ENOUGH_TO_SPARE_ONE = 3
 
 
 class Search:
@@ -77,12 +78,15 @@ class Search:
         others = [a for a in timed if self._is_preferred(a.candidate)] if best else []
         return [*leaders(self.attempts), *others]
 
+    def _holds_the_best(self, seat: Seat) -> bool:
+        best = best_of(self.attempts)
+        return best is not None and best.config.label in seat.held
+
     def _left_s(self, seat: Seat) -> float:
         """If a worker that holds the best is ended, another must make that one again."""
-        best, left_s = best_of(self.attempts), self._budget.for_trials_s()
-        if best and best.config.label in seat.held and self._seats.is_protected:
-            start_s = self._seats.start_s if len(self._seats.seats) == 1 else 0.0
-            return left_s - start_s - _FROM_THE_CACHE * (best.spent_s or 0)
+        left_s = self._budget.for_trials_s()
+        if self._holds_the_best(seat) and self._seats.is_protected:
+            return left_s - self._seats.start_s - _FROM_THE_CACHE * self._budget.best_s
         return left_s
 
     def _start(self, seat: Seat, candidate: Candidate) -> None:
@@ -106,8 +110,10 @@ class Search:
         self._seats.submit(seat, request(Trials.attempt, candidate.config, *given))
 
     def _idle_seat(self) -> Seat | None:
-        """One that holds the best is asked last."""
-        idle = (seat for seat in self._seats.seats if seat.is_idle and not self._profiling)
+        """One that holds the best is asked last. Among several, it is kept for the end."""
+        idle = [seat for seat in self._seats.seats if seat.is_idle and not self._profiling]
+        if self._seats.count >= _ENOUGH_TO_SPARE_ONE:
+            idle = [seat for seat in idle if not self._holds_the_best(seat)]
         return max(idle, key=lambda seat: (self._left_s(seat), not seat.held), default=None)
 
     def _compile_ahead(self) -> None:
@@ -175,7 +181,8 @@ class Search:
         elif outcome.ending is TrialState.TIMED:
             attempt = replace(attempt, took_over=True)
         self._note(attempt)
-        self._budget.best_s = seat.busy_s if attempt.took_over else self._budget.best_s
+        if attempt.took_over:
+            self._budget.best_s, self._budget.best_check_s = seat.busy_s, outcome.check_s
         is_compilers_fault = outcome.ending is TrialState.REJECTED and not candidate.config.rewrites
         if run is not None and (attempt.took_over or (is_compilers_fault and not self._runs)):
             self._runs = {label: run}
@@ -225,6 +232,11 @@ class Search:
             self._ended(seat, TrialResult(TrialState.STOPPED, reason))
         self._seats.end(seat)
 
+    def _is_time_to_end(self) -> bool:
+        """Early, if a worker that holds the best must be ended: making that again takes time."""
+        holders = filter(self._holds_the_best, self._running)
+        return self._budget.left_s() < 0 or any(self._left_s(seat) < 0 for seat in holders)
+
     def climb(self) -> None:
         """Go on until no move is promising, the budget is spent, or the user interrupts."""
         seats = self._seats
@@ -239,13 +251,11 @@ class Search:
                     break
                 if event := seats.event():
                     self._take(*event)
-                for seat, (_, end_s) in list(self._running.items()):
-                    if seats.is_protected and (
-                        self._budget.spent_s() > end_s or self._left_s(seat) < 0
-                    ):
-                        self._stop(seat)
-                if self._budget.left_s() < 0 and seats.is_protected:
+                if seats.is_protected and self._is_time_to_end():
                     break
+                for seat, (_, end_s) in list(self._running.items()):
+                    if seats.is_protected and self._budget.spent_s() > end_s:
+                        self._stop(seat)
         except KeyboardInterrupt:
             self.interrupted = True
         while not seats.is_protected and (event := seats.event(0)):

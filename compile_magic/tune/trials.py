@@ -77,6 +77,8 @@ class Trials:
         self._experiment, self._alone, self._paused_s = experiment, alone, paused_s
         self._bounds = Bounds(experiment, eager_peak_bytes)
         self._held: dict[str, LiveVariant] = {}
+        self._check_s = 0.0
+        """What the latest trial's check took."""
 
     def _compiled(self, config: Config, limit_s: float) -> LiveVariant:
         before_s = self._paused_s()
@@ -126,7 +128,9 @@ class Trials:
         if (failure := variant.measured.failure) and failure.stop is Stop.TOO_LONG:
             raise OutOfTime
         with deadline(max(end_s - time.monotonic(), limit_s / 2)):
+            start_s = time.monotonic() - self._paused_s()
             experiment.check([variant], _TRIALS_CHECK)
+            self._check_s = time.monotonic() - self._paused_s() - start_s
             reason = self._bounds.error(variant) if variant.measured.can_win else None
         reason = replays.unserved(variant.runner) or reason
         if variant.measured.can_win and reason is None:
@@ -148,6 +152,7 @@ class Trials:
             peak_memory_bytes=measured.peak_memory_bytes,
             fits=too_large is None,
             compile_s=measured.compile_s,
+            check_s=self._check_s,
             is_whole=measured.status not in ("failed", "not_compiled", "partial"),
             ran_out_of_memory=_ran_out_of_memory(measured) or _NO_MEMORY in (reason or ""),
             capture=measured.capture,

@@ -21,7 +21,12 @@ from compile_magic.tune.attempts import (
     with_no_compiler,
 )
 from compile_magic.tune.ladder import trials_of
-from compile_magic.tune.moves.generation import GRAPHED_DECODE_LOOP, ONE_ROW, STATIC_CACHE
+from compile_magic.tune.moves.generation import (
+    BLOCK_SIZES,
+    GRAPHED_DECODE_LOOP,
+    ONE_ROW,
+    STATIC_CACHE,
+)
 from compile_magic.tune.moves.weights import INT8_WEIGHTS
 from compile_magic.tune.policy import Situation, needed_s, next_candidate
 from compile_magic.tune.shares import Shares, of_eager
@@ -158,7 +163,7 @@ def test_a_generation_under_cuda_graphs_writes_its_products_before_any_plain_mod
 
 
 GENERATING = Situation(
-    moves=(moves.CUDA_GRAPHS, STATIC_CACHE, moves.COORDINATE_DESCENT, moves.FREEZING),
+    moves=(moves.CUDA_GRAPHS, STATIC_CACHE, ONE_ROW, BLOCK_SIZES, moves.FREEZING),
     uncompiled_moves=(GRAPHED_DECODE_LOOP,),
     shares=Shares(overhead=0.9, matmul=0.07, convolution=0, fusible=0.03, decodes=True),
 )
@@ -167,17 +172,17 @@ GENERATING = Situation(
 def test_a_decode_loop_is_tried_compiled_and_tuned_side_by_side():
     assert labels(in_turn(GENERATING, [], TrialState.RUNNING, 3)) == [
         "uncompiled, decode loop in CUDA graphs",
-        "coordinate_descent_tuning, decode loop in CUDA graphs",
-        "decode loop in CUDA graphs",
+        "max_autotune_pointwise, decode loop in CUDA graphs, one-row kernels",
+        "decode loop in CUDA graphs, one-row kernels",
     ]
 
 
 def test_within_an_error_a_decode_loop_starts_with_small_weights_beside_the_plain_compile():
-    situation = replace(GENERATING, moves=(*GENERATING.moves, ONE_ROW, INT8_WEIGHTS))
+    situation = replace(GENERATING, moves=(*GENERATING.moves, INT8_WEIGHTS))
     assert labels(in_turn(situation, [], TrialState.RUNNING, 4))[1:] == [
         "max_autotune_pointwise, decode loop in CUDA graphs, one-row kernels, int8 weights",
         "decode loop in CUDA graphs, one-row kernels",
-        "coordinate_descent_tuning, decode loop in CUDA graphs, one-row kernels",
+        "max_autotune_pointwise, decode loop in CUDA graphs, one-row kernels",
     ]
 
 
@@ -211,13 +216,14 @@ def test_freezing_takes_autocast_in_the_place_of_16_bit_weights():
 def test_with_one_seat_the_quicker_compile_of_a_decode_loop_goes_first():
     situation = replace(GENERATING, seats=1)
     attempts = [timed(next_candidate(situation, []), 5, wins=True)]
-    assert labels([next_candidate(situation, attempts)]) == ["decode loop in CUDA graphs"]
+    (label,) = labels([next_candidate(situation, attempts)])
+    assert label == "decode loop in CUDA graphs, one-row kernels"
 
 
 def test_a_generation_that_the_loop_does_not_serve_gets_a_static_cache():
     assert labels(in_turn(GENERATING, [], TrialState.REJECTED, 3))[1:] == [
+        "reduce-overhead, static cache, one-row kernels",
         "reduce-overhead, static cache",
-        "static cache",
     ]
 
 
@@ -336,16 +342,11 @@ def test_a_model_too_large_to_compile_gets_its_blocks_compiled_inside_its_graph(
     assert labels([next_candidate(situation, attempts)]) == ["blocks only, CUDA graphs"]
 
 
-def test_the_blocks_in_a_graph_are_compiled_beside_the_whole_model_until_one_has_been_timed():
-    situation = Situation(
-        moves=(moves.CUDA_GRAPHS, moves.FREEZING, moves.BLOCKS),
-        uncompiled_moves=(moves.GRAPH_ALONE,),
-        shares=Shares(overhead=0.8),
-    )
-    assert labels(in_turn(situation, [], TrialState.RUNNING, 3))[1:] == [
-        "reduce-overhead",
-        "blocks only, CUDA graphs",
-    ]
+def test_a_launch_bound_step_is_compiled_for_cuda_graphs_before_the_default_mode():
+    graphs = {"moves": (moves.CUDA_GRAPHS,), "uncompiled_moves": (moves.GRAPH_ALONE,)}
+    situation = Situation(**graphs, shares=Shares(overhead=0.8))
+    found = labels(in_turn(situation, [], TrialState.RUNNING))
+    assert found == ["uncompiled, CUDA graphs", "reduce-overhead", "inductor"]
 
 
 def test_16_bit_weights_that_gained_alone_take_the_place_of_autocast():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from compile_magic.backends.config import Config
 from compile_magic.backends.rewrites import Decoding
 from compile_magic.fast.decodable import unfit_for_a_loop
@@ -16,6 +18,7 @@ from compile_magic.tune.moves.move import (
     needs_gpu,
     overhead_text,
     unless_kept,
+    with_option,
 )
 
 
@@ -93,4 +96,13 @@ ONE_ROW = Move(
     evidence=lambda shares: f"Matrix products take {shares.matmul:.0%} of the step.",
     is_customary=True,
 )
-GENERATION_MOVES = DECODE_LOOP, GRAPHED_DECODE_LOOP, STATIC_CACHE, ONE_ROW
+BLOCK_SIZES = replace(
+    ONE_ROW,
+    name="block sizes tuned",
+    apply=lambda c: with_option(c, "max_autotune_pointwise") if c.rewrites.one_row else None,
+    gain=lambda shares: WORTH_A_TRY,
+    evidence=lambda shares: "Inductor times a few block sizes for each kernel of one row.",
+    cost=1.2,
+    is_customary=False,
+)
+GENERATION_MOVES = DECODE_LOOP, GRAPHED_DECODE_LOOP, STATIC_CACHE, ONE_ROW, BLOCK_SIZES

@@ -13,6 +13,7 @@ from compile_magic.fast.vocabulary import misaligned_layers
 from compile_magic.measure.step_facts import abilities_of
 from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
+from compile_magic.tune.moves.generation import BLOCK_SIZES
 from compile_magic.tune.moves.move import (
     Move,
     Tried,
@@ -55,9 +56,7 @@ def _quantizing(kind: str, saving: float, *, in_decoding: float) -> Move:
     def apply(config: Config) -> Config | None:
         """Inductor's usual block sizes are too small for a kernel that reads 8-bit weights."""
         made = config.with_technique(technique)
-        if made and kind == "int8 weights" and made.rewrites.one_row:
-            return with_option(made, "max_autotune_pointwise") or made
-        return made
+        return (made and kind == "int8 weights" and BLOCK_SIZES.apply(made)) or made
 
     def obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
         if not any(quantizable(model, kind) for model in prepared.models):
