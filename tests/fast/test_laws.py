@@ -44,6 +44,7 @@ TECHNIQUES = {
     "compile": lambda m, opt, device: fast.compile(m, **QUICK),
     "forward": lambda m, opt, device: fast.compile(m.forward, **QUICK),
     "inductor": lambda m, opt, device: fast.compile(m),
+    "one row": lambda m, opt, device: fast.compile(m, one_row=True),
     "budget": lambda m, opt, device: fast.compile(m, activation_budget=0.3, **QUICK),
     "derivatives": lambda m, opt, device: fast.compile(
         m, derivatives=can_trace_derivatives(), **QUICK
@@ -109,7 +110,9 @@ class Life:
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         assert (got - want).norm() <= (bound or self.bound) * want.norm() + 1e-6
 
-    def image(self, size=4):
+    def image(self, size=None):
+        # Inductor by itself gets this net's gradients wrong for a single image.
+        size = size or (1 if "one row" in self.names and not torch.is_grad_enabled() else 4)
         weight = self.twin.model.head.weight
         return torch.randn(size, 3, 4, 4, device=self.device, dtype=weight.dtype)
 
@@ -245,6 +248,7 @@ ON_ANY = [
     ),
     case("compile", "layout", "attention", "fused", marks=slow),
     case("compile", "bf16", "int8", marks=slow),
+    case("one row", "int8", marks=slow),
     case("blocks", "bf16", "layout", marks=slow),
     case("bf16 weights", "layout", "bf16"),
     case("compile", "bf16 weights", "int8", marks=slow),
