@@ -111,7 +111,7 @@ class Life:
         assert (got - want).norm() <= (bound or self.bound) * want.norm() + 1e-6
 
     def image(self, size=None):
-        # Inductor by itself gets this net's gradients wrong for a single image.
+        # For a single image, eager's batch norm gets this net's gradients wrong.
         size = size or (1 if "one row" in self.names and not torch.is_grad_enabled() else 4)
         weight = self.twin.model.head.weight
         return torch.randn(size, 3, 4, 4, device=self.device, dtype=weight.dtype)
