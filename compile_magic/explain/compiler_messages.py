@@ -104,6 +104,12 @@ _GUARDS = (
         "That is normal for a model that runs both with and without gradients or autocast. Each "
         "way is compiled once, and nothing needs mending.",
     ),
+    (
+        r"torch_function_mode_stack",
+        "A torch function mode was on for some calls, as under `with torch.device`, or in a "
+        "graphed step that makes a tensor from a number. Each way is compiled once, and nothing "
+        "needs mending.",
+    ),
     (r"dtype mismatch|dispatch key", "Give the inputs one dtype and device."),
     (r" == ", "A Python value changes between calls. Make it a tensor, or keep it fixed."),
 )

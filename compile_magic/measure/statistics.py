@@ -16,10 +16,10 @@ SAME_WITHIN = 1.05
 """An interval inside this band, with no gap shown, means no difference."""
 
 SLOW_STEP_S = 1.0
-_LEAST_ROUNDS = ((SLOW_STEP_S, 3), (0.3, 5), (0.0, 10))
+_FEWEST_ROUNDS = 3
+_LEAST_ROUNDS = ((SLOW_STEP_S, _FEWEST_ROUNDS), (0.3, 5), (0.0, 10))
 """The fewest rounds for a verdict, by the least time that a call takes."""
-_FEWEST_ROUNDS, _WIDE_GAP, _WIDE_GAP_S = 3, 2.0, 20e-3
-"""So few will do if each call of one side takes this many times, and this much, longer."""
+_WIDE_GAP, _WIDE_GAP_S = 2.0, 20e-3
 _RESAMPLES = 400
 _BOOTSTRAP_FROM = 12
 _BOOTSTRAP_UP_TO = 400
@@ -88,12 +88,17 @@ def _bootstrap(baseline: Sequence[float], other: Sequence[float]) -> tuple[float
     return min(cuts[0], 0) * shrink, max(cuts[-1], 0) * shrink
 
 
+def _is_wide_gap(one_s: Sequence[float], other_s: Sequence[float]) -> bool:
+    """Whether every sample of one side is longer than all of the other's, by more than a stall."""
+    quick_s, slow_s = sorted((one_s, other_s), key=max)
+    return min(slow_s) >= max(_WIDE_GAP * max(quick_s), max(quick_s) + _WIDE_GAP_S)
+
+
 def least_rounds(baseline_s: Sequence[float], other_s: Sequence[float]) -> int:
     """The fewest rounds for a verdict. A busy machine can stall one side in a few short rounds."""
-    quick_s, slow_s = sorted((baseline_s, other_s), key=statistics.median)
-    if min(slow_s) >= max(_WIDE_GAP * max(quick_s), max(quick_s) + _WIDE_GAP_S):
+    if _is_wide_gap(baseline_s, other_s):
         return _FEWEST_ROUNDS
-    call_s = statistics.median(slow_s)
+    call_s = max(statistics.median(baseline_s), statistics.median(other_s))
     return next(rounds for least_s, rounds in _LEAST_ROUNDS if call_s >= least_s)
 
 
@@ -105,7 +110,7 @@ def compare(baseline_s: Sequence[float], other_s: Sequence[float]) -> Comparison
         return Comparison(speedup, None, "inconclusive")
     ratios = [math.log(a / b) for a, b in zip(baseline_s, other_s, strict=True)]
     faster = speedup > 1
-    sure = _sign_tail(ratios, faster) < _STRICT
+    sure = _sign_tail(ratios, faster) < _STRICT or _is_wide_gap(baseline_s, other_s)
     if count >= _BOOTSTRAP_FROM:
         below, above = _bootstrap(baseline_s, other_s)
     else:

@@ -12,8 +12,8 @@ _CHECK_STEPS = 30
 """About what the check of several steps takes beyond that of one, in eager steps."""
 _MOST_CHECKING = 1 / 3
 """The largest share of a trial's time that its check takes with nothing to compile."""
-_REPORT_S, _REPORT_SHARE = 2.0, 0.02
-"""For ending the workers, putting the user's state back, and wording the report."""
+_HANDING_OVER_S, _HANDING_OVER_SHARE = 2.0, 0.02
+"""Kept twice: to end the trials, and to put the user's state back and word the report."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +47,7 @@ class Budget:
     def __init__(self, experiment: Experiment, start_s: float) -> None:
         self._experiment, self._start_s = experiment, start_s
         self.whole_s = experiment.settings.budget
+        self._handing_over_s = min(_HANDING_OVER_S, _HANDING_OVER_SHARE * self.whole_s)
         self.profiling_s = 1.0
         """What the latest profile took."""
         self.best_s = self.best_check_s = 0.0
@@ -57,7 +58,7 @@ class Budget:
 
     def left_s(self) -> float:
         """For trials and the final timing together."""
-        return self.whole_s - min(_REPORT_S, _REPORT_SHARE * self.whole_s) - self.spent_s()
+        return self.whole_s - self._handing_over_s - self.spent_s()
 
     @property
     def checks_s(self) -> float:
@@ -89,7 +90,8 @@ class Budget:
             profiles_s=self._profiles_s(),
         )
 
-    def for_trials_s(self) -> float:
+    def for_trials_s(self, *, with_profiles: bool = True) -> float:
         """Until a compiled trial has been timed, finishing one matters more than a profile."""
-        results_s = self.checks_s + (self._profiles_s() if self.best_s else 0.0)
+        results_s = self._handing_over_s + self.checks_s
+        results_s += self._profiles_s() if self.best_s and with_profiles else 0.0
         return self.left_s() - min(self._timing_s(0.1) + results_s, self.whole_s / 2)

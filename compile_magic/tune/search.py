@@ -232,6 +232,12 @@ class Search:
             self._ended(seat, TrialResult(TrialState.STOPPED, reason))
         self._seats.end(seat)
 
+    def _nearly_done(self) -> list[Seat]:
+        """Those whose trials are being timed. They may use the time that is kept for profiles."""
+        has_time = self._budget.for_trials_s(with_profiles=False) > 0
+        timing = (seat for seat in self._seats.seats if seat.stage is RunStage.TIMING)
+        return [seat for seat in timing if has_time and not seat.is_idle]
+
     def _is_time_to_end(self) -> bool:
         """Early, if a worker that holds the best must be ended: making that again takes time."""
         holders = filter(self._holds_the_best, self._running)
@@ -242,7 +248,7 @@ class Search:
         seats = self._seats
         try:
             self._experiment.progress(Update(RunStage.STARTING_WORKERS))
-            while self._budget.for_trials_s() > 0 or self._profiling:
+            while self._budget.for_trials_s() > 0 or self._profiling or self._nearly_done():
                 while event := seats.event(0):
                     self._take(*event)
                 if self._hand_out():
@@ -254,7 +260,8 @@ class Search:
                 if seats.is_protected and self._is_time_to_end():
                     break
                 for seat, (_, end_s) in list(self._running.items()):
-                    if seats.is_protected and self._budget.spent_s() > end_s:
+                    is_late = self._budget.spent_s() > end_s and seat not in self._nearly_done()
+                    if seats.is_protected and is_late:
                         self._stop(seat)
         except KeyboardInterrupt:
             self.interrupted = True

@@ -19,7 +19,7 @@ from compile_magic.benchmark.sending import (
     unpacked,
 )
 from compile_magic.errors import CompileMagicError
-from compile_magic.runtime.progress import Update
+from compile_magic.runtime.progress import RunStage, Update
 from compile_magic.tune.trials import Found, Trials
 from compile_magic.workers.channel import Channel
 from compile_magic.workers.pool import POLL_S, Pool
@@ -38,6 +38,8 @@ class Seat:
     """When it got the request that it is busy with, by ``time.monotonic``."""
     held: set[str] = field(default_factory=set)
     """The labels of the variants that it has compiled."""
+    stage: RunStage | None = None
+    """How far its request has come."""
 
     @property
     def is_idle(self) -> bool:
@@ -132,7 +134,7 @@ class InWorkers:
         self._pool.close()
 
     def submit(self, seat: Seat, request: Request) -> None:
-        seat.since_s = time.monotonic()
+        seat.since_s, seat.stage = time.monotonic(), None
         if seat.worker is not None:
             seat.worker.send(request)
 
@@ -152,6 +154,7 @@ class InWorkers:
         worker, message = received
         seat = next(seat for seat in self.seats if seat.worker is worker)
         if isinstance(message, Update):
+            seat.stage = message.stage
             if seat.is_ready:
                 self._progress(message)
             return None

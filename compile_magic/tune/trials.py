@@ -30,6 +30,8 @@ from compile_magic.tune.budget import FinalBudget
 from compile_magic.tune.shares import Shares
 
 SHORT_TIMING_S = 0.5
+_MOST_FOR_A_VERDICT_S = 2.0
+"""A trial's own timing is reported if the budget ends before the last one does."""
 _SHORT_STEP_S = 0.1
 """Under this, a sample may hold several steps, and so needs a good guess at their time."""
 _LEAST_EMULATED_GAIN = 1.1
@@ -96,7 +98,7 @@ class Trials:
             if self._experiment.eager.measured.guess_s < _SHORT_STEP_S:
                 self._experiment.time([variant], repeat=2)  # beside others, it seemed slower
             for budget_s in (SHORT_TIMING_S, 3 * SHORT_TIMING_S):
-                self._experiment.time([variant], budget_s=budget_s)
+                self._experiment.time([variant], budget_s=budget_s, most_s=_MOST_FOR_A_VERDICT_S)
                 result = against(self._experiment.baseline, variant)
                 low, high = result.interval or (0.0, math.inf)
                 if not (result.half_width > LEAST_GAP - 1 and low / 1.2 < (to_beat or low) < high):
@@ -214,10 +216,12 @@ class Trials:
         experiment, repeat = self._experiment, self._experiment.settings.repeat
         timing_s, spare_s = budget.timing_s, budget.spare_s
 
+        def most_s() -> float:
+            """With no verdict nothing wins, so that comes before the profiles."""
+            return spare_s() + budget.profiles_s - SHORT_TIMING_S
+
         def time_for(budget_s: float) -> None:
-            """With too few rounds nothing wins, so those come before the profiles."""
-            most_s = spare_s() + budget.profiles_s
-            experiment.time(variants, repeat=repeat, budget_s=budget_s, most_s=most_s)
+            experiment.time(variants, repeat=repeat, budget_s=budget_s, most_s=most_s())
 
         time_for(timing_s)
         first, fastest = variants[0], self._in_order(variants)[0]
@@ -225,8 +229,8 @@ class Trials:
             variants = self._in_order(variants)  # that timing made a choice, so it is not reported
             time_for(min(max(spare_s(), SHORT_TIMING_S), timing_s))
         is_unsure = against(experiment.baseline, variants[0]).verdict == "inconclusive"
-        if is_unsure and variants[0].measured.runs and spare_s() > timing_s:
-            time_for(min(spare_s(), 3 * timing_s))
+        if is_unsure and variants[0].measured.runs and most_s() > timing_s:
+            time_for(min(most_s(), 3 * timing_s))
         return variants[:1] + self._in_order(variants[1:])
 
     def _profile_as_timed(self, variants: Sequence[LiveVariant], *, with_eager: bool) -> None:

@@ -49,6 +49,13 @@ def test_the_interval_holds_the_estimate_and_agrees_with_the_verdict(rounds):
     assert result.verdict != "slower" or high < 1
 
 
+def test_a_wide_gap_is_a_verdict_though_the_slow_side_is_noisy():
+    eager = [0.95, 1.23, 1.55]
+    assert compare(eager, [0.08] * 3).verdict == "faster"
+    assert compare([0.08] * 3, eager).verdict == "slower"
+    assert compare(eager, [0.6] * 3).verdict == "inconclusive"
+
+
 def test_break_even():
     assert break_even_calls(10.0, 0.75, 0.5) == 40
     assert break_even_calls(10.0, 0.5, 0.75) is None

@@ -10,6 +10,8 @@ import pytest
 import torch._dynamo
 
 from compile_magic.backends.config import Config
+from compile_magic.runtime.progress import RunStage
+from compile_magic.tune.budget import Budget
 from compile_magic.tune.moves.move import Move
 from compile_magic.tune.seats import InWorkers
 from compile_magic.tune.trials import Trials
@@ -163,3 +165,24 @@ def test_eagers_first_profile_stands_where_a_worker_has_no_time_for_another(
     assert any(
         row.module.endswith(("0", "[0]")) and row.eager_s for row in report.variants[0].by_module
     )
+
+
+def test_a_trial_that_is_being_timed_may_end_in_the_time_kept_for_profiles(
+    shell, search, monkeypatch
+):
+    event, for_trials_s, stages = InWorkers.event, Budget.for_trials_s, set()
+
+    def noting(self, *arguments):
+        found = event(self, *arguments)
+        stages.update(seat.stage for seat in self.seats)
+        return found
+
+    def spent_once_timing(self, *, with_profiles=True):
+        return -1 if with_profiles and RunStage.TIMING in stages else for_trials_s(self)
+
+    monkeypatch.setattr(InWorkers, "event", noting)
+    monkeypatch.setattr(Budget, "for_trials_s", spent_once_timing)
+    shell.run("model, x = nn.Linear(4, 4), torch.ones(4)")
+    report, trials = search("model(x)", in_workers=True)
+    assert trials["aot_eager"].outcome in ("slower", "winner")
+    assert report.variants[0].accuracy.passed
