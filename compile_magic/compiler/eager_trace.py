@@ -121,6 +121,7 @@ class EagerRun(_Watcher):
         self.has_second_derivative = False
         """Whether it takes a gradient with ``create_graph``."""
         self.multiplies_one_row = False
+        """Whether a matrix product has a single row, as when one text is generated."""
         self.has_collective = self.has_indexes = self.makes_empty = False
         self.own_s = 0.0
         """Roughly how long the watching itself has taken."""

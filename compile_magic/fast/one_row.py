@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 _SUMMED_IN_FLOAT32 = torch.float16, torch.bfloat16, torch.float32
-_PASS_VERSION = "one row 2"
+_PASS_VERSION = "one-row products, version 1"
 """A part of the key under which torch caches the code. Change it along with what is written."""
 
 

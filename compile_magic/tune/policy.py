@@ -25,6 +25,8 @@ _FIRST_GAIN = _SURE_GAIN / 2
 """The same, by eager's profile. Compiling shortens the rest of the step, so a share grows."""
 _LAUNCH_BOUND = 0.5
 """With this share of Python and launches, a graph is compiled before it has gained alone."""
+_KEPT_SEATS = 3
+"""For the trial of all moves at once, the same in one graph, and the check's second compile."""
 _ALIVE = TrialState.RUNNING, TrialState.TIMED
 
 
@@ -168,11 +170,9 @@ class _State:
         moves.sort(key=lambda move: (move is CUDA_GRAPHS, move is not DERIVATIVES))
         base = None if self.is_new(situation.default) else situation.default
         # A token's time goes to reading the weights: smaller ones, or tuned kernels, may cut it.
-        more: tuple[Move, ...] = (
-            (INT8_WEIGHTS, BLOCK_SIZES) if shares.decodes and is_graphed else ()
-        )
+        more = [INT8_WEIGHTS, BLOCK_SIZES] if shares.decodes and is_graphed else []
         # Compiling may leave a busy GPU waiting for launches, which eager's profile cannot show.
-        more += (WHOLE_GRAPH,) if situation.seats > 1 and not is_graphed else ()
+        more += [WHOLE_GRAPH] if situation.seats > 1 and not is_graphed else []
         choices = [[*moves, move] for move in more if move in self.possible]
         # Those take longest, so the best starts first, unless the plain one would have to wait.
         choices.insert(0 if situation.seats == 1 else 1, moves)
@@ -226,7 +226,7 @@ def _in_order(state: _State) -> Iterator[Candidate]:
         # The other workers are kept for what those trials show to be worth compiling.
         has_time = not (situation.is_short_of_time or situation.shares.decodes)
         running = sum(attempt.outcome.ending is TrialState.RUNNING for attempt in state.attempts)
-        yield from plain if has_time and running < max(situation.seats - 3, 1) else ()
+        yield from plain if has_time and running < max(situation.seats - _KEPT_SEATS, 1) else ()
         return
     rejected = (a.config for a in state.attempts if a.outcome.ending is TrialState.REJECTED)
     is_refused = state.best is None and any(not config.rewrites for config in rejected)

@@ -35,6 +35,7 @@ from compile_magic.workers.worker import Lost
 _FROM_THE_CACHE = 0.7
 """The share of a trial's time that it takes to make it again."""
 _ENOUGH_TO_SPARE_ONE = 3
+"""With this many workers, the one that holds the best trial takes no other."""
 
 
 class Search:
