@@ -67,7 +67,8 @@ class _State:
         self.uncompiled = [attempt for attempt in attempts if not attempt.config.is_compiled]
         self.gained_alone = [a for a in self.uncompiled if a.outcome.ending is TrialState.TIMED]
         rejected = (a for a in self.uncompiled if a.outcome.ending is TrialState.REJECTED)
-        refused = {move for attempt in rejected for move in attempt.candidate.moves}
+        # One that only took too much memory may fit once it is compiled.
+        refused = {move for a in rejected if a.outcome.fits for move in a.candidate.moves}
         self.possible = [move for move in situation.moves if move not in refused]
         """The moves for compiled code, less those that failed with no compile."""
         self.attempts = attempts = [attempt for attempt in attempts if attempt.config.is_compiled]

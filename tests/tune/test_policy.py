@@ -349,6 +349,14 @@ def test_a_launch_bound_step_is_compiled_for_cuda_graphs_before_the_default_mode
     assert found == ["uncompiled, CUDA graphs", "reduce-overhead", "inductor"]
 
 
+def test_a_move_that_was_only_too_large_with_no_compile_is_tried_compiled():
+    bf16 = (moves.PRECISIONS[2],)
+    situation = Situation(moves=bf16, uncompiled_moves=bf16, eager_fits=False)
+    over = TrialResult(TrialState.REJECTED, fits=False)
+    attempts = [TrialRecord(next_candidate(situation, []), over)]
+    assert "bf16" in labels(in_turn(situation, attempts, TrialState.STOPPED))
+
+
 def test_16_bit_weights_that_gained_alone_take_the_place_of_autocast():
     autocast, half = moves.PRECISIONS[1], moves.HALF_WEIGHTS[1]
     situation = Situation(moves=(autocast,), uncompiled_moves=(half,))
