@@ -10,7 +10,7 @@ import re
 import sys
 import time
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -239,13 +239,18 @@ def pool_of(count: int) -> Iterator[Pool]:
         remove_half_linked(start_s)
 
 
+def with_module_ids(
+    ops: Iterable[Any], names: Mapping[Any, str], new_names: Mapping[int, str]
+) -> list[Any]:
+    """Ops from a process whose modules have these ``names`` by id, for one with ``new_names``."""
+    ids: dict[str | None, int] = {name: key for key, name in new_names.items()}
+    return [replace(op, module_id=ids.get(names.get(op.module_id))) for op in ops]
+
+
 def as_if_here(run: Measurements, experiment: Experiment) -> Measurements:
     """A worker's measurements, with what only the process that sent the step has seen of it."""
     own, eager = experiment.measurements([]), run.eager
     if eager.ops is None and own.eager.ops is not None:
-        by_name = {name: key for key, name in run.step.names.items()}
-        there: dict[Any, Any] = {key: by_name.get(name) for key, name in own.step.names.items()}
-        ops = [replace(op, module_id=there.get(op.module_id)) for op in own.eager.ops]
-        eager = replace(eager, ops=ops)
+        eager = replace(eager, ops=with_module_ids(own.eager.ops, own.step.names, run.step.names))
     step = replace(own.step, names=run.step.names)
     return replace(run, step=step, eager=eager, precision=own.precision)

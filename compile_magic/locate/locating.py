@@ -41,7 +41,6 @@ def _in_a_worker(
     """A compile that ends the worker counts as a crash, and the next worker goes on past it."""
     if sending.room_for_workers(experiment) < 1:
         raise sending.CannotBeSent("it would not fit in memory twice")
-    ids = {name: key for key, name in experiment.prepared.names.items()}
     with (
         tempfile.TemporaryDirectory(prefix="compile-magic-step-") as folder,
         sending.pool_of(1) as pool,
@@ -61,11 +60,9 @@ def _in_a_worker(
                 case (_, Exception() as error):
                     raise sending.CannotBeSent(str(error).rstrip("."))
                 case (_, (index, located, latest, names)):
-                    region = (
-                        replace(part, module_id=ids.get(names.get(part.module_id)))
-                        for part in located.region
-                    )
-                    found[index] = replace(located, region=list(region))
+                    own_names = experiment.prepared.names
+                    region = sending.with_module_ids(located.region, names, own_names)
+                    found[index] = replace(located, region=region)
     raise OutOfTime
 
 

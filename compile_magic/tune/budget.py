@@ -33,12 +33,16 @@ class FinalBudget:
     def left_s(self) -> float:
         return self.start_s + self.whole_s - time.monotonic()
 
+    def until_check_s(self) -> float:
+        """What is left before the check must start."""
+        return self.left_s() - self.checks_s
+
     def profiles_that_fit(self) -> int:
-        return max(int((self.left_s() - self.checks_s) / self.profiling_s), 0)
+        return max(int(self.until_check_s() / self.profiling_s), 0)
 
     def spare_s(self) -> float:
         """What is left beyond the profiles and the check."""
-        return self.left_s() - self.checks_s - self.profiles_s
+        return self.until_check_s() - self.profiles_s
 
 
 class Budget:

@@ -60,9 +60,10 @@ def against(baseline: Live[Any, Any], other: Live[Any, Any]) -> Comparison:
     return compare(baseline.measured.samples.times_s, other.measured.samples.times_s)
 
 
-def _ran_out_of_memory(variant: VariantMeasurements) -> bool:
+def _ran_out_of_memory(variant: VariantMeasurements, reason: str | None) -> bool:
     in_check = variant.check is not None and variant.check.ran_out_of_memory
-    return in_check or (variant.failure is not None and _NO_MEMORY in variant.failure.message)
+    said = reason, variant.failure.message if variant.failure else None
+    return in_check or any(_NO_MEMORY in text for text in filter(None, said))
 
 
 class Trials:
@@ -156,7 +157,7 @@ class Trials:
             compile_s=measured.compile_s,
             check_s=self._check_s,
             is_whole=measured.status not in ("failed", "not_compiled", "partial"),
-            ran_out_of_memory=_ran_out_of_memory(measured) or _NO_MEMORY in (reason or ""),
+            ran_out_of_memory=_ran_out_of_memory(measured, reason),
             capture=measured.capture,
         )
         return Found(self._experiment.measurements([variant]), outcome)
@@ -218,7 +219,7 @@ class Trials:
 
         def most_s() -> float:
             """With no verdict nothing wins, so that comes before the profiles."""
-            return spare_s() + budget.profiles_s - SHORT_TIMING_S
+            return budget.until_check_s() - SHORT_TIMING_S
 
         def time_for(budget_s: float) -> None:
             experiment.time(variants, repeat=repeat, budget_s=budget_s, most_s=most_s())

@@ -15,6 +15,7 @@ from compile_magic.tune.moves.move import (
     WORTH_A_TRY,
     Move,
     Tried,
+    matmul_text,
     needs_gpu,
     overhead_text,
     unless_kept,
@@ -93,7 +94,7 @@ ONE_ROW = Move(
     is_listed=lambda prepared, settings: prepared.kind == "generation",
     obstacles=(needs_gpu, _needs_one_row),
     gain=lambda shares: max(0.3 * shares.matmul, WORTH_A_TRY),
-    evidence=lambda shares: f"Matrix products take {shares.matmul:.0%} of the step.",
+    evidence=matmul_text,
     is_customary=True,
 )
 BLOCK_SIZES = replace(

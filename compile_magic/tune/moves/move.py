@@ -113,5 +113,9 @@ def overhead_text(shares: Shares) -> str:
     return f"Python and launches take {shares.overhead:.0%} of the step."
 
 
+def matmul_text(shares: Shares) -> str:
+    return f"Matrix products take {shares.matmul:.0%} of the step."
+
+
 def products_text(shares: Shares) -> str:
     return f"Matrix products and convolutions take {shares.products:.0%} of the step."

@@ -18,6 +18,7 @@ from compile_magic.tune.moves.move import (
     Move,
     Tried,
     adding,
+    matmul_text,
     needs_gpu,
     needs_inference,
     needs_own_loop,
@@ -73,7 +74,7 @@ def _quantizing(kind: str, saving: float, *, in_decoding: float) -> Move:
         is_listed=lambda prepared, settings: bool(saving) or prepared.kind == "generation",
         obstacles=(needs_inference, obstacle),
         gain=lambda shares: (in_decoding if shares.decodes else saving) * shares.matmul,
-        evidence=lambda shares: f"Matrix products take {shares.matmul:.0%} of the step.",
+        evidence=matmul_text,
         cost=1.2,
     )
 
