@@ -136,12 +136,19 @@ def test_the_winner_of_a_search_in_workers_is_exported_as_a_module(shell, search
 
 
 def test_another_worker_makes_the_second_compile_of_a_random_step(shell, search, monkeypatch):
-    asked, submit = [], InWorkers.submit
+    asked, submit, fill = [], InWorkers.submit, InWorkers.fill
 
     def noting(self, seat, request):
         asked.append((request.args[0].__name__, seat))
         submit(self, seat, request)
 
+    def fill_and_wait(self, count=None):
+        """So small a trial could otherwise be over before the second worker has started."""
+        fill(self, count)
+        while not all(seat.is_ready for seat in self.seats):
+            self.event()
+
+    monkeypatch.setattr(InWorkers, "fill", fill_and_wait)
     monkeypatch.setattr(InWorkers, "submit", noting)
     monkeypatch.setattr("compile_magic.tune.tuning._COMPILE_S_PER_OP", 1)  # so time seems short
     shell.run("""
