@@ -181,6 +181,18 @@ class _State:
             if len(made.moves) > 1 or made.config.rewrites.decoding or is_graphed:
                 yield replace(made, is_all_at_once=True)
 
+    def with_static_cache(self) -> Iterator[Candidate]:
+        """A static cache and no other move, in case one of those spoils the trial of them all.
+
+        It goes first with CUDA graphs, which are most of its gain, to spare a compile.
+        """
+        for cached in (own for own, move, _ in self.by_moves() if move is STATIC_CACHE):
+            has_graphs = CUDA_GRAPHS in self.situation.moves
+            graphs = CUDA_GRAPHS.apply(cached.config) if has_graphs else None
+            if graphs is not None and self.is_new(graphs):
+                yield Candidate(graphs)
+            yield cached
+
     def combined(self) -> Iterator[Candidate]:
         """The base with every move that gained in another trial; and then with each alone."""
         gains = []
@@ -237,10 +249,7 @@ def _in_order(state: _State) -> Iterator[Candidate]:
         is_launch_bound = bool(state.alone()) and candidate.config.wants_cuda_graphs
         is_first = own.decoding or own.derivatives or own.graph or is_launch_bound
         yield from [candidate] if is_first and not situation.is_too_large else ()
-    for cached in (c for c, move, _ in made if move is STATIC_CACHE and not is_refused):
-        graphs = CUDA_GRAPHS.apply(cached.config) if CUDA_GRAPHS in situation.moves else None
-        yield from map(Candidate, filter(state.is_new, filter(None, [graphs])))
-        yield cached
+    yield from () if is_refused else state.with_static_cache()
     yield from (c for c, move, _ in made if move is DERIVATIVES)
     if state.needs_blocks():
         yield from state.in_blocks()

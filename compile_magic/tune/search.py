@@ -127,16 +127,16 @@ class Search:
 
     def _hand_out(self) -> bool:
         """Says whether anything is left to try."""
-        self._compile_ahead()
-        while candidate := policy.next_candidate(self._situation, self.attempts):
+        while True:
+            self._compile_ahead()  # before another trial takes the last idle seat
+            if (candidate := policy.next_candidate(self._situation, self.attempts)) is None:
+                return False
             if (seat := self._idle_seat()) is None:
                 return True
             is_short = policy.needed_s(candidate, self.attempts) >= self._left_s(seat)
             if is_short and self._left_s(seat) < self._budget.for_trials_s() and self._running:
                 return True  # another may have the time
             self._start(seat, candidate)
-            self._compile_ahead()
-        return False
 
     def _charged(self, run: Measurements) -> Measurements:
         """A move that leaves the graphs as they are finds them in the cache, as does a finalist."""

@@ -80,8 +80,6 @@ class Trials:
         self._experiment, self._alone, self._paused_s = experiment, alone, paused_s
         self._bounds = Bounds(experiment, eager_peak_bytes)
         self._held: dict[str, LiveVariant] = {}
-        self._check_s = 0.0
-        """What the latest trial's check took."""
 
     def _compiled(self, config: Config, limit_s: float) -> LiveVariant:
         before_s = self._paused_s()
@@ -124,8 +122,11 @@ class Trials:
         reason = f"This CPU emulates {dtype}: eager has {speedup:.2f}× its speed in it."
         return TrialResult(TrialState.SLOW_UNCOMPILED, reason, error=error)
 
-    def _made(self, config: Config, limit_s: float) -> tuple[LiveVariant, str | None]:
-        """Compiled, checked and weighed. With it comes the bound on its error that it breaks."""
+    def _made(self, config: Config, limit_s: float) -> tuple[LiveVariant, str | None, float]:
+        """Compile and check a configuration, and measure its memory.
+
+        Returns it, the reason why the tuner must reject it if there is one, and its check's time.
+        """
         end_s, experiment = time.monotonic() + limit_s, self._experiment
         self._held[config.label] = variant = self._compiled(config, limit_s)
         if (failure := variant.measured.failure) and failure.stop is Stop.TOO_LONG:
@@ -133,15 +134,15 @@ class Trials:
         with deadline(max(end_s - time.monotonic(), limit_s / 2)):
             start_s = time.monotonic() - self._paused_s()
             experiment.check([variant], _TRIALS_CHECK)
-            self._check_s = time.monotonic() - self._paused_s() - start_s
+            check_s = time.monotonic() - self._paused_s() - start_s
             reason = self._bounds.error(variant) if variant.measured.can_win else None
         reason = replays.unserved(variant.runner) or reason
         if variant.measured.can_win and reason is None:
             self._bounds.measure_peak(variant)
-        return variant, reason
+        return variant, reason, check_s
 
     def _judged(self, config: Config, limit_s: float, to_beat: float | None) -> Found:
-        variant, reason = self._made(config, limit_s)
+        variant, reason, check_s = self._made(config, limit_s)
         result = self._time(variant, to_beat) if variant.measured.can_win and not reason else None
         measured, is_timed = frozen(variant), variant.measured.can_win and not reason
         error = measured.deviation.error if measured.deviation else math.nan
@@ -155,7 +156,7 @@ class Trials:
             peak_memory_bytes=measured.peak_memory_bytes,
             fits=too_large is None,
             compile_s=measured.compile_s,
-            check_s=self._check_s,
+            check_s=check_s,
             is_whole=measured.status not in ("failed", "not_compiled", "partial"),
             ran_out_of_memory=_ran_out_of_memory(measured, reason),
             capture=measured.capture,
@@ -270,10 +271,11 @@ class Trials:
         variants = [first, *(variant for variant in others if variant.measured.can_win)]
         variants = self._timed_afresh(variants, budget)
         yield Found(experiment.measurements(variants))
+        on_cpu = not experiment.prepared.accelerators
         if not budget.checks_s or budget.profiles_that_fit():  # the check matters more
-            self._profile_as_timed(variants[:1], with_eager=not experiment.prepared.accelerators)
+            self._profile_as_timed(variants[:1], with_eager=on_cpu)
             yield Found(experiment.measurements(variants))
-        if (count := budget.profiles_that_fit()) > 1:
+        if (count := budget.profiles_that_fit()) > 1 and (len(variants) > 1 or not on_cpu):
             self._profile_as_timed(variants[:count], with_eager=True)
             yield Found(experiment.measurements(variants))
         checked, needed_s = [], 0.0
