@@ -21,6 +21,7 @@ from compile_magic.fast.installing import attribute_of
 from compile_magic.integrations import accelerate
 from compile_magic.runtime.user_code import is_users_class
 from compile_magic.step import blocks
+from compile_magic.step.definition import InAGraph, WithLoss
 from compile_magic.step.precision import context_for
 from compile_magic.step.prepare import PreparedStep
 from compile_magic.step.source import Source
@@ -252,6 +253,12 @@ class Writer:
                 self.variables.scope[call.name] = call.callee
                 self._undo(Handle(call.name, call.callee))
 
+    def _clear_unset(self, cuts: Sequence[WithLoss | InAGraph | None]) -> None:
+        """Variables that the new step no longer sets must not seem to hold its latest values."""
+        unset = dict.fromkeys(name for cut in filter(None, cuts) for name in cut.call.unset)
+        if names := [name for name in unset if name not in self.variables.scope]:
+            self.add(f"{' = '.join(names)} = None  # no longer set by the step")
+
     def write(self) -> Code:
         prepared, config, name = self._prepared, self._config, self.variables.name
         whole = prepared.step.in_a_graph if config.rewrites.graph else None
@@ -276,6 +283,7 @@ class Writer:
             self.variables.scope[whole.call.name] = whole.call.callee
             self._definitions += filter(None, [whole.call.definition, whole.caller])
             self._apply(Handle(whole.call.name, whole.call.callee), f"{self._fast}.graphed", [])
+        self._clear_unset([prepared.step.with_loss if config.rewrites.takes_loss else None, whole])
         return self.code()
 
     def code(self) -> Code:

@@ -56,6 +56,19 @@ def optimizes(statement: Statement) -> bool:
     )
 
 
+def _updates_by_hand(statement: Statement) -> bool:
+    """Whether it changes a weight by its gradient or clears that, as in ``w -= lr * w.grad``."""
+    node = statement.node
+    changed = names_changed(node) | (
+        names_written(node) if isinstance(node, ast.AugAssign) else set()
+    )
+    values = (statement.reads.get(name) for name in changed)
+    return any(getattr(part, "attr", None) == "grad" for part in ast.walk(node)) and any(
+        isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad
+        for value in values
+    )
+
+
 def _steers_training(statement: Statement) -> bool:
     """Whether it clips, or changes a tensor or a model, itself or through a user's helper."""
     if any(called_name(site.node).startswith("clip_grad") for site in statement.calls):
@@ -189,10 +202,14 @@ class Chooser:
         start = max((i for i in outside if i < places[0]), default=-1)
         end = min((i for i in outside if i > places[-1]), default=len(self._ran))
 
+        trains = any(_with_role(statement, "backward") for statement in core)
+
         def belongs(index: int, statement: Statement) -> bool:
             if index in places:
                 return True
             loop = self._loop_of(statement)
+            if trains and start < index < end and _updates_by_hand(statement):
+                return not loops or loop in loops  # its own loop may be over the weights
             if not start < index < end or not optimizes(statement) or (loop and loop not in loops):
                 return False
             zeroes = any(called_name(site.node) == "zero_grad" for site in statement.calls)

@@ -15,9 +15,11 @@ import torch
 
 from compile_magic.cell.instrument import Cell
 from compile_magic.state.nested import tensors_in
+from compile_magic.state.reach import reachable
 from compile_magic.step.cutting import Cut, cut_lines, names_in
 from compile_magic.step.definition import Bind, Call, InAGraph, WithLoss
 from compile_magic.step.loss import LossCut, cut_out
+from compile_magic.step.scopes import assigned_by, globals_read_by
 from compile_magic.step.source import Source, free_name
 from compile_magic.step.whole_graph import GraphLines, Span, losses_in
 
@@ -39,9 +41,12 @@ class Cuts:
     """The names that stand for what an expression gave in the plain run."""
     series: Collection[str]
     """The names that are called for that, where it gave several values."""
+    listed: Collection[str]
+    """Those of both kinds that give a list where the expression gave another iterable."""
     recorded_lines: Collection[int]
     """The lines that a repeat does not run as they are typed."""
-    taken: Collection[str]
+    variables: Mapping[str, Any]
+    """All of the user's, also those that the step does not read."""
     binder: Callable[[list[ast.stmt], int], Bind]
     """Given statements and the number of their stand-ins."""
 
@@ -57,6 +62,20 @@ class Cuts:
     def _indexes(self) -> dict[str, int]:
         return {stand_in_name(index): index for index in range(len(self.calls))}
 
+    @functools.cached_property
+    def _taken(self) -> set[str]:
+        return {*self.variables, *self.values}
+
+    @functools.cached_property
+    def _read_by_functions(self) -> set[str]:
+        return globals_read_by(self.variables.values())
+
+    def _hides_a_global(self, cut: Cut) -> bool:
+        """Whether a function that the step calls reads a global, which the cut would set late."""
+        shared = self._read_by_functions.intersection(assigned_by(cut.body))
+        roots = [*self.values.values(), *(call.callee for call in self.calls)]
+        return bool(shared) and not shared.isdisjoint(globals_read_by(reachable(roots)))
+
     def _calls_model(self, node: ast.AST) -> bool:
         if not self.calls:  # the weights are plain tensors
             read = tensors_in(self.values.get(node.id)) if isinstance(node, ast.Name) else ()
@@ -69,14 +88,16 @@ class Cuts:
         if not isinstance(name, ast.Name) or not isinstance(name.ctx, ast.Load):
             return None
         if name.id in self.series or (name is node and name.id in self.constants):
-            return " ".join((ast.get_source_segment(self.cell.source, node) or "").split())
+            text = " ".join((ast.get_source_segment(self.cell.source, node) or "").split())
+            return f"list({text})" if name.id in self.listed else text
         if name is not node or name.id in self._modules:
             return None
         if name.id in self._indexes:
             return self.calls[self._indexes[name.id]].name
         if name.id == stand_in_name(len(self.calls)):
             return loss
-        return name.id if name.id in self.values or not hasattr(builtins, name.id) else None
+        builtin = vars(builtins).get(name.id)
+        return None if builtin and self.values.get(name.id, builtin) is builtin else name.id
 
     def _call_of(self, cut: Cut) -> Call:
         scope = {**self._modules, "__builtins__": builtins, "__name__": "__main__"}
@@ -84,9 +105,9 @@ class Cuts:
 
     def _cut_loss(self, body: list[ast.stmt]) -> LossCut | None:
         stand_in = stand_in_name(len(self.calls))
-        return cut_out(
-            body, stand_in, self._calls_model, self._typed, self._around, self.source, self.taken
-        )
+        given = self._calls_model, self._typed, self._around, self.source, self._taken
+        made = cut_out(body, stand_in, *given, wanted=self._read_by_functions)
+        return None if made is None or self._hides_a_global(made.cut) else made
 
     def with_loss(self, body: list[ast.stmt], as_typed: list[ast.stmt]) -> WithLoss | None:
         """``body`` returns its last value, and ``as_typed`` is the same without that."""
@@ -119,7 +140,8 @@ class Cuts:
             return None
         span, losses, loss_name = Span(body, lines), losses_in(lines), ""
         giving = [lines[-1], *(own for own in lines if self._calls_function([own]) and not losses)]
-        wanted = [*losses, *names_in(giving, ast.Store)]
+        given = assigned_by([own for own in giving if not isinstance(own, ast.For)])
+        wanted = [*losses, *given, *self._read_by_functions]
         if with_loss:
             made, count = self._cut_loss(body), count + 1
             if made is None or not span.holds_all_of(stand_in_name(count - 1)):
@@ -128,12 +150,14 @@ class Cuts:
         cut = cut_lines(
             span.block,
             span.place,
-            free_name("graphed_step", self.taken),
+            free_name("graphed_step", self._taken),
             stand_in_name(count),
             functools.partial(self._typed, loss=loss_name),
             self._around,
             wanted,
         )
+        if self._hides_a_global(cut):
+            return None
         return InAGraph(
             call=self._call_of(cut),
             source=self.source.with_lines(span.first, span.last, [cut.usage]),

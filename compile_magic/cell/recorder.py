@@ -123,6 +123,8 @@ class Values:
     items: list[Any] = field(default_factory=list)
     is_whole: bool = True
     """False once too much was seen to keep."""
+    is_listed: bool = False
+    """Whether each item is a list that was made of what a loop took from the real value."""
 
 
 def _hook(method: Callable[..., T]) -> Callable[..., T]:
@@ -390,6 +392,7 @@ class Recorder:
     def _noting(self, values: Values, iterable: Iterable[Any]) -> Iterator[Any]:
         seen: list[Any] = []
         values.items.append(seen)
+        values.is_listed = True
         for item in iterable:
             if values.is_whole and not self._is_retired and self._has_room(values, len(seen), item):
                 seen.append(item)

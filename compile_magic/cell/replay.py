@@ -24,6 +24,7 @@ from compile_magic.cell.instrument import (
     SIMPLE,
     called_name,
     names_changed,
+    names_read,
     names_written,
     number,
     own_parts,
@@ -77,6 +78,7 @@ class Replay(ast.NodeTransformer):
         self._calls: list[Call] = []
         self._values: dict[str, Any] = {}
         self._series: dict[str, str] = {}
+        self._listed: set[str] = set()
         self._notes: list[str] = []
         self._recorded_lines: set[int] = set()
         """The lines that only hand on a value from the plain run, and so are not timed."""
@@ -235,7 +237,9 @@ class Replay(ast.NodeTransformer):
                 f"the limits are {MOST_LOOP_ITEMS:,} items and 1 GiB. Loop over a few batches, "
                 f"as in: for batch in itertools.islice({ast.unparse(node)}, 8):"
             )
-        return self._recorded(node, values.items)
+        recorded = self._recorded(node, values.items)
+        self._listed.update(names_read(recorded) if values.is_listed else ())
+        return recorded
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.comprehension:
         node.iter = self._iterable(node.iter)
@@ -391,8 +395,9 @@ class Replay(ast.NodeTransformer):
             values=values,
             constants=self._values,
             series=self._series,
+            listed=self._listed,
             recorded_lines=self._recorded_lines | self._cut_lines,
-            taken={*self._names, *values},
+            variables=self._names,
             binder=lambda own, calls: self._binder([*starts, *own], values, calls),
         )
         return Step(

@@ -11,6 +11,7 @@ from compile_magic.explain.failures import error_of
 from compile_magic.explain.limits import limit_text
 from compile_magic.explain.summary import verdict_text
 from compile_magic.measure.measurements import Measurements, VariantMeasurements
+from compile_magic.measure.statistics import LEAST_GAP
 from compile_magic.report import labels
 from compile_magic.report.headline import joined
 from compile_magic.report.model import Note, Tuning, Variant
@@ -35,7 +36,9 @@ def summed_up(tuning: Tuning, variants: Sequence[Variant], run: Measurements) ->
     default = next((v for v in others if v.mode is None and v.median_s and v.speedup), None)
     text = f"{lead}. The winner was timed afresh"
     if default is not None and default.median_s and winner.median_s:
-        text += f", and is {default.median_s / winner.median_s:.2f}× as fast as `{default.label}`"
+        ratio = default.median_s / winner.median_s
+        how = "level with" if 1 / LEAST_GAP < ratio < LEAST_GAP else f"{ratio:.2f}× as fast as"
+        text += f", and is {how} `{default.label}`"
     if limit is not None and winner.peak_memory_bytes and run.eager.peak_memory_bytes:
         text += (
             f". Its peak is {size(winner.peak_memory_bytes)}, where eager's is "

@@ -166,7 +166,7 @@ def _snippet(variant: Variant) -> list[Block]:
     limits: list[Block] = [Paragraph(variant.holds_for, "muted")] if variant.holds_for else []
     blocks = excerpt(variant.snippet, "python", "For the same result", room=4000)
     if variant.step is not None:
-        blocks += excerpt(variant.step, "python", "The step then reads", room=4000)
+        blocks += excerpt(variant.step, "python", labels.NEW_STEP, room=4000)
     return blocks + limits
 
 

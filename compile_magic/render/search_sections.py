@@ -121,6 +121,6 @@ def export(report: Report) -> list[Block]:
         at = result.origin
         where = f" That is at {units.place(at.file, at.line)}: `{at.code}`" if at else ""
         blocks.append(Paragraph(result.error + where, "warning" if result.written else "error"))
-    for title, code in (("To load it", result.snippet), ("The step then reads", result.step)):
+    for title, code in (("To load it", result.snippet), (labels.NEW_STEP, result.step)):
         blocks += excerpt(code, "python", title, room=4000) if code else []
     return blocks

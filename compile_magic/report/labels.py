@@ -19,6 +19,7 @@ CHECK = {
     False: _ALL["check"]["failed"],
     None: _ALL["check"]["unchecked"],
 }
+NEW_STEP = _ALL["code"]["new_step"]
 NOT_LASTING = _ALL["gain"]["not_lasting"]
 NO_BACKEND = "none"
 """The backend of a variant that compiles nothing: another implementation, or a move alone."""

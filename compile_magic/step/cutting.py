@@ -13,6 +13,7 @@ from typing import Any
 
 from compile_magic.step.definition import Call
 from compile_magic.step.functions import code_of
+from compile_magic.step.scopes import assigned_by, read_after
 from compile_magic.step.source import Source
 
 _LONGEST_NAME = 24
@@ -28,6 +29,8 @@ class Cut:
     body: list[ast.stmt]
     usage: str
     """The line that calls it, as the user is to type it."""
+    unset: tuple[str, ...]
+    """The globals that the lines set, and that this call does not."""
 
     def _rows(self, comments: Mapping[int, str]) -> Iterator[str]:
         """A comment goes above its statement. One at the very end stays with the call."""
@@ -43,7 +46,7 @@ class Cut:
         text = textwrap.indent("\n".join(self._rows(source.comments())), "    ")
         definition = f"def {self.name}({', '.join(self.parameters)}):\n{text}"
         code = code_of(self.name, self.parameters, self.body, filename)
-        return Call(self.name, types.FunctionType(code, scope), definition)
+        return Call(self.name, types.FunctionType(code, scope), definition, unset=self.unset)
 
 
 def names_in(nodes: Iterable[ast.AST], kind: type[ast.expr_context]) -> list[str]:
@@ -60,6 +63,7 @@ def blocks_in(body: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
 
 def _name_for(expression: str) -> str:
     """Its words, or where those are many, the ones before its first call's arguments."""
+    expression = expression.removeprefix("list(")
     texts = expression, expression.partition("(")[0]
     names = (re.sub(r"\W+", "_", text).strip("_") for text in texts)
     return next((name for name in names if len(name) <= _LONGEST_NAME), "")
@@ -132,22 +136,13 @@ def cut_lines(
     It gives the variables that the rest of the code ``around`` reads, and the ``wanted`` ones.
     """
     lines = block[span]
-    first, last = lines[0].lineno, lines[-1].end_lineno or lines[-1].lineno
+    last = lines[-1].end_lineno or lines[-1].lineno
     parameters = _Parameters(typed, names_in([around], ast.Load) + names_in(lines, ast.Store))
     for line in lines:
         parameters.visit(line)
-    loops = (node for node in ast.walk(around) if isinstance(node, ast.For | ast.While))
-    inner = {part.lineno for line in lines for part in ast.walk(line) if isinstance(part, ast.For)}
-    repeats = any(
-        node.lineno <= first <= (node.end_lineno or 0) and node.lineno not in inner
-        for node in loops
-    )
-    start, end = (first, lines[0].col_offset), (last, lines[-1].end_col_offset or 0)
-    names = {n: (n.lineno, n.col_offset) for n in ast.walk(around) if isinstance(n, ast.Name)}
-    outside = (node for node, at in names.items() if at >= end or (repeats and at < start))
-    read = {*names_in(outside, ast.Load), *wanted}
-    read.update(parameters.found if repeats else ())  # the next pass starts from these
-    results = ", ".join(name for name in names_in(lines, ast.Store) if name in read)
+    read, assigned = {*read_after(lines, around, parameters.found), *wanted}, assigned_by(lines)
+    results = ", ".join(name for name in assigned if name in read)
+    are_globals = isinstance(around, ast.Module)
 
     def at_the_end(text: str) -> Any:
         return ast.increment_lineno(ast.parse(text).body[0], last - 1)
@@ -161,4 +156,5 @@ def cut_lines(
         use.value.args,
         [*lines, at_the_end(f"return {results}")] if results else lines,
         f"{assigning}{name}({', '.join(parameters.found)})",
+        tuple(own for own in assigned if are_globals and own not in read),
     )

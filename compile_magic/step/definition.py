@@ -35,6 +35,8 @@ class Call:
     """For a bare expression, the arguments of the function made from it, as they are typed."""
     is_target: bool = False
     """Whether it is compiled as it stands, although it is a method that runs modules."""
+    unset: tuple[str, ...] = ()
+    """For a function that was cut from a step: the globals that the step then no longer sets."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from compile_magic.step.cutting import cut_lines
 from compile_magic.step.definition import Bind, InAGraph, RunStep, Step, WithLoss
 from compile_magic.step.functions import code_of
 from compile_magic.step.loss import LossCut, cut_out
+from compile_magic.step.scopes import declared_in
 from compile_magic.step.source import Source, free_name
 from compile_magic.step.whole_graph import GraphLines, Span, losses_in
 
@@ -58,9 +59,9 @@ class StepFunction:
         self._source = Source(
             textwrap.dedent(inspect.getsource(code)).rstrip(), code.co_firstlineno
         )
-        self._local = {*code.co_varnames, *code.co_cellvars}
+        self._assigned = {*code.co_varnames, *code.co_cellvars, *declared_in(tree)}
         passed = (part.arg for part in ast.walk(tree.args) if isinstance(part, ast.arg))
-        self._models, self._taken = {*models, *passed}, {*step.names, *self._local}
+        self._models, self._taken = {*models, *passed}, {*step.names, *self._assigned}
 
     @classmethod
     def all_of(cls, step: Step, models: Collection[str]) -> list[StepFunction]:
@@ -78,7 +79,9 @@ class StepFunction:
     def _typed(self, part: ast.expr) -> str | None:
         is_read = isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load)
         return (
-            part.id if isinstance(part, ast.Name) and is_read and part.id in self._local else None
+            part.id
+            if isinstance(part, ast.Name) and is_read and part.id in self._assigned
+            else None
         )
 
     def _cut_loss(self, node: ast.FunctionDef) -> LossCut | None:
@@ -141,7 +144,6 @@ class StepFunction:
             _GRAPH,
             lambda part: names.get(getattr(part, "id", "")) or self._typed(part),
             self._tree,
-            [n for own in ast.walk(self._tree) if isinstance(own, ast.Global) for n in own.names],
         )
         return InAGraph(
             call=cut.call(scope, self._code.co_filename, self._source),

@@ -6,7 +6,7 @@ Compiled together, the loss reads the logits as they are made, and no copy of th
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,11 +79,12 @@ def cut_out(
     around: ast.AST,
     source: Source,
     taken: Container[str],
+    wanted: Collection[str] = (),
 ) -> LossCut | None:
     """Replace the lines from the model's call to the loss with a call of ``stand_in``.
 
     ``around`` is all of the user's code, ``source`` the text of ``body``, and ``taken`` the names
-    that the new function cannot have.
+    that the new function cannot have. ``wanted`` are variables that other code may read.
     """
     following = [line for block in blocks_in(body) for line in _name_the_loss(block, calls_model)]
     if (found := _region(body, calls_model)) is None:
@@ -92,7 +93,7 @@ def cut_out(
     lines = block[span]
     if TypedLines(around).has_untimed_among(lines):  # it may need their values
         return None
-    name, wanted = free_name("forward_and_loss", taken), ["loss"] if following else []
+    name, wanted = free_name("forward_and_loss", taken), [*wanted, *(["loss"] if following else [])]
     cut = cut_lines(block, span, name, stand_in, typed, around, wanted)
     calls = [part for line in lines for part in ast.walk(line) if isinstance(part, ast.Call)]
     return LossCut(

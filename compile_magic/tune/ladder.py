@@ -11,6 +11,7 @@ from compile_magic.report.model import Trial
 from compile_magic.tune.attempts import TrialRecord, TrialState
 
 _WON = "It is the fastest that is right."
+_WON_A_TIE = "It was chosen before the last timing, in which another is as fast."
 _BUILT_ON = "A trial that builds on it is faster."
 _SLOWER = "It is slower than the best."
 _NO_GAIN = "It is the best that was tried, but gains nothing."
@@ -65,13 +66,14 @@ def trials_of(
     for attempt, trial in zip(attempts, map(_row, attempts), strict=True):
         speedup, parent = speedups.get(trial.label), parents[trial.label]
         if trial.label == top and won:
-            trial, why = replace(trial, outcome="winner"), _WON
+            is_tied = any(own > (speedup or 0) for own in fresh.values())
+            trial, why = replace(trial, outcome="winner"), _WON_A_TIE if is_tied else _WON
         elif trial.outcome != "slower" or trial.reason:
             why = trial.reason
         elif trial.label == top:
             why = _NOT_SHOWN if (speedup or 0) > 1 else _NO_GAIN
         elif (speedup or 0) >= speedups.get(top or "", math.inf):
-            speedup, why = None, _LEVEL
+            speedup, why = fresh.get(trial.label), _LEVEL
         else:
             why = _BUILT_ON if trial.label in rungs else _SLOWER
         trial = replace(trial, reason=f"{why} {_EARLIER}" if attempt.is_earlier else why)

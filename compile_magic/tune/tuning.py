@@ -22,6 +22,7 @@ from compile_magic.measure.measurements import Measurements
 from compile_magic.measure.statistics import Comparison, compare
 from compile_magic.measure.timing import Samples
 from compile_magic.report.model import Trial, Tuning
+from compile_magic.runtime import devices
 from compile_magic.runtime.progress import RunStage, Update
 from compile_magic.settings import Settings
 from compile_magic.state.modes import Modes
@@ -172,6 +173,18 @@ def _summed_up(search: Search, run: Measurements, bounds: Bounds, budget: Budget
     )
 
 
+def _with_limits(run: Measurements, prepared: PreparedStep, config: Config) -> Measurements:
+    """With both of the device's ceilings. The memory's is missing if no profile fitted."""
+    bandwidth = run.environment.bandwidth_bytes_per_s or devices.bandwidth_ceiling(
+        prepared.device, run.environment.threads
+    )
+    return replace(
+        run,
+        environment=replace(run.environment, bandwidth_bytes_per_s=bandwidth),
+        arithmetic_ceiling=costs.arithmetic_ceiling(prepared, config.rewrites),
+    )
+
+
 def tune(
     experiment: Experiment, configs: Sequence[Config], own_modes: Modes, start_s: float
 ) -> tuple[Measurements, Config]:
@@ -218,8 +231,6 @@ def tune(
     run = replace(run, tuning=tuning, max_memory_bytes=bounds.memory_bytes, precision_alone=alone)
     config = by_label.get(run.variants[0].label, situation.default)
     if tuning.winner and any(op.operations for op in run.eager.ops or ()):
-        with optional("The device's arithmetic", prepared.unavailable, WHILE_RUNNING):
-            run = replace(
-                run, arithmetic_ceiling=costs.arithmetic_ceiling(prepared, config.rewrites)
-            )
+        with optional("The device's limits", prepared.unavailable, WHILE_RUNNING):
+            run = _with_limits(run, prepared, config)
     return run, config

@@ -112,7 +112,8 @@ total = 0.0
         "",
         """
         loss = criterion(model(x), y)
-        model.zero_grad()
+        for p in model.parameters():
+            p.grad = None
         loss.backward()
         with torch.no_grad():
             for p in model.parameters():
@@ -297,3 +298,21 @@ def test_bert_with_dropout_is_no_mismatch(shell, half):
     ran = shell.bench(cell, INDUCTOR + " --no-profile")
     assert (ran.variant.status, ran.variant.accuracy.passed) == ("ok", True), ran.variant.accuracy
     assert "for the check alone" in ran.variant.accuracy.reason
+
+
+@pytest.mark.parametrize(
+    "update",
+    ["w.data.add_(w.grad, alpha=-0.1)", "w.data += -0.1 * w.grad", "w.data = w - 0.1 * w.grad"],
+)
+def test_an_update_by_hand_is_timed_and_a_look_at_the_gradients_is_not(shell, update):
+    shell.run("model, x, norms = nn.Linear(4, 4), torch.ones(4), []")
+    cell = f"""
+        model(x).sum().backward()
+        for w in model.parameters():
+            {update}
+        for w in model.parameters():
+            norms.append(w.grad.norm())
+    """
+    code = shell.bench(cell, QUICK).report.step.code
+    assert update in code
+    assert "norms" not in code

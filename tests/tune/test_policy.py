@@ -297,6 +297,13 @@ def test_a_trial_that_was_not_shown_to_be_faster_has_no_higher_figure():
     assert "level with the best" in b.reason
 
 
+def test_a_winner_that_the_last_timing_ties_is_not_called_the_fastest():
+    attempts = climbed(("a", None, 2.0, None), ("b", "a", 2.0, 1.0))
+    a, b = trials_of(attempts, {"a": 2.01, "b": 2.0}, "b", won=True)
+    assert (a.speedup, a.gain, a.is_rung) == (2.01, 2.01, True)
+    assert "another is as fast" in b.reason
+
+
 def test_a_best_trial_that_did_not_win_says_why_its_gain_does_not_count():
     (best,) = trials_of(climbed(("a", None, 1.1, None)), {"a": 1.08}, "a", won=False)
     assert (best.speedup, best.outcome) == (1.08, "slower")

@@ -96,6 +96,23 @@ def test_the_update_is_one_graph_and_the_rest_stays_on_the_host(shell, tuned, co
     assert shell["graphed_step"].call.replays > 15
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_loops_over_the_weights_are_graphed_too(shell, tuned, compiled):
+    cell = (
+        f"net.zero_grad()\n{LOSS}loss = loss + sum(w.square().sum() for w in net.parameters())\n"
+        "loss.backward()\nfor w in net.parameters():\n    w.data.add_(w.grad, alpha=-0.01)"
+    )
+    report, trials = tuned(
+        f"{cell}\nfor w in net.parameters():\n    print(w.shape)", compiled=compiled
+    )
+    best = report.variants[0]
+    assert ("one CUDA graph" in best.label, best.accuracy.passed) == (True, True), trials
+    assert "list(net.parameters())" in best.step
+    losses = life(shell, "", cell)
+    assert life(shell, best.snippet, best.step) == pytest.approx(losses, rel=1e-4)
+    assert shell["graphed_step"].call.replays > 15
+
+
 def test_a_function_of_the_users_is_graphed_whole(shell, tuned):
     body = "".join(f"    {line}\n" for line in (LOSS + UPDATE).splitlines())
     shell.run(f"def update(seen, done):\n{body}    return loss")

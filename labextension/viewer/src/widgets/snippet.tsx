@@ -2,6 +2,7 @@ import type { ComponentChildren } from 'preact';
 
 import { Python } from '../code/python';
 import { useHost } from '../context';
+import { LABELS } from '../generated/labels';
 import type { Report } from '../generated/model';
 import { CopyButton, IconButton } from './buttons';
 
@@ -49,7 +50,7 @@ export function CodeToRun({
       </Snippet>
       {step && (
         <div>
-          <small class="caption">The step then reads:</small>
+          <small class="caption">{LABELS.code.new_step}:</small>
           <Snippet label="the step" text={step} />
         </div>
       )}
