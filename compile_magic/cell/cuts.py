@@ -156,7 +156,7 @@ class Cuts:
             self._around,
             wanted,
         )
-        if self._hides_a_global(cut):
+        if cut is None or self._hides_a_global(cut):
             return None
         return InAGraph(
             call=self._call_of(cut),

@@ -13,7 +13,7 @@ from typing import Any
 
 from compile_magic.step.definition import Call
 from compile_magic.step.functions import code_of
-from compile_magic.step.scopes import assigned_by, read_after
+from compile_magic.step.scopes import assigned_by, read_after, read_by
 from compile_magic.step.source import Source
 
 _LONGEST_NAME = 24
@@ -77,6 +77,10 @@ class _Parameters(ast.NodeTransformer):
         self.own: set[str] = set()
         self.found: dict[str, tuple[str, ast.expr]] = {}
         """By its text as typed, each parameter's name and argument."""
+        self.inputs: set[str] = set()
+        """The variables that the arguments read."""
+        self.is_out_of_order = False
+        """Whether an argument reads a variable that the statements must first have assigned."""
 
     def _statement(self, node: ast.stmt) -> ast.stmt:
         binders = ast.comprehension | ast.For | ast.withitem
@@ -95,6 +99,9 @@ class _Parameters(ast.NodeTransformer):
         is_own = isinstance(node, ast.Name) and node.id in self.own
         if not isinstance(node, ast.expr) or is_own or (text := self._typed(node)) is None:
             return super().visit(node)
+        read = read_by(text)
+        self.inputs |= read
+        self.is_out_of_order |= not read.isdisjoint(self.own)
         if text not in self.found:
             name = _name_for(text)
             used = {*self._taken, *(name for name, _ in self.found.values())}
@@ -130,17 +137,20 @@ def cut_lines(
     typed: Typed,
     around: ast.AST,
     wanted: Collection[str] = (),
-) -> Cut:
+) -> Cut | None:
     """Replace a ``span`` of a block with a call of ``stand_in``.
 
     It gives the variables that the rest of the code ``around`` reads, and the ``wanted`` ones.
+    None if its arguments could not be worked out before the call.
     """
     lines = block[span]
     last = lines[-1].end_lineno or lines[-1].lineno
     parameters = _Parameters(typed, names_in([around], ast.Load) + names_in(lines, ast.Store))
     for line in lines:
         parameters.visit(line)
-    read, assigned = {*read_after(lines, around, parameters.found), *wanted}, assigned_by(lines)
+    if parameters.is_out_of_order:
+        return None
+    read, assigned = {*read_after(lines, around, parameters.inputs), *wanted}, assigned_by(lines)
     results = ", ".join(name for name in assigned if name in read)
     are_globals = isinstance(around, ast.Module)
 

@@ -145,6 +145,8 @@ class StepFunction:
             lambda part: names.get(getattr(part, "id", "")) or self._typed(part),
             self._tree,
         )
+        if cut is None:
+            return None
         return InAGraph(
             call=cut.call(scope, self._code.co_filename, self._source),
             caller=str(self._source.with_lines(span.first, span.last, [cut.usage])),

@@ -94,7 +94,8 @@ def cut_out(
     if TypedLines(around).has_untimed_among(lines):  # it may need their values
         return None
     name, wanted = free_name("forward_and_loss", taken), [*wanted, *(["loss"] if following else [])]
-    cut = cut_lines(block, span, name, stand_in, typed, around, wanted)
+    if (cut := cut_lines(block, span, name, stand_in, typed, around, wanted)) is None:
+        return None
     calls = [part for line in lines for part in ast.walk(line) if isinstance(part, ast.Call)]
     return LossCut(
         cut,

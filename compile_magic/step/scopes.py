@@ -49,6 +49,11 @@ def assigned_by(lines: Sequence[ast.stmt]) -> list[str]:
     return _stored(_variables_in(lines))
 
 
+def read_by(expression: str) -> set[str]:
+    """The variables that an expression reads."""
+    return {name.id for name in _variables_in([ast.parse(f"({expression})")])}
+
+
 def _holds(loop: ast.stmt, line: ast.stmt) -> bool:
     starts_before = (loop.lineno, loop.col_offset) < (line.lineno, line.col_offset)
     return starts_before and line.lineno <= (loop.end_lineno or 0)

@@ -17,7 +17,7 @@ SET_UP = """
             return out, out / 2
 
     model = Recurrent(4, 4).to(device)
-    opt, seen = torch.optim.SGD(model.parameters(), 0.1), []
+    opt, seen, rate = torch.optim.SGD(model.parameters(), 0.1), [], 1.0
     x, hidden, total = torch.randn(3, 4, device=device), torch.zeros(3, 4, device=device), 0
 
     def log():
@@ -47,6 +47,10 @@ STEPS = {
     "summed up": (
         f"out, _ = model(x)\ntotal += out.detach().sum()\nloss = out.sum() / total\n{UPDATE}",
         "total",
+    ),
+    "annealed": (
+        f"out, _ = model(x)\nrate = rate * 0.5\nloss = rate * out.sum()\n{UPDATE}",
+        "torch.tensor(rate)",
     ),
     "changed later": (
         f"out, _ = model(x)\npart = out.sum()\nloss = 2 * part\n{UPDATE}\npart += 1",
@@ -93,10 +97,18 @@ def test_a_variable_that_is_no_longer_set_keeps_no_old_value(shell, device, sear
     assert (shell["out"], shell["part"]) == (None, "mine")
 
 
-def test_lines_that_set_a_global_for_a_function_that_they_call_are_left_as_they_are(
-    shell, device, search
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "mask = out > 0\nloss = masked(out)",
+        "n = len(x)\nloss = sum(out[i].sum() for i in range(n))",
+    ],
+    ids=["by a function that they call", "by an argument of theirs"],
+)
+def test_lines_are_left_as_they_are_if_what_they_set_would_be_read_too_early(
+    shell, device, search, lines
 ):
     shell.run(SET_UP)
-    step = f"out, _ = model(x)\nmask = out > 0\nloss = masked(out)\n{UPDATE}"
+    step = f"out, _ = model(x)\n{lines}\n{UPDATE}"
     _, trials = search(step, only=["loss"])
     assert trials["loss compiled"].outcome == "skipped"
