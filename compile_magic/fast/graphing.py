@@ -20,8 +20,9 @@ from typing import Any
 
 import torch
 
-from compile_magic.fast.arguments import Arguments
+from compile_magic.fast.arguments import Arguments, Passing
 from compile_magic.fast.capturing import CudaGraphs, without_waits
+from compile_magic.fast.inputs import Inputs
 from compile_magic.fast.installing import Function, Stage, faster_for, holding, result_for
 from compile_magic.fast.reads import CannotGraph, CodeRun, Snapshot, is_trusted
 from compile_magic.fast.replaying import Replay
@@ -95,6 +96,7 @@ class Graphed:
         """Why the latest kind of call that was refused runs as it is."""
         self._graphs, self._lock = CudaGraphs(), threading.Lock()
         self._run = CodeRun()
+        self._passing = Passing(self._run)
         self._state: Snapshot | None = None
         self._key: frozenset[Any] = frozenset()
         """The state's values. A frozenset is hashed only once."""
@@ -165,14 +167,19 @@ class Graphed:
         labels |= {memory_id(own): ("gradient", n) for n, own in gradients}  # type: ignore[arg-type]
         labels |= {memory_id(own): ("argument", n) for n, own in enumerate(arguments.tensors)}
         watch, known = Watch(self._run, labels, self._graphs.device_type), self._run.size
+        contents, inputs = arguments.contents(), Inputs(arguments.tensors, state)
         result = watch.call(functools.partial(arguments.passed_to, self.function))
+        self._passing.note_leaves(arguments.tensors)
+        inputs.note_effects(arguments.tensors, watch.written)
+        if arguments.contents() != contents:
+            watch.obstacle = watch.obstacle or "it changes more of an argument than its values"
         kind.watches += 1
         kind.is_refused = kind.watches > _MOST_WATCHES
         if self._run.size > known:  # it may read more than was known
             self._state = None
         elif all(steps.counts for steps in watch.steps.values()):  # a scaler may skip a step
             try:
-                self._judge(kind, watch, arguments, result)
+                self._judge(kind, watch, arguments, inputs, result)
             except CannotGraph as error:
                 self._switch_off(error)
         return result
@@ -180,13 +187,17 @@ class Graphed:
     def _change_since(self, key: frozenset[Any]) -> str | None:
         return None if self._key is key else f"it changes `{self.changed}`, and a graph would not"
 
-    def _judge(self, kind: _Kind, watch: Watch, arguments: Arguments, result: Any) -> None:
+    def _judge(
+        self, kind: _Kind, watch: Watch, arguments: Arguments, inputs: Inputs, result: Any
+    ) -> None:
         key, state = self._key, self._present_state(arguments)
         obstacle = self._change_since(key) or obstacle_in(watch, arguments, result)
+        if not (obstacle or inputs.can_stand_in_for(arguments.tensors)):
+            obstacle = "it changes an argument that shares its memory"
         if not watch.devices:
             kind.is_refused = True
         elif obstacle is None and watch.ops == kind.ops:
-            kind.replay = Replay(state, watch, follows_rates=not self._run.reads_rates)
+            kind.replay = Replay(state, watch, inputs, follows_rates=not self._run.reads_rates)
             kind.makes_constants = watch.makes_constants
         else:
             kind.obstacles += 1
@@ -225,15 +236,19 @@ class Graphed:
         self.is_on, self._kinds, self._state, self.latest = False, {}, None, None
         self._refuse(self.refusal or str(error))
 
-    def _plan(self, arguments: Arguments) -> Function | None:
+    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function | None:
         """What is to make this call, unless the function itself."""
-        kind = self._kind_of(arguments, state := self._present_state(arguments))
+        arguments, before = Arguments(args, kwargs, self._passing), self._state
+        state = self._present_state(arguments)
+        if before and state is not before and self._passing.learns_from(before.roots, state.roots):
+            return self._plan(args, kwargs)
+        kind = self._kind_of(arguments, state)
         if kind.replay is None:
             can_watch = callable(sys.getprofile() or print)  # cProfile could not be put back
             is_due = can_watch and kind.calls > self._patience and not kind.is_refused
             return functools.partial(self._watched, kind, arguments, state) if is_due else None
-        if not kind.replay.written_memory.isdisjoint(map(memory_id, arguments.tensors)):
-            return None  # a copy of that argument would miss the write
+        if not kind.replay.inputs.can_stand_in_for(arguments.tensors):
+            return None
         if kind.is_warm and kind.replay.graph is None:
             self._capture(kind, kind.replay, arguments, state)
         if kind.replay is None:
@@ -250,7 +265,7 @@ class Graphed:
         if self.is_on and not (is_inner or _is_observed()):
             with self._lock, never_replaying():
                 try:
-                    work = self._plan(Arguments(args, kwargs))
+                    work = self._plan(args, kwargs)
                 except CannotGraph as error:
                     work = None
                     self._switch_off(error)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,12 +18,10 @@ from compile_magic.fast.capturing import (
 )
 from compile_magic.fast.gradients import GradientCopies
 from compile_magic.fast.graph_optimizers import OptimizersOnDevice
+from compile_magic.fast.inputs import Inputs, OnTensors
 from compile_magic.fast.reads import Snapshot
 from compile_magic.fast.tensors import memory_id
 from compile_magic.fast.watching import Watch
-
-OnTensors = Callable[[Sequence[torch.Tensor]], Any]
-"""Makes a call with these in place of the tensors among its arguments."""
 
 
 def _copy_all(targets: Sequence[Any], sources: Sequence[Any]) -> None:
@@ -33,7 +32,9 @@ def _copy_all(targets: Sequence[Any], sources: Sequence[Any]) -> None:
 class Replay:
     """Make it from a watched call. Then ``warm_up``, ``capture``, and call it."""
 
-    def __init__(self, state: Snapshot, watch: Watch, *, follows_rates: bool) -> None:
+    def __init__(
+        self, state: Snapshot, watch: Watch, inputs: Inputs, *, follows_rates: bool
+    ) -> None:
         self._state = state
         """It also keeps alive what the graph reads."""
         (self.device,) = watch.devices
@@ -43,9 +44,8 @@ class Replay:
             watch.steps.values(), self.device, rates=follows_rates
         )
         self._read_gradients = [state.weights[n] for kind, n in watch.read if kind == "gradient"]
-        self.written_memory = {memory for kind, memory in watch.written if kind == "state"}
-        self._written = [t for t in state.tensors if memory_id(t) in self.written_memory]
-        self._inputs: list[torch.Tensor] = []
+        self._written = [t for t in state.tensors if ("state", memory_id(t)) in watch.written]
+        self.inputs = inputs
         self._gradients_in: list[torch.Tensor] = []
 
     @contextlib.contextmanager
@@ -55,11 +55,12 @@ class Replay:
 
     def warm_up(self, function: OnTensors, tensors: Sequence[torch.Tensor]) -> Any:
         """A real call, made just as the capture will be, so that nothing is left to compile."""
-        self._inputs = [tensor.detach().clone() for tensor in tensors]
+        self.inputs.copies = [tensor.detach().clone() for tensor in tensors]
         self._optimizers.before_steps()
         with self._as_in_a_graph():
-            result = function(self._inputs)
+            result = self.inputs.passed_to(function)
         self._optimizers.after_steps()
+        self.inputs.hand_back(tensors)
         return result
 
     def capture(self, function: OnTensors, graphs: CudaGraphs, beside: Any) -> None:
@@ -74,7 +75,8 @@ class Replay:
             before = [weight.grad for weight in weights]
             torch.clear_autocast_cache()
             with self._as_in_a_graph(), torch.compiler.set_stance("eager_on_recompile"):
-                graph, result = graphs.capture(lambda: function(self._inputs), self.device, beside)
+                call = functools.partial(self.inputs.passed_to, function)
+                graph, result = graphs.capture(call, self.device, beside)
             self._note_outputs(result)
             self._note_gradients(before)
             self.graph = graph
@@ -96,12 +98,13 @@ class Replay:
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
         given = [weight.grad for weight in self._read_gradients]
         with torch.no_grad():
-            _copy_all([*self._inputs, *self._gradients_in], [*tensors, *given])
+            _copy_all([*self.inputs.copies, *self._gradients_in], [*tensors, *given])
             self._optimizers.before_steps()
             self.graph.replay()
             self._optimizers.after_steps()
             increment_version(self._written)
             _copy_all(given, self._gradients_in)
+            self.inputs.hand_back(tensors)
             for weight in self._dropped:
                 weight.grad = None
             self._renewed.hand_out()

@@ -189,10 +189,8 @@ def obstacle_in(watch: Watch, arguments: Arguments, result: Any) -> str | None:
         return watch.obstacle
     if len(watch.devices | {tensor.device for tensor in arguments.tensors}) > 1:
         return "its tensors are on more than one device"
-    if arguments.were_changed() or any(kind == "argument" for kind, _ in watch.written):
-        return "it changes an argument in place"
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments.tensors):
-        return "an argument requires a gradient"
+    if torch.is_grad_enabled() and not all(tensor.is_leaf for tensor in arguments.tensors):
+        return "an argument is part of a backward pass that it did not begin"
     for value in (value for value in tree_leaves(result) if not is_constant(value)):
         if not watch.is_made(value):
             return f"it returns a {type(value).__name__} that is not a tensor of its own making"

@@ -1,11 +1,14 @@
 """A graphed step follows all that the plain one would, or runs as it is and says why."""
 
+import collections
 import copy
+import dataclasses
 import gc
 import itertools
 import random
 import re
 import time
+import types
 import warnings
 
 import numpy as np
@@ -303,6 +306,92 @@ def test_slices_of_a_data_set_and_a_method_in_a_class(graphing):
     assert replays(Sums.of) > 5
 
 
+@dataclasses.dataclass
+class Record:
+    x: torch.Tensor
+    files: list
+
+    def __getitem__(self, name):
+        return self.x
+
+
+Pair = collections.namedtuple("Pair", "x size")
+BATCHES = {
+    "named tuple": (lambda x, n: Pair(x, 2), lambda batch: batch.x * batch.size),
+    "dataclass": (lambda x, n: Record(x, [f"{n}.png"]), lambda batch: batch["x"] * 2),
+    "namespace": (lambda x, n: types.SimpleNamespace(x=[x]), lambda batch: batch.x[0] * 2),
+    "ordered dict": (lambda x, n: collections.OrderedDict(x=x), lambda batch: batch["x"] * 2),
+    "mapping": (lambda x, n: collections.UserDict(x=x), lambda batch: dict(**batch)["x"] * 2),
+}
+
+
+@pytest.mark.parametrize("kind", BATCHES)
+def test_a_new_batch_object_at_each_call_needs_no_new_graph(graphing, kind):
+    make, double = BATCHES[kind]
+    doubled = fast.graphed(double)
+    for n in range(20):
+        assert doubled(make(torch.full((2,), n, device=graphing), n)).tolist() == [2 * n] * 2
+    assert replays(doubled) > 10
+
+
+def test_a_batch_object_that_is_changed_is_never_a_copy(graphing):
+    @fast.graphed
+    def noted(batch):
+        batch.total = batch.x.sum()
+
+    batches = [types.SimpleNamespace(x=torch.full((2,), n, device=graphing)) for n in range(20)]
+    with pytest.warns(match="changes"):
+        list(map(noted, batches))
+    assert [int(batch.total) for batch in batches] == list(range(0, 40, 2))
+
+
+def test_two_learners_that_take_turns_are_no_batches(graphing):
+    update, x = fast.graphed(Learner.update), torch.randn(16, 5, device=graphing)
+    learners, plain = [Learner(graphing), Learner(graphing)], Learner(graphing)
+    for _ in range(12):
+        want = plain.update(x)
+        torch.testing.assert_close([update(own, x) for own in learners], [want, want])
+    assert replays(update)
+
+
+def test_a_write_to_an_argument_reaches_it_also_where_another_shares_its_memory(graphing):
+    add = fast.graphed(lambda total, x: total.add_(x) * x)
+    total, x = torch.zeros(2, device=graphing), torch.ones(2, device=graphing)
+    assert [add(total, x)[0] for _ in range(12)] == list(range(1, 13))
+    assert (total.tolist(), replays(add) > 5) == ([12, 12], True)
+    assert add(total, total[:]).tolist() == [24 * 24] * 2
+
+
+def test_a_plain_tensor_that_is_trained_may_be_an_argument(graphing):
+    def update(weight, opt, x):
+        (weight * x).square().sum().backward()
+        opt.step()
+        opt.zero_grad()
+
+    weights = [torch.ones(3, device=graphing, requires_grad=True) for _ in range(2)]
+    for weight, step in zip(weights, [update, graphed := fast.graphed(update)], strict=True):
+        opt = torch.optim.Adam([weight], 0.05)
+        for n in range(16):
+            step(weight, opt, torch.full((3,), n + 1.0, device=graphing))
+    torch.testing.assert_close(*weights)
+    assert replays(graphed) > 5
+
+
+@pytest.mark.parametrize("is_asked_outside", [True, False])
+def test_new_points_get_their_gradients(graphing, is_asked_outside):
+    @fast.graphed
+    def slope(x):
+        (first,) = torch.autograd.grad(x.requires_grad_().pow(3).sum(), x, create_graph=True)
+        first.sum().backward()
+        return first
+
+    points = [torch.full((2,), float(n), device=graphing) for n in range(16)]
+    slopes = [slope(x.requires_grad_(is_asked_outside))[0] for x in points]
+    assert slopes == [3 * n * n for n in range(16)]
+    assert [x.grad[0] for x in points] == [6 * n for n in range(16)]
+    assert replays(slope) > 5
+
+
 def test_a_name_that_is_worked_out_is_guarded_too(graphing):
     class Options:
         pass
@@ -353,7 +442,7 @@ def unfit(device):
         "seeds": (lambda x: (torch.default_generator.manual_seed(1), x + 1)[1], "manual_seed"),
         "branches": (lambda x: x + 1 if x.sum() > 0 else x - 1, r"\.py:\d+ .* captured"),
         "waits half way": (waits_half_way, r"\.py:\d+ .* captured"),
-        "writes to its argument": (lambda x: x.add_(1) + 1, "in place"),
+        "reshapes its argument": (lambda x: x.unsqueeze_(0) + 1, "more of an argument"),
         "returns its argument": (lambda x: x[:1], "not a tensor of its own"),
         "owes a backward pass": (net, "yet to come"),
     }, net
