@@ -13,7 +13,6 @@ from compile_magic.cell.instrument import (
     LOOPS,
     SIMPLE,
     TESTS,
-    called_name,
     names_changed,
     names_written,
     own_parts,
@@ -26,6 +25,7 @@ from compile_magic.state.nested import holds_tensor
 from compile_magic.state.reach import reachable
 from compile_magic.step.definition import Call, is_state
 from compile_magic.step.refusals import refuse_trainer_call
+from compile_magic.step.surroundings import called_name
 
 OPTIMIZING = ("zero_grad", "step", "update", "unscale_", "clip_grad_norm_", "clip_grad_value_")
 _OPERATIONS = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare)
@@ -202,7 +202,9 @@ class Chooser:
         start = max((i for i in outside if i < places[0]), default=-1)
         end = min((i for i in outside if i > places[-1]), default=len(self._ran))
 
-        trains = any(_with_role(statement, "backward") for statement in core)
+        passes = [statement for statement in core if _with_role(statement, "backward")]
+        if (trains := bool(passes)) and not any(map(self._loop_of, passes)):
+            loops = []  # they are within one step, as that over a recurrent cell's inputs is
 
         def belongs(index: int, statement: Statement) -> bool:
             if index in places:

@@ -16,12 +16,13 @@ import torch
 from compile_magic.cell.instrument import Cell
 from compile_magic.state.nested import tensors_in
 from compile_magic.state.reach import reachable
-from compile_magic.step.cutting import Cut, cut_lines, names_in
-from compile_magic.step.definition import Bind, Call, InAGraph, WithLoss
+from compile_magic.step.cutting import Cut, losses_in, names_in
+from compile_magic.step.definition import Bind, Call, InAGraph, Line, WithLoss
 from compile_magic.step.loss import LossCut, cut_out
 from compile_magic.step.scopes import assigned_by, globals_read_by
-from compile_magic.step.source import Source, free_name
-from compile_magic.step.whole_graph import GraphLines, Span, losses_in
+from compile_magic.step.source import Source
+from compile_magic.step.surroundings import Surroundings
+from compile_magic.step.whole_graph import GraphLines, Span
 
 
 def stand_in_name(index: int) -> str:
@@ -29,11 +30,18 @@ def stand_in_name(index: int) -> str:
     return f"__call_{index}__"
 
 
+def returning_last(body: list[ast.stmt]) -> list[ast.stmt]:
+    """The statements, with the last one's value returned. ``--train`` starts from that."""
+    if not isinstance(last := body[-1], ast.Expr | ast.Assign):
+        return body
+    return [*body[:-1], ast.copy_location(ast.Return(last.value), last)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Cuts:
-    """Its methods take the statements of a repeated step, and leave them as they are."""
-
     cell: Cell
+    body: list[ast.stmt]
+    """The statements of a repeated step, which are left as they are."""
     source: Source
     calls: Sequence[Call]
     values: Mapping[str, Any]
@@ -45,26 +53,31 @@ class Cuts:
     """Those of both kinds that give a list where the expression gave another iterable."""
     recorded_lines: Collection[int]
     """The lines that a repeat does not run as they are typed."""
+    untimed_lines: Collection[int]
     variables: Mapping[str, Any]
     """All of the user's, also those that the step does not read."""
-    binder: Callable[[list[ast.stmt], int], Bind]
-    """Given statements and the number of their stand-ins."""
+    binder: Callable[[list[ast.stmt], Mapping[str, Any], int], Bind]
+    """Given statements, their variables and the number of their stand-ins."""
 
-    @property
-    def _around(self) -> ast.AST:
-        return self.cell.around or self.cell.tree
+    @functools.cached_property
+    def _around(self) -> Surroundings:
+        values = {**self.variables, **self.values}
+        return Surroundings(
+            code=self.cell.around or self.cell.tree,
+            source=self.source,
+            values=values,
+            taken=values.keys(),
+            recorded_lines=self.recorded_lines,
+            untimed_lines=self.untimed_lines,
+        )
 
     @functools.cached_property
     def _modules(self) -> dict[str, Any]:
-        return {n: v for n, v in self.values.items() if isinstance(v, types.ModuleType)}
+        return {n: v for n, v in self._around.values.items() if isinstance(v, types.ModuleType)}
 
     @functools.cached_property
     def _indexes(self) -> dict[str, int]:
         return {stand_in_name(index): index for index in range(len(self.calls))}
-
-    @functools.cached_property
-    def _taken(self) -> set[str]:
-        return {*self.variables, *self.values}
 
     @functools.cached_property
     def _read_by_functions(self) -> set[str]:
@@ -93,73 +106,88 @@ class Cuts:
         if name is not node or name.id in self._modules:
             return None
         if name.id in self._indexes:
-            return self.calls[self._indexes[name.id]].name
+            call = self.calls[self._indexes[name.id]]
+            return call.callee.__name__ if call.definition else call.name
         if name.id == stand_in_name(len(self.calls)):
             return loss
         builtin = vars(builtins).get(name.id)
-        return None if builtin and self.values.get(name.id, builtin) is builtin else name.id
+        return None if builtin and self._around.values.get(name.id, builtin) is builtin else name.id
 
-    def _call_of(self, cut: Cut) -> Call:
+    def _call_of(self, cut: Cut, span: Span | None) -> Call:
         scope = {**self._modules, "__builtins__": builtins, "__name__": "__main__"}
-        return cut.call(scope, self.cell.filename, self.source)
+        return cut.call(scope, self.cell.filename, (span or self.source).comments())
 
-    def _cut_loss(self, body: list[ast.stmt]) -> LossCut | None:
-        stand_in = stand_in_name(len(self.calls))
-        given = self._calls_model, self._typed, self._around, self.source, self._taken
-        made = cut_out(body, stand_in, *given, wanted=self._read_by_functions)
-        return None if made is None or self._hides_a_global(made.cut) else made
-
-    def with_loss(self, body: list[ast.stmt], as_typed: list[ast.stmt]) -> WithLoss | None:
-        """``body`` returns its last value, and ``as_typed`` is the same without that."""
-        if (made := self._cut_loss(body := copy.deepcopy(body))) is None:
-            return None
-        inside = self._indexes.keys() & names_in(made.cut.arguments, ast.Load)
-        return WithLoss(
-            call=self._call_of(made.cut),
-            source=made.source,
-            bind=self.binder(body, len(self.calls) + 1),
-            inside=frozenset(map(self._indexes.__getitem__, inside)),
-            is_one_call=made.is_one_call,
-            in_a_graph=self.in_a_graph(as_typed, with_loss=True),
-        )
+    def _bind(self, body: list[ast.stmt], more_calls: int) -> Bind:
+        """Lines that a graph holds as they are typed may read more than the repeat does."""
+        known, read = self._around.values, names_in(body, ast.Load)
+        more = {name: known[name] for name in read if name in known}
+        return self.binder(body, more | dict(self.values), len(self.calls) + more_calls)
 
     def _calls_function(self, lines: list[ast.stmt]) -> bool:
-        read = self._indexes.keys() & names_in(lines, ast.Load)
+        once = (line for line in lines if not isinstance(line, ast.For))
+        read = self._indexes.keys() & names_in(once, ast.Load)
         callees = (self.calls[self._indexes[name]].callee for name in read)
         return any(not isinstance(callee, torch.nn.Module) for callee in callees)
 
-    def _trains(self, lines: list[ast.stmt]) -> bool:
-        """Whether they go from the model to a backward pass, or call a function that may."""
-        calls_model = any(self._calls_model(part) for line in lines for part in ast.walk(line))
-        return calls_model and (self._calls_function(lines) or bool(losses_in(lines)))
-
-    def in_a_graph(self, body: list[ast.stmt], *, with_loss: bool = False) -> InAGraph | None:
-        body, count = copy.deepcopy(body), len(self.calls)
-        lines = GraphLines(self.values, self._around, self.recorded_lines).among(body, self._trains)
-        if lines is None or any(call.definition for call in self.calls):
-            return None
-        span, losses, loss_name = Span(body, lines), losses_in(lines), ""
-        giving = [lines[-1], *(own for own in lines if self._calls_function([own]) and not losses)]
-        given = assigned_by([own for own in giving if not isinstance(own, ast.For)])
-        wanted = [*losses, *given, *self._read_by_functions]
-        if with_loss:
-            made, count = self._cut_loss(body), count + 1
-            if made is None or not span.holds_all_of(stand_in_name(count - 1)):
-                return None
-            loss_name = made.cut.name
-        cut = cut_lines(
-            span.block,
-            span.place,
-            free_name("graphed_step", self._taken),
-            stand_in_name(count),
-            functools.partial(self._typed, loss=loss_name),
+    @functools.cached_property
+    def _graph_lines(self) -> GraphLines:
+        """Where the step has no backward pass of its own, a function that it calls may."""
+        return GraphLines(
             self._around,
-            wanted,
+            lambda line: any(map(self._calls_model, ast.walk(line))),
+            losses_in if losses_in(self.body) else self._calls_function,
+        )
+
+    @functools.cached_property
+    def _gathered(self) -> tuple[list[ast.stmt], Span | None]:
+        return (body := copy.deepcopy(self.body)), self._graph_lines.among(body)
+
+    def host_line(self) -> Line | None:
+        number = None if self._gathered[1] else self._graph_lines.obstacle
+        return Line(self.cell.filename, number) if number else None
+
+    def _to_cut(self) -> tuple[list[ast.stmt], Span | None]:
+        """A copy of the statements, in the order for a graph if they have one."""
+        body, span = self._gathered
+        return span.copy_with(body) if span else (copy.deepcopy(body), None)
+
+    def _cut_loss(self, body: list[ast.stmt], span: Span | None) -> LossCut | None:
+        given = stand_in_name(len(self.calls)), self._calls_model, self._typed, self._around
+        made = cut_out(body, *given, span, self._read_by_functions)
+        return None if made is None or self._hides_a_global(made.cut) else made
+
+    def with_loss(self) -> WithLoss | None:
+        body, span = self._to_cut()
+        if (made := self._cut_loss(body, span)) is None and span is not None:
+            made = self._cut_loss(body := copy.deepcopy(self.body), span := None)
+        if made is None:
+            return None
+        inside = self._indexes.keys() & names_in(made.cut.arguments, ast.Load)
+        return WithLoss(
+            call=self._call_of(made.cut, span),
+            source=made.source,
+            bind=self._bind(returning_last(body), 1),
+            inside=frozenset(map(self._indexes.__getitem__, inside)),
+            is_one_call=made.is_one_call,
+            in_a_graph=self.in_a_graph(with_loss=True) if span else None,
+        )
+
+    def in_a_graph(self, *, with_loss: bool = False) -> InAGraph | None:
+        body, span = self._to_cut()
+        if span is None:
+            return None
+        lines, losses = span.lines, losses_in(span.lines)
+        given = assigned_by([own for own in lines if not losses and self._calls_function([own])])
+        made = self._cut_loss(body, span) if with_loss else None
+        cut = span.cut(
+            stand_in_name(len(self.calls) + with_loss),
+            functools.partial(self._typed, loss=made.cut.name if made else ""),
+            [*losses, *given, *self._read_by_functions],
         )
         if cut is None or self._hides_a_global(cut):
             return None
         return InAGraph(
-            call=self._call_of(cut),
-            source=self.source.with_lines(span.first, span.last, [cut.usage]),
-            bind=self.binder(body, count + 1),
+            call=self._call_of(cut, span),
+            source=span.with_lines(span.first, span.last, [cut.usage]),
+            bind=self._bind(body, 1 + with_loss),
         )

@@ -13,6 +13,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from compile_magic.step.surroundings import called_name
+
 _PLACEHOLDER = "compile-magic's recorder"
 SIMPLE = (ast.Expr, ast.Assign, ast.AugAssign, ast.AnnAssign)
 LOOPS = (ast.For, ast.While)
@@ -103,11 +105,6 @@ def names_changed(node: ast.stmt) -> set[str]:
         if inner is not target and isinstance(inner, ast.Name):
             bases.add(inner.id)
     return bases
-
-
-def called_name(call: ast.Call) -> str:
-    """The last name in what is called: ``step`` for both ``step()`` and ``optimizer.step()``."""
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
 def _hook(method: str, node: ast.AST, *args: ast.expr) -> ast.expr:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeGuard
 
 import torch
@@ -13,7 +13,6 @@ from compile_magic.cell.choose import Choice
 from compile_magic.cell.instrument import (
     LOOPS,
     SIMPLE,
-    called_name,
     names_changed,
     names_read,
     names_written,
@@ -21,6 +20,7 @@ from compile_magic.cell.instrument import (
 )
 from compile_magic.cell.recorder import Recorder, is_users_code
 from compile_magic.state.nested import holds_tensor
+from compile_magic.step.surroundings import called_name
 
 WAITS = ("item", "tolist", "cpu", "numpy", "float", "int")
 _ON_A_GRADIENT = ("retain_grad", "register_hook")
@@ -61,7 +61,7 @@ class Needs:
         self._find_live_names()
         self.waits = {number(node): waits for node in after if (waits := self._waits_in(node))}
         """By statement, what stays of it if it only logs or saves: its waits for the device."""
-        self.whole = self._needed(filter(self._asks_for_a_gradient, after))
+        self.whole = self._needed(after)
         """The statements that a repeat runs whole."""
         self.kept = self.whole | self.waits.keys()
         self.around_kept = self._cell.holders(self.kept)
@@ -160,19 +160,28 @@ class Needs:
             for site in self._recorder.statements[number(node)].calls
         )
 
-    def _needed(self, more: Iterable[ast.stmt]) -> set[int]:
+    def _changed_by(self, node: ast.stmt, *, is_after_first_work: bool) -> set[str]:
+        """A tensor that is filled anew between two calls of a model must be so in a repeat."""
+        if self.is_live(node):
+            return names_changed(node)
+        reads = self._recorder.statements[number(node)].reads
+        changed = names_changed(node) if is_after_first_work else ()
+        return {name for name in changed if isinstance(reads.get(name), torch.Tensor)}
+
+    def _needed(self, after_first_work: list[ast.stmt]) -> set[int]:
         """The core, and the statements that make what it and the blocks around it read."""
+        later = set(after_first_work)
         makers: dict[str, list[ast.stmt]] = collections.defaultdict(list)
         for node in self.span:
             if isinstance(node, SIMPLE):
-                changed = names_changed(node) if self.is_live(node) else set()
+                changed = self._changed_by(node, is_after_first_work=node in later)
                 for name in names_written(node) | changed:
                     makers[name].append(node)
         in_span, kept, seen = set(map(number, self.span)), set[int](), set[int]()
         todo = [
             s for s in self.span if number(s) in self.core or self._switches_mode(s) or has_jump(s)
         ]
-        todo += more
+        todo += filter(self._asks_for_a_gradient, after_first_work)
         for key, waits in self.waits.items():
             around = (
                 up for up in self._cell.ancestors(self._cell.nodes[key]) if number(up) in in_span

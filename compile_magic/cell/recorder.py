@@ -18,7 +18,6 @@ import torch
 from compile_magic.barrier.standing import Listener
 from compile_magic.cell.instrument import (
     Cell,
-    called_name,
     names_changed,
     names_read,
     names_written,
@@ -38,6 +37,7 @@ from compile_magic.state.reach import reachable
 from compile_magic.state.snapshot import Snapshot, snapshot_inputs
 from compile_magic.state.stand_ins import Noting, Taken
 from compile_magic.step.definition import is_state
+from compile_magic.step.surroundings import called_name
 
 MOST_LOOP_BYTES = 2**30
 MOST_LOOP_ITEMS = 1000

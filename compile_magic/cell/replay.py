@@ -18,11 +18,10 @@ from typing import Any
 
 from compile_magic.barrier.native import Watched, has_written
 from compile_magic.cell.choose import Choice
-from compile_magic.cell.cuts import Cuts, stand_in_name
+from compile_magic.cell.cuts import Cuts, returning_last, stand_in_name
 from compile_magic.cell.instrument import (
     GROWING,
     SIMPLE,
-    called_name,
     names_changed,
     names_read,
     names_written,
@@ -56,6 +55,7 @@ from compile_magic.step.definition import (
 from compile_magic.step.functions import code_of
 from compile_magic.step.names import module_names
 from compile_magic.step.source import Source, free_name
+from compile_magic.step.surroundings import called_name
 
 _WRITING = ("write", "writerow", "writerows", "writelines", "send", "execute", "post")
 
@@ -123,6 +123,7 @@ class Replay(ast.NodeTransformer):
         if isinstance(node, ast.With):
             node.items = [item for item in node.items if not _reaches_outside(item.context_expr)]
             if not node.items:
+                self._recorded_lines.add(node.lineno)
                 return self._pruned(node.body)
         if isinstance(node, ast.For):
             node.iter = self._iterable(node.iter)
@@ -336,11 +337,11 @@ class Replay(ast.NodeTransformer):
             ast.Call(self._stand_in(call, expression), arguments, []), expression
         )
 
-    def _reads(self) -> dict[str, Any]:
+    def _reads(self, *, of_untimed: bool = False) -> dict[str, Any]:
         """Each variable as the step first saw it."""
         reads: dict[str, Any] = {}
         for node in self._needs.span:
-            if number(node) in self._needs.kept or not isinstance(node, SIMPLE):
+            if of_untimed or number(node) in self._needs.kept or not isinstance(node, SIMPLE):
                 for name, value in self._recorder.statements[number(node)].reads.items():
                     reads.setdefault(name, value)
         return reads
@@ -356,9 +357,7 @@ class Replay(ast.NodeTransformer):
                 f"Of line{'s' if len(self._cut_lines) > 1 else ''} {named}, only the model's work "
                 "and the waits for its values are timed. What prints, logs or saves runs once."
             )
-        as_typed = copy.deepcopy(body)
-        if isinstance(body[-1], ast.Expr | ast.Assign):  # for --train
-            body[-1] = ast.copy_location(ast.Return(body[-1].value), body[-1])
+        as_typed, body = body, returning_last(body)
         used = {node.id for top in body for node in ast.walk(top) if isinstance(node, ast.Name)}
         values = {
             name: stand_in_for(value, name, self._recorder.taken)
@@ -388,8 +387,11 @@ class Replay(ast.NodeTransformer):
         source = self._cell.source.split("\n")
         data = [value for value in values.values() if not isinstance(value, types.ModuleType)]
         written = {name for statement in self.statements for name in names_written(statement.node)}
+        simple = (node for node in self._needs.span if isinstance(node, SIMPLE))
+        untimed: list[ast.stmt] = [own for own in simple if number(own) not in self._needs.whole]
         cuts = Cuts(
             cell=self._cell,
+            body=as_typed,
             source=self._source,
             calls=self._calls,
             values=values,
@@ -397,8 +399,9 @@ class Replay(ast.NodeTransformer):
             series=self._series,
             listed=self._listed,
             recorded_lines=self._recorded_lines | self._cut_lines,
-            variables=self._names,
-            binder=lambda own, calls: self._binder([*starts, *own], values, calls),
+            untimed_lines=_lines_of(untimed),
+            variables={**self._names, **self._reads(of_untimed=True)},
+            binder=lambda own, *given: self._binder([*starts, *own], *given),
         )
         return Step(
             calls=self._calls,
@@ -415,8 +418,9 @@ class Replay(ast.NodeTransformer):
             names={**names, **self._reads()},
             only=only,
             notes=self._notes,
-            with_loss=cuts.with_loss(body, as_typed),
-            in_a_graph=cuts.in_a_graph(as_typed),
+            with_loss=cuts.with_loss(),
+            in_a_graph=cuts.in_a_graph(),
+            host_line=cuts.host_line(),
         )
 
     @property

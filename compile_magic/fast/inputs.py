@@ -30,6 +30,8 @@ class Inputs:
         """The places of the arguments whose values a call changes."""
         self._leaves_before = [n for n, own in enumerate(tensors) if _takes_gradient(own)]
         self._leaves_after: list[int] = []
+        self._given: list[torch.Tensor] = []
+        """What the latest call was passed."""
         self._gradients: dict[int, torch.Tensor | None] = {}
         """By place, what the latest call left on the copies that are leaves."""
 
@@ -52,9 +54,13 @@ class Inputs:
         given = list(self.copies)
         for place in {*self._leaves_before, *self._leaves_after}:  # each call has leaves of its own
             given[place] = given[place].detach().requires_grad_(place in self._leaves_before)
-        result = function(given)
+        result, self._given = function(given), given
         self._gradients = {place: given[place].grad for place in self._leaves_after}
         return result
+
+    def place_of(self, value: Any) -> int | None:
+        """Which argument a part of the latest call's result is, if it is one."""
+        return next((n for n, own in enumerate(self._given) if own is value), None)
 
     def hand_back(self, tensors: Sequence[torch.Tensor]) -> None:
         """Do to a call's own arguments what it did to the copies."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import dis
 import enum
 import functools
 import itertools
@@ -82,6 +83,14 @@ def _strings_in(constants: Iterable[Any]) -> Iterator[str]:
             yield from _strings_in(value)
 
 
+def _globals_used_by(code: types.CodeType) -> set[str]:
+    """Not its attributes' names: ``outputs.loss`` does not read a global that is called so."""
+    if "globals" in code.co_names:
+        return {*code.co_names, *_strings_in(code.co_consts)}
+    steps = dis.get_instructions(code)
+    return {step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_NAME"))}
+
+
 class CodeRun:
     """The code that a function has been seen to run, and so the names that it may look up."""
 
@@ -113,8 +122,8 @@ class CodeRun:
             if is_trusted(scope.get("__name__")):
                 read = {name for name in code.co_names if name.startswith("_global_")}  # hooks
             else:
-                read, self.own_names = set(code.co_names), self.own_names | names
-                self._looking_up.update([id(code)] if read & _LOOK_UP_ANY_NAME else [])
+                read, self.own_names = _globals_used_by(code), self.own_names | names
+                self._looking_up.update([id(code)] if _LOOK_UP_ANY_NAME & {*code.co_names} else [])
             if read:
                 self.scopes.setdefault(id(scope), (scope, set()))[1].update(read)
         if id(code) in self._looking_up:

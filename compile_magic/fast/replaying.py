@@ -61,7 +61,10 @@ class Replay:
             result = self.inputs.passed_to(function)
         self._optimizers.after_steps()
         self.inputs.hand_back(tensors)
-        return result
+        leaves, layout = tree_flatten(result)
+        places = map(self.inputs.place_of, leaves)
+        given = [own if n is None else tensors[n] for own, n in zip(leaves, places, strict=True)]
+        return tree_unflatten(given, layout)
 
     def capture(self, function: OnTensors, graphs: CudaGraphs, beside: Any) -> None:
         """It runs the function's Python and none of its kernels, so no weight changes."""
@@ -87,6 +90,9 @@ class Replay:
 
     def _note_outputs(self, result: Any) -> None:
         leaves, self._layout = tree_flatten(result)
+        places = enumerate(map(self.inputs.place_of, leaves))
+        self._arguments_returned = {index: place for index, place in places if place is not None}
+        leaves = [None if n in self._arguments_returned else own for n, own in enumerate(leaves)]
         self._outputs = [own.detach() if torch.is_tensor(own) else own for own in leaves]
 
     def _note_gradients(self, before: Sequence[Any]) -> None:
@@ -109,4 +115,6 @@ class Replay:
                 weight.grad = None
             self._renewed.hand_out()
             outputs = [own.clone() if torch.is_tensor(own) else own for own in self._outputs]
+        for index, place in self._arguments_returned.items():
+            outputs[index] = tensors[place]
         return tree_unflatten(outputs, self._layout)

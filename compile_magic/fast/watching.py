@@ -191,7 +191,8 @@ def obstacle_in(watch: Watch, arguments: Arguments, result: Any) -> str | None:
         return "its tensors are on more than one device"
     if torch.is_grad_enabled() and not all(tensor.is_leaf for tensor in arguments.tensors):
         return "an argument is part of a backward pass that it did not begin"
-    for value in (value for value in tree_leaves(result) if not is_constant(value)):
+    given = set(map(id, arguments.tensors))
+    for value in (v for v in tree_leaves(result) if not (is_constant(v) or id(v) in given)):
         if not watch.is_made(value):
             return f"it returns a {type(value).__name__} that is not a tensor of its own making"
         if can_be_differentiated(value):

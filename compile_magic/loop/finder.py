@@ -17,7 +17,6 @@ from typing import Any
 
 import torch
 
-from compile_magic.cell.instrument import called_name
 from compile_magic.cell.plain_run import PlainRun
 from compile_magic.cell.watch import ModuleCall
 from compile_magic.compiler.dynamo.frames import original
@@ -33,6 +32,7 @@ from compile_magic.runtime.lines import RAISED, RETURNED, line_tracer
 from compile_magic.state.modes import Modes
 from compile_magic.state.reach import attributes, reachable
 from compile_magic.step.definition import Call
+from compile_magic.step.surroundings import called_name
 
 Chain = list[tuple[int, Loop]]
 """The loops that are running, the innermost first, each with its frame's index in the stack."""

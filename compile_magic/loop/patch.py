@@ -84,6 +84,22 @@ def _imports(code: Code, text: str, scope: Scope) -> Iterator[_Edit]:
         yield _Edit(scope, range(after, after), "\n".join(lines))
 
 
+def _in_its_class(definition: str, scope: Scope) -> _Edit | None:
+    """The edit for a function that is then made a method, as by ``Agent.update = update``."""
+    match ast.parse(definition).body:
+        case [
+            ast.FunctionDef(name=name) as new,
+            ast.Assign(targets=[ast.Attribute(value=ast.Name(id=kind), attr=method)]),
+        ]:
+            members = getattr(_top_names(scope).get(kind), "body", ())
+            old = next((own for own in members if getattr(own, "name", "") == method), None)
+            if old is None:
+                raise CannotPatch(NoPatch.NO_PLACE)
+            text = Source.of(definition, [new]).text.replace(f"def {name}(", f"def {method}(", 1)
+            return _Edit(scope, spans(old), _indented_as(text, old.lineno, scope))
+    return None
+
+
 def _at_the_top(code: Code, scope: Scope, near: int) -> tuple[list[_Edit], list[str]]:
     """The edits for what must be global since a function reads it, and the lines that are left."""
     known = _top_names(scope)
@@ -91,7 +107,9 @@ def _at_the_top(code: Code, scope: Scope, near: int) -> tuple[list[_Edit], list[
     for text in code.definitions:
         node = ast.parse(text).body[0]
         name = getattr(node, "name", "")
-        if isinstance(old := known.get(name), ast.FunctionDef):
+        if method := _in_its_class(text, scope):
+            edits.append(method)
+        elif isinstance(old := known.get(name), ast.FunctionDef):
             edits.append(_Edit(scope, spans(old), text))
         elif name or names_read(node) <= known.keys():
             blocks.append(text)
@@ -118,14 +136,13 @@ def _edits(code: Code, home: Home, scope: Scope, source: Source | None) -> Itera
     """``scope`` holds the step, whose lines are ``source``."""
     own, rest = list[_Edit](), [*code.definitions, *code.lines]
     redefines = any(getattr(ast.parse(d).body[0], "name", "") in _top_names(scope) for d in rest)
-    if scope.is_function or redefines:
+    if scope.is_function or redefines or any(_in_its_class(d, scope) for d in code.definitions):
         own, rest = _at_the_top(code, scope, scope.node.lineno if scope.is_function else home.line)
     if code.step is not None:
         if source is None:
             raise CannotPatch(NoPatch.NO_PLACE)
         first = source.first_line
-        lines = range(first, first + source.text.count("\n") + 1)
-        own.append(_Edit(scope, lines, _indented_as(code.step, first, scope)))
+        own.append(_Edit(scope, source.numbers, _indented_as(code.step, first, scope)))
     texts = collections.defaultdict(list, {scope.filename: [textwrap.dedent(e.text) for e in own]})
     if rest:
         assigned = {name for text in rest for name in names_written(ast.parse(text).body[0])}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import builtins
 import inspect
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -16,7 +15,6 @@ from compile_magic.cell.choose import OPTIMIZING
 from compile_magic.cell.instrument import (
     LOOPS,
     SIMPLE,
-    called_name,
     names_changed,
     names_read,
     names_written,
@@ -29,6 +27,7 @@ from compile_magic.report.model import PartKind
 from compile_magic.state.nested import tensors_in
 from compile_magic.state.reach import names_in
 from compile_magic.step.definition import is_state
+from compile_magic.step.surroundings import called_name, value_of
 
 _COPIES = ("to", "cuda", "xpu", "pin_memory", "type_as")
 
@@ -69,25 +68,13 @@ def _calls(node: ast.stmt) -> list[ast.Call]:
     return [part for part in own_parts(node) if isinstance(part, ast.Call)]
 
 
-def _value_of(node: ast.expr, variables: Mapping[str, Any]) -> Any:
-    """What a dotted name leads to, if that can be told without running the user's code."""
-    if isinstance(node, ast.Name):
-        return variables.get(node.id, vars(builtins).get(node.id))
-    if not isinstance(node, ast.Attribute) or (owner := _value_of(node.value, variables)) is None:
-        return None
-    held = inspect.getattr_static(owner, node.attr, None)
-    if held is None and isinstance(owner, torch.nn.Module):
-        return dict(owner.named_children()).get(node.attr)
-    return held.__get__(owner) if inspect.isfunction(held) and not inspect.ismodule(owner) else held
-
-
 def _is_optimizing(call: ast.Call, variables: Mapping[str, Any]) -> bool:
     if (name := called_name(call)) not in OPTIMIZING:
         return False
     if name not in ("step", "update"):
         return True
     owner = call.func.value if isinstance(call.func, ast.Attribute) else call.func
-    return is_state(_value_of(owner, variables)) or "optim" in ast.unparse(owner).lower()
+    return is_state(value_of(owner, variables)) or "optim" in ast.unparse(owner).lower()
 
 
 def steps_an_optimizer(node: ast.stmt, variables: Mapping[str, Any]) -> bool:
@@ -95,7 +82,7 @@ def steps_an_optimizer(node: ast.stmt, variables: Mapping[str, Any]) -> bool:
     for call in _calls(node):
         if called_name(call) == "step" and _is_optimizing(call, variables):
             return True
-        callee = _value_of(call.func, variables)
+        callee = value_of(call.func, variables)
         if is_users_code(callee) and (code := getattr(callee, "__code__", None)):
             if "step" in (names := names_in(code)) and names & {"zero_grad", "backward"}:
                 return True
@@ -159,7 +146,7 @@ def _is_fetch(node: ast.stmt, variables: Mapping[str, Any]) -> bool:
         return False
     target = node.targets[0]
     names = target.elts if isinstance(target, ast.Tuple | ast.List) else [target]
-    callees = (_value_of(call.func, variables) for call in _calls(node))
+    callees = (value_of(call.func, variables) for call in _calls(node))
     fetches = any(c is next or (is_users_code(c) and inspect.isroutine(c)) for c in callees)
     return fetches and all(isinstance(name, ast.Name) for name in names)
 
@@ -174,7 +161,7 @@ def _waits(node: ast.stmt, live: set[str]) -> bool:
 
 def _model_calls(node: ast.stmt, variables: Mapping[str, Any]) -> Iterator[ast.Call]:
     def runs_a_model(call: ast.Call) -> bool:
-        callee = _value_of(call.func, variables)
+        callee = value_of(call.func, variables)
         owners = callee, getattr(callee, "__self__", None)
         return is_users_code(callee) or any(isinstance(o, torch.nn.Module) for o in owners)
 

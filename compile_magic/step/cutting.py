@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import bisect
 import re
 import textwrap
 import types
@@ -14,9 +13,10 @@ from typing import Any
 from compile_magic.step.definition import Call
 from compile_magic.step.functions import code_of
 from compile_magic.step.scopes import assigned_by, read_after, read_by
-from compile_magic.step.source import Source
 
 _LONGEST_NAME = 24
+Place = tuple[int, int, int, int]
+"""The line and column at which a node starts, and those at which it ends."""
 Typed = Callable[[ast.expr], str | None]
 """How the user typed a value that the new function must be passed; None for anything else."""
 
@@ -41,9 +41,9 @@ class Cut:
             yield ast.unparse(statement)
             line = max(line, end)
 
-    def call(self, scope: dict[str, Any], filename: str, source: Source) -> Call:
-        """``source`` has the lines that it was cut from."""
-        text = textwrap.indent("\n".join(self._rows(source.comments())), "    ")
+    def call(self, scope: dict[str, Any], filename: str, comments: Mapping[int, str]) -> Call:
+        """``comments`` are by the number of the line that it was cut from."""
+        text = textwrap.indent("\n".join(self._rows(comments)), "    ")
         definition = f"def {self.name}({', '.join(self.parameters)}):\n{text}"
         code = code_of(self.name, self.parameters, self.body, filename)
         return Call(self.name, types.FunctionType(code, scope), definition, unset=self.unset)
@@ -54,6 +54,16 @@ def names_in(nodes: Iterable[ast.AST], kind: type[ast.expr_context]) -> list[str
     return list({n.id: 0 for n in found if isinstance(n, ast.Name) and isinstance(n.ctx, kind)})
 
 
+def place_of(node: Any) -> Place:
+    return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
+
+
+def mark_passed(node: ast.expr, typed: str) -> ast.expr:
+    """Have a value worked out before any function that is cut around it, and passed to that."""
+    vars(node)["passed_as"] = typed
+    return node
+
+
 def blocks_in(body: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
     yield body
     for statement in body:
@@ -61,10 +71,22 @@ def blocks_in(body: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
             yield from blocks_in(statement.body)
 
 
+def backward_in(statement: ast.stmt) -> ast.Call | None:
+    call = statement.value if isinstance(statement, ast.Expr | ast.Return) else None
+    is_it = isinstance(call, ast.Call) and getattr(call.func, "attr", None) == "backward"
+    return call if is_it and isinstance(call, ast.Call) else None
+
+
+def losses_in(lines: list[ast.stmt]) -> list[str]:
+    """The variables that their backward passes start from."""
+    statements = (statement for block in blocks_in(lines) for statement in block)
+    return names_in(filter(None, map(backward_in, statements)), ast.Load)
+
+
 def _name_for(expression: str) -> str:
-    """Its words, or where those are many, the ones before its first call's arguments."""
+    """Its words, or where those are many, the ones before its first call's arguments, or fewer."""
     expression = expression.removeprefix("list(")
-    texts = expression, expression.partition("(")[0]
+    texts = expression, (callee := expression.partition("(")[0]), callee.rpartition(".")[2]
     names = (re.sub(r"\W+", "_", text).strip("_") for text in texts)
     return next((name for name in names if len(name) <= _LONGEST_NAME), "")
 
@@ -75,12 +97,22 @@ class _Parameters(ast.NodeTransformer):
     def __init__(self, typed: Typed, taken: Collection[str]) -> None:
         self._typed, self._taken = typed, taken
         self.own: set[str] = set()
+        """The variables that the statements are sure to have assigned."""
         self.found: dict[str, tuple[str, ast.expr]] = {}
         """By its text as typed, each parameter's name and argument."""
         self.inputs: set[str] = set()
         """The variables that the arguments read."""
         self.is_out_of_order = False
         """Whether an argument reads a variable that the statements must first have assigned."""
+
+    def _branches(self, node: ast.If) -> ast.If:
+        node.test, before, after = self.visit(node.test), self.own, []
+        for branch in (node.body, node.orelse):
+            self.own = set(before)
+            branch[:] = map(self.visit, branch)
+            after.append(self.own)
+        self.own = after[0] & after[1]
+        return node
 
     def _statement(self, node: ast.stmt) -> ast.stmt:
         binders = ast.comprehension | ast.For | ast.withitem
@@ -95,9 +127,11 @@ class _Parameters(ast.NodeTransformer):
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.stmt):
-            return self._statement(node)
+            return self._branches(node) if isinstance(node, ast.If) else self._statement(node)
         is_own = isinstance(node, ast.Name) and node.id in self.own
-        if not isinstance(node, ast.expr) or is_own or (text := self._typed(node)) is None:
+        if not isinstance(node, ast.expr) or is_own:
+            return super().visit(node)
+        if (text := vars(node).get("passed_as") or self._typed(node)) is None:
             return super().visit(node)
         read = read_by(text)
         self.inputs |= read
@@ -111,17 +145,11 @@ class _Parameters(ast.NodeTransformer):
         return ast.copy_location(ast.Name(self.found[text][0], ast.Load()), node)
 
 
-class TypedLines:
-    """Where the statements of the user's code start."""
-
-    def __init__(self, around: ast.AST) -> None:
-        self._starts = sorted(_starts_in([around]))
-
-    def has_untimed_among(self, lines: Sequence[ast.stmt]) -> bool:
-        """Whether one that is not timed, such as a print, lies among some of a repeat's."""
-        own, end = _starts_in(lines), (lines[-1].end_lineno or 0, lines[-1].end_col_offset or 0)
-        first, last = (bisect.bisect_left(self._starts, at) for at in (min(own), end))
-        return not own.issuperset(self._starts[first:last])
+def has_untimed_among(lines: Sequence[ast.stmt], around: ast.AST) -> bool:
+    """Whether a statement of the user's that is not timed, such as a print, lies among these."""
+    own, end = _starts_in(lines), place_of(lines[-1])[2:]
+    first = min(own)
+    return any(first <= start < end for start in _starts_in([around]) - own)
 
 
 def _starts_in(nodes: Iterable[ast.AST]) -> set[tuple[int, int]]:
@@ -137,11 +165,13 @@ def cut_lines(
     typed: Typed,
     around: ast.AST,
     wanted: Collection[str] = (),
+    converted: Mapping[str, str] | None = None,
 ) -> Cut | None:
     """Replace a ``span`` of a block with a call of ``stand_in``.
 
     It gives the variables that the rest of the code ``around`` reads, and the ``wanted`` ones.
-    None if its arguments could not be worked out before the call.
+    ``converted`` has, by a variable's name, what to pass in its place. The result is None if the
+    arguments could not be worked out before the call, or a variable would not always be set.
     """
     lines = block[span]
     last = lines[-1].end_lineno or lines[-1].lineno
@@ -151,20 +181,24 @@ def cut_lines(
     if parameters.is_out_of_order:
         return None
     read, assigned = {*read_after(lines, around, parameters.inputs), *wanted}, assigned_by(lines)
+    if not {*parameters.own, *parameters.found}.issuperset(read.intersection(assigned)):
+        return None  # only one branch sets it
     results = ", ".join(name for name in assigned if name in read)
     are_globals = isinstance(around, ast.Module)
 
     def at_the_end(text: str) -> Any:
         return ast.increment_lineno(ast.parse(text).body[0], last - 1)
 
+    passed = {text: argument for text, (_, argument) in parameters.found.items()}
+    texts = [(converted or {}).get(text, text) for text in passed]
     assigning = f"{results} = " if results else ""
     block[span] = [use := at_the_end(f"{assigning}{stand_in}()")]
-    use.value.args = [argument for _, argument in parameters.found.values()]
+    use.value.args = [passed[text] if text in passed else at_the_end(text).value for text in texts]
     return Cut(
         name,
         [name for name, _ in parameters.found.values()],
         use.value.args,
         [*lines, at_the_end(f"return {results}")] if results else lines,
-        f"{assigning}{name}({', '.join(parameters.found)})",
+        f"{assigning}{name}({', '.join(texts)})",
         tuple(own for own in assigned if are_globals and own not in read),
     )

@@ -113,6 +113,8 @@ class Step:
     """The library's loop that this is one step of."""
     with_loss: WithLoss | None = None
     in_a_graph: InAGraph | None = None
+    host_line: Line | None = None
+    """If it has no graph: a line that needs the host, and must stay between its other lines."""
     others: Sequence[Call] = ()
     """For ``--vs``: other implementations of its target."""
     own_run: OwnRun | None = None

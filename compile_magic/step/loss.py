@@ -6,19 +6,22 @@ Compiled together, the loss reads the logits as they are made, and no copy of th
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 from compile_magic.step.cutting import (
     Cut,
     Typed,
-    TypedLines,
+    backward_in,
     blocks_in,
     cut_lines,
+    has_untimed_among,
     names_in,
 )
 from compile_magic.step.source import Source, free_name
+from compile_magic.step.surroundings import Surroundings
+from compile_magic.step.whole_graph import Span
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,9 @@ class LossCut:
     is_one_call: bool
 
 
-def backward_in(statement: ast.stmt) -> ast.Call | None:
-    call = statement.value if isinstance(statement, ast.Expr | ast.Return) else None
-    is_it = isinstance(call, ast.Call) and getattr(call.func, "attr", None) == "backward"
-    return call if is_it and isinstance(call, ast.Call) else None
+def _only_assigns(statement: ast.stmt) -> bool:
+    kinds = ast.Assign | ast.AugAssign | ast.If | ast.With
+    return all(isinstance(own, kinds) for own in ast.walk(statement) if isinstance(own, ast.stmt))
 
 
 def _name_the_loss(block: list[ast.stmt], calls_model: Callable[[ast.AST], bool]) -> list[str]:
@@ -49,15 +51,19 @@ def _name_the_loss(block: list[ast.stmt], calls_model: Callable[[ast.AST], bool]
 
 
 def _region(
-    body: list[ast.stmt], calls_model: Callable[[ast.AST], bool]
+    body: list[ast.stmt], calls_model: Callable[[ast.AST], bool], *, with_blocks: bool
 ) -> tuple[list[ast.stmt], slice] | None:
-    """The assignments in a row that lead from the model to what the one backward pass takes."""
+    """The assignments in a row that lead from the model to what the one backward pass takes.
+
+    ``with_blocks`` lets an ``if`` or a ``with`` of assignments be among them.
+    """
     passes = [call for block in blocks_in(body) for call in filter(None, map(backward_in, block))]
     wanted = set(names_in(passes, ast.Load)) if len(passes) == 1 else set()
     for block in blocks_in(body):
         start = stop = None
         for index, statement in enumerate(block):
-            if not isinstance(statement, ast.Assign | ast.AugAssign):
+            is_among = with_blocks and start is not None and _only_assigns(statement)
+            if not (is_among or isinstance(statement, ast.Assign | ast.AugAssign)):
                 if stop is not None:
                     break
                 start = None
@@ -76,29 +82,31 @@ def cut_out(
     stand_in: str,
     calls_model: Callable[[ast.AST], bool],
     typed: Typed,
-    around: ast.AST,
-    source: Source,
-    taken: Container[str],
+    around: Surroundings,
+    gathered: Span | None,
     wanted: Collection[str] = (),
 ) -> LossCut | None:
     """Replace the lines from the model's call to the loss with a call of ``stand_in``.
 
-    ``around`` is all of the user's code, ``source`` the text of ``body``, and ``taken`` the names
-    that the new function cannot have. ``wanted`` are variables that other code may read.
+    If the lines for a graph were ``gathered`` in ``body``, they must be among those. ``wanted`` are
+    variables that other code may read.
     """
     following = [line for block in blocks_in(body) for line in _name_the_loss(block, calls_model)]
-    if (found := _region(body, calls_model)) is None:
+    if (found := _region(body, calls_model, with_blocks=gathered is not None)) is None:
         return None
     block, span = found
     lines = block[span]
-    if TypedLines(around).has_untimed_among(lines):  # it may need their values
+    # A line among them that is not timed may need their values.
+    if not gathered.holds(lines) if gathered else has_untimed_among(lines, around.code):
         return None
-    name, wanted = free_name("forward_and_loss", taken), [*wanted, *(["loss"] if following else [])]
-    if (cut := cut_lines(block, span, name, stand_in, typed, around, wanted)) is None:
+    wanted = [*wanted, *(["loss"] if following else [])]
+    wanted += [*gathered.read_by_moved_lines, *gathered.kept_under_new_names] if gathered else []
+    name = free_name("forward_and_loss", around.taken)
+    if (cut := cut_lines(block, span, name, stand_in, typed, around.code, wanted)) is None:
         return None
     calls = [part for line in lines for part in ast.walk(line) if isinstance(part, ast.Call)]
     return LossCut(
         cut,
-        source.with_lines(lines[0], lines[-1], [cut.usage, *following]),
+        (gathered or around.source).with_lines(lines[0], lines[-1], [cut.usage, *following]),
         len(lines) == 1 and calls == [getattr(lines[0], "value", None)],
     )

@@ -7,7 +7,7 @@ import contextlib
 import io
 import textwrap
 import tokenize
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +32,27 @@ class Source:
 
     def __str__(self) -> str:
         return textwrap.dedent(self.text)
+
+    @property
+    def numbers(self) -> range:
+        """Those of its lines."""
+        return range(self.first_line, self.first_line + self.text.count("\n") + 1)
+
+    @property
+    def indent(self) -> str:
+        """That of its first statement."""
+        rows = (row for row in self.text.split("\n") if row.strip()[:1] not in ("", "#"))
+        return (row := next(rows, ""))[: len(row) - len(row.lstrip())]
+
+    def between(self, first: int, last: int) -> Source:
+        rows = self.text.split("\n")[first - self.first_line : last + 1 - self.first_line]
+        return Source("\n".join(rows), first)
+
+    def with_rows(self, first: int, last: int, parts: Iterable[Source]) -> Source:
+        """A copy with some texts in place of the lines from ``first`` to ``last``."""
+        rows = self.text.split("\n")
+        rows[first - self.first_line : last + 1 - self.first_line] = (own.text for own in parts)
+        return replace(self, text="\n".join(rows))
 
     def comments(self) -> dict[int, str]:
         """By their line's number."""

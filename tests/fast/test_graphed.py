@@ -173,6 +173,15 @@ def test_what_it_does_not_read_may_change(graphing):
     assert twins.run(change=lambda side: setattr(side, "visits", side.visits + 1)) == SETTLED
 
 
+def test_an_attribute_is_not_taken_for_the_global_of_its_name(graphing):
+    scope = {"__name__": "__main__"}
+    exec("def part(x): return x.real + 1", scope)
+    part = fast.graphed(scope["part"])
+    for _ in range(SETTLED):
+        scope["real"] = part(torch.ones(2, device=graphing))
+    assert replays(part)
+
+
 def test_the_garbage_collectors_callbacks_are_no_part_of_the_step(graphing):
     times, usual = [], gc.get_threshold()
     gc.callbacks.append(note := lambda phase, info: times.append(time.time()))
@@ -362,6 +371,14 @@ def test_a_write_to_an_argument_reaches_it_also_where_another_shares_its_memory(
     assert add(total, total[:]).tolist() == [24 * 24] * 2
 
 
+def test_an_argument_that_is_returned_is_the_callers_own(graphing):
+    both = fast.graphed(lambda x: {"same": x, "more": x + 1})
+    for n in range(12):
+        found = both(x := torch.full((2,), n, device=graphing))
+        assert (found["same"] is x, found["more"][0]) == (True, n + 1)
+    assert replays(both) > 5
+
+
 def test_a_plain_tensor_that_is_trained_may_be_an_argument(graphing):
     def update(weight, opt, x):
         (weight * x).square().sum().backward()
@@ -443,7 +460,7 @@ def unfit(device):
         "branches": (lambda x: x + 1 if x.sum() > 0 else x - 1, r"\.py:\d+ .* captured"),
         "waits half way": (waits_half_way, r"\.py:\d+ .* captured"),
         "reshapes its argument": (lambda x: x.unsqueeze_(0) + 1, "more of an argument"),
-        "returns its argument": (lambda x: x[:1], "not a tensor of its own"),
+        "returns a view of its argument": (lambda x: x[:1], "not a tensor of its own"),
         "owes a backward pass": (net, "yet to come"),
     }, net
 
