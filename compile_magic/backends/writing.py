@@ -282,7 +282,9 @@ class Writer:
         if whole is not None:
             self.variables.scope[whole.call.name] = whole.call.callee
             self._definitions += filter(None, [whole.call.definition, whole.caller])
-            self._apply(Handle(whole.call.name, whole.call.callee), f"{self._fast}.graphed", [])
+            varying = [f"varying={self.variables.literal(list(whole.varying))}"]
+            handle = Handle(whole.call.name, whole.call.callee)
+            self._apply(handle, f"{self._fast}.graphed", varying if whole.varying else [])
         self._clear_unset([prepared.step.with_loss if config.rewrites.takes_loss else None, whole])
         return self.code()
 

@@ -190,4 +190,5 @@ class Cuts:
             call=self._call_of(cut, span),
             source=span.with_lines(span.first, span.last, [cut.usage]),
             bind=self._bind(body, 1 + with_loss),
+            varying=span.coefficients_among(cut.parameters),
         )

@@ -39,7 +39,7 @@ class Passing:
     def __init__(self, run: CodeRun) -> None:
         self._run = run
         self._batch_kinds: set[type] = set()
-        self._leaves: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._leaves: Any = WeakIdKeyDictionary()
 
     def is_weight(self, tensor: torch.Tensor) -> bool:
         """Whether one that requires a gradient is kept between calls, as a parameter is."""
@@ -85,7 +85,8 @@ def _with_fields(batch: Any, fields: Fields) -> Any:
     if isinstance(batch, dict):
         made = copy.copy(batch)
     else:  # copy would leave out what the class does not pickle
-        vars(made := type(batch).__new__(type(batch))).update(vars(batch))
+        kind: Any = type(batch)
+        vars(made := kind.__new__(kind)).update(vars(batch))
     for (is_attribute, key), value in fields.items():
         (vars(made) if is_attribute else made)[key] = value
     return made

@@ -14,7 +14,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ import torch
 
 from compile_magic.fast.arguments import Arguments, Passing
 from compile_magic.fast.capturing import CudaGraphs, without_waits
+from compile_magic.fast.coefficients import Coefficients
 from compile_magic.fast.inputs import Inputs
 from compile_magic.fast.installing import Function, Stage, faster_for, holding, result_for
 from compile_magic.fast.reads import CannotGraph, CodeRun, Snapshot, is_trusted
@@ -88,7 +89,13 @@ class _Kind:
 class Graphed:
     """Calls a function, by a graph's replay wherever that is right."""
 
-    def __init__(self, function: Function, name: str, device: torch.device | None = None) -> None:
+    def __init__(
+        self,
+        function: Function,
+        name: str,
+        device: torch.device | None = None,
+        coefficients: Coefficients | None = None,
+    ) -> None:
         """Name the ``device`` if it is known, to spare one with no graphs the watching."""
         self.function, self._name = function, name
         self.replays = 0
@@ -96,7 +103,9 @@ class Graphed:
         """Why the latest kind of call that was refused runs as it is."""
         self._graphs, self._lock = CudaGraphs(), threading.Lock()
         self._run = CodeRun()
-        self._passing = Passing(self._run)
+        self._passing, self._coefficients = Passing(self._run), coefficients
+        self._device: torch.device | None = None
+        """Where the latest watched call ran."""
         self._state: Snapshot | None = None
         self._key: frozenset[Any] = frozenset()
         """The state's values. A frozenset is hashed only once."""
@@ -125,6 +134,8 @@ class Graphed:
             yield
 
     def _refuse(self, reason: str) -> None:
+        if self.is_on and self._coefficients and self._coefficients.give_up():
+            return  # with plain numbers it may be a graph
         if reason != self.refusal:
             frames = traceback.walk_stack(sys._getframe())
             modules = (frame.f_globals.get("__name__") for frame, _ in frames)
@@ -173,6 +184,7 @@ class Graphed:
         inputs.note_effects(arguments.tensors, watch.written)
         if arguments.contents() != contents:
             watch.obstacle = watch.obstacle or "it changes more of an argument than its values"
+        self._device = next(iter(watch.devices), None)
         kind.watches += 1
         kind.is_refused = kind.watches > _MOST_WATCHES
         if self._run.size > known:  # it may read more than was known
@@ -238,6 +250,8 @@ class Graphed:
 
     def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function | None:
         """What is to make this call, unless the function itself."""
+        if self._coefficients is not None:
+            args, kwargs = self._coefficients.put_in(args, kwargs, self._device)
         arguments, before = Arguments(args, kwargs, self._passing), self._state
         state = self._present_state(arguments)
         if before and state is not before and self._passing.learns_from(before.roots, state.roots):
@@ -298,16 +312,25 @@ class Repeated:
             self._replay(())
 
 
-def graphed(target: Any) -> Any:
+def graphed(target: Any, *, varying: Collection[str] = ()) -> Any:
     """Run a function, method or module as one CUDA graph, so that Python launches no kernel.
 
     A training step may hold its backward pass, clipping, a ``GradScaler`` and its optimizers, whose
     learning rates may change freely. Pass the data as arguments, on the GPU. Whatever a graph
     would not do rightly runs as it is, and a warning says why. With no GPU this changes nothing.
+
+    ``varying`` names the floats among its arguments that it only does arithmetic with. Once one
+    changes it is passed as a tensor, so that it needs no graph for each value.
     """
+    signed = target.forward if isinstance(target, torch.nn.Module) else target
+    coefficients = functools.partial(Coefficients, signed, varying)
+    coefficients()  # to name a wrong one at once
     if not CudaGraphs.is_available() and callable(target):
         return target
     faster = faster_for(target)
     name = getattr(target, "__name__", type(target).__name__)
-    faster.add(Stage.GRAPH, lambda function: Graphed(function, f"`{name}`"))
+    faster.add(
+        Stage.GRAPH,
+        lambda function: Graphed(function, f"`{name}`", None, coefficients() if varying else None),
+    )
     return result_for(faster)

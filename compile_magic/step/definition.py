@@ -58,6 +58,8 @@ class InAGraph:
     """If it was cut from a user's function, that one's definition with a call of the new one."""
     bind: Bind
     """With one more stand-in at the end, for the new function."""
+    varying: tuple[str, ...] = ()
+    """The new function's floats that it only does arithmetic with."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -29,7 +30,10 @@ _WAITING = ("item", "tolist", "cpu", "numpy", "synchronize", "print", "next")
 _CONVERTING = ("float", "int", "bool")
 _FROM_THE_HOST = ("tensor", "as_tensor", "from_numpy", "Tensor", "FloatTensor", "LongTensor")
 _TRAINING = ("backward", "zero_grad", "step", "unscale_", "train", "eval", "retain_grad")
-_ARITHMETIC = ast.Add | ast.Sub | ast.Mult | ast.Div
+_MOST_TO_COPY = 1 << 22
+"""Of a larger tensor, such as a data set, a graph is passed only the part that it reads."""
+_FOR_NUMBERS = id(min), id(max), id(abs), id(int), id(float), id(math)
+_ARITHMETIC = ast.Add | ast.Sub | ast.Mult | ast.Div | ast.USub
 _NOT_ALWAYS_ONCE = (
     *(ast.IfExp, ast.BoolOp, ast.Lambda),
     *(ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
@@ -69,15 +73,13 @@ def _is_copy(call: ast.Call) -> bool:
     return is_move or called_name(call) == "cuda"
 
 
-def _is_array_on_the_host(value: Any) -> bool:
-    is_tensor = isinstance(value, torch.Tensor) and value.is_cpu and torch.cuda.is_initialized()
-    return is_tensor or is_array(value)
-
-
-def _use_in(parent: ast.AST | None, node: ast.Name) -> Use:
-    if isinstance(getattr(parent, "op", None), _ARITHMETIC):
-        return Use.ARITHMETIC
-    return Use.INDEX if getattr(parent, "slice", None) is node else Use.OTHER
+def _operands_of(node: ast.AST) -> Iterator[ast.AST]:
+    """Those of a sum or a product, at any depth; for anything else, the node itself."""
+    if isinstance(node, ast.BinOp | ast.UnaryOp) and isinstance(node.op, _ARITHMETIC):
+        for part in ast.iter_child_nodes(node):
+            yield from _operands_of(part)
+    else:
+        yield node
 
 
 def _changing_numbers(nodes: Iterator[ast.AST]) -> set[str]:
@@ -100,24 +102,37 @@ class Host:
         changing = _changing_numbers(part for loop in loops for part in ast.walk(loop))
         self._counters = {n for n in changing if isinstance(around.values.get(n), int | float)}
         """Each new value of one would need a graph of its own."""
-        is_repeated = isinstance(around.code, ast.Module)
-        changing |= _changing_numbers(ast.walk(around.code)) if is_repeated else set()
-        floats = (name for name in changing if isinstance(around.values.get(name), float))
-        self._coefficients = set(floats)
+        self._worked_out: set[str] = set()
+        """A function's own variables that it sets to such numbers."""
+        for node in ast.walk(around.code):
+            if self.only_works_out_a_number(node):
+                self._worked_out.update(
+                    n for n in names_in([node], ast.Store) if n in around.unknown
+                )
 
-    def as_a_tensor(self, name: str, use: Use, device: str) -> str | None:
-        """How to put a variable on the device, if it should be: a new value then needs no new graph.
+    def _is_number(self, variable: ast.expr) -> bool:
+        return variable_of(variable) in self._worked_out or type(self._around.value(variable)) in (
+            int,
+            float,
+        )
 
-        That is so for a float which may change at each step, and for the host's array of indexes.
-        """
+    def is_only_numbers(self, node: ast.AST) -> bool:
+        """Whether it reads nothing else, as ``min(1.0, step / 100)`` and ``x.size(0)`` do."""
+        others = (own for own in variables_in(node, for_sizes=False) if not self._is_number(own))
+        return all(id(self._around.value(own)) in _FOR_NUMBERS for own in others)
+
+    def only_works_out_a_number(self, node: ast.AST) -> bool:
+        value = node.value if isinstance(node, ast.Assign) else None
+        return bool(value and any(variables_in(value)) and self.is_only_numbers(value))
+
+    def is_coefficient(self, name: str) -> bool:
+        """Whether a variable holds a float, as far as can be told."""
+        return isinstance(self._around.values.get(name), float) or name in self._worked_out
+
+    def is_array_on_the_host(self, name: str) -> bool:
         value = self._around.values.get(name)
-        if self._around.values.get("torch") is not torch or name in self._around.unknown:
-            return None
-        if use is Use.ARITHMETIC and name in self._coefficients:
-            return f"torch.full((), {name}, device={device})"
-        if use is Use.INDEX and _is_array_on_the_host(value):
-            return f"torch.as_tensor({name}, device={device})"
-        return None
+        is_tensor = isinstance(value, torch.Tensor) and value.is_cpu and torch.cuda.is_initialized()
+        return is_tensor or is_array(value)
 
     @functools.cached_property
     def _cycled(self) -> list[Any]:
@@ -130,7 +145,8 @@ class Host:
         if isinstance(value, torch.optim.Optimizer):
             is_torchs = type(value).__module__.startswith("torch.")
             return value in self._cycled or (is_torchs and not is_served_optimizer(value))
-        return isinstance(value, torch.optim.lr_scheduler.LRScheduler)
+        kinds = torch.optim.lr_scheduler.LRScheduler, torch.optim.swa_utils.AveragedModel
+        return isinstance(value, kinds)
 
     def fit(
         self, statement: ast.stmt, own: Collection[str], recorded: Collection[Place] = ()
@@ -144,19 +160,18 @@ class Host:
             reading.statement(statement, is_once=True)
         except NeedsTheHost:
             return None
-        as_they_are = (
-            name for name, use in reading.fit.uses if not self.as_a_tensor(name, use, "")
-        )
-        return reading.fit if self._counters.isdisjoint(as_they_are) else None
+        uses = reading.fit.uses
+        fixed = (n for n, use in uses if not (use is Use.ARITHMETIC and self.is_coefficient(n)))
+        return reading.fit if self._counters.isdisjoint(fixed) else None
 
     def is_index_on_the_host(self, variable: ast.expr) -> bool:
-        value = self._around.value(variable)
-        is_counter = variable_of(variable) in self._counters
-        return is_counter or isinstance(value, list) or _is_array_on_the_host(value)
+        name = variable_of(variable) or ""
+        is_list = isinstance(self._around.value(variable), list)
+        return is_list or name in self._counters or self.is_array_on_the_host(name)
 
     def steps_on_the_host(self, call: ast.Call) -> bool:
         """Whether it is a call of a scheduler, or of an optimizer that a graph cannot follow."""
-        holders = [getattr(call.func, "value", call.func), *call.args]
+        holders = [getattr(call.func, "value", call), *call.args]
         is_named_so = called_name(call) == "step" and "sched" in ast.unparse(call.func).lower()
         values = map(self._around.value, holders)
         return is_named_so or any(map(self._keeps_state_on_the_host, values))
@@ -173,6 +188,7 @@ class _Reading:
     ) -> None:
         self._host, self._around, self.fit, self._recorded = host, around, fit, recorded
         self._loop_variables: set[str] = set()
+        self._uses: dict[ast.AST, Use] = {}
 
     def _reads_own(self, node: ast.AST, *, for_sizes: bool = True) -> bool:
         return not self.fit.assigned.isdisjoint(names_of(variables_in(node, for_sizes=for_sizes)))
@@ -188,7 +204,10 @@ class _Reading:
             return _is_copy(node) or (called_name(node) in _FROM_THE_HOST and not is_constant)
         if not isinstance(node, ast.Subscript) or not isinstance(node.ctx, ast.Load):
             return False
-        return any(map(self._host.is_index_on_the_host, variables_in(node.slice, for_sizes=False)))
+        whole = self._around.value(node.value)
+        is_large = isinstance(whole, torch.Tensor) and whole.numel() > _MOST_TO_COPY
+        indexes = variables_in(node.slice, for_sizes=False)
+        return is_large or any(map(self._host.is_index_on_the_host, indexes))
 
     def _is_part_of_a_batch(self, node: ast.expr) -> bool:
         """Such as ``batch["x"]``. The rest of the batch may be text that is new at each step."""
@@ -219,6 +238,19 @@ class _Reading:
         if call.lineno in self._around.untimed_lines and not self._around.keeps_its_arguments(call):
             raise NeedsTheHost  # it would be repeated only here, and may do anything
 
+    def _note_uses_in(self, node: ast.AST) -> None:
+        """In arithmetic with a tensor, or as the bound of one, a tensor would do for a number."""
+        terms: list[Any] = []
+        if isinstance(node, ast.Call) and called_name(node) in ("clamp", "clip"):
+            terms = [*node.args, *(keyword.value for keyword in node.keywords)]
+        elif isinstance(node, ast.BinOp) and not self._host.is_only_numbers(node):
+            terms = [node]
+        elif isinstance(node, ast.AugAssign) and isinstance(node.op, _ARITHMETIC):
+            terms = [node.value]
+        elif isinstance(node, ast.Subscript):
+            self._uses[node.slice] = Use.INDEX
+        self._uses |= {part: Use.ARITHMETIC for term in terms for part in _operands_of(term)}
+
     def expression(self, node: ast.AST, *, is_once: bool, parent: ast.AST | None = None) -> None:
         if isinstance(node, ast.expr) and is_once:
             is_unpacked = isinstance(parent, ast.keyword) and parent.arg is None
@@ -237,7 +269,8 @@ class _Reading:
         if isinstance(node, ast.Name) and is_read and node.id not in self.fit.assigned:
             if not (self._around.is_known(node) or node.id in self._around.unknown):
                 raise NeedsTheHost  # in a branch that has never run
-            self.fit.uses.add((node.id, _use_in(parent, node)))
+            self.fit.uses.add((node.id, self._uses.get(node, Use.OTHER)))
+        self._note_uses_in(node)
         outside = set(self.fit.assigned)
         if isinstance(node, _NOT_ALWAYS_ONCE):
             self.fit.assigned.update(names_in(getattr(node, "generators", ()), ast.Store))
@@ -259,7 +292,8 @@ class _Reading:
         return is_tensor or variable_of(root) in self.fit.assigned
 
     def _assignment(self, node: ast.Assign | ast.AugAssign, *, is_once: bool) -> None:
-        self.expression(node.value, is_once=is_once, parent=node)
+        self._note_uses_in(node)
+        self.expression(node.value, is_once=is_once)
         for target in getattr(node, "targets", None) or [node.target]:  # type: ignore[union-attr]
             for part in ast.walk(target):
                 if not isinstance(getattr(part, "ctx", None), ast.Store):
@@ -307,6 +341,8 @@ class _Reading:
 
     def statement(self, node: ast.stmt, *, is_once: bool) -> None:
         if node.lineno in self._around.recorded_lines:
+            raise NeedsTheHost
+        if is_once and not self._reads_own(node) and self._host.only_works_out_a_number(node):
             raise NeedsTheHost
         if isinstance(node, ast.Assign | ast.AugAssign):
             self._assignment(node, is_once=is_once)

@@ -197,7 +197,8 @@ class StepFunction:
         node, span = self._gathered()
         if span is None:
             return None
-        if span.is_as_typed and all(own in span.lines or _needs_no_host(own) for own in node.body):
+        is_whole = all(own in span.lines or _needs_no_host(own) for own in node.body)
+        if is_whole and span.is_as_typed and not span.coefficients_among(self._assigned):
             return None
         made = self._cut_loss(node, span) if with_loss else None
         names = {_LOSS: made.cut.name} if made else {}
@@ -208,4 +209,5 @@ class StepFunction:
             call=self._call_of(cut, span),
             caller=self._redefined(span.with_lines(span.first, span.last, [cut.usage])),
             bind=self._binder(node, [*names, _GRAPH], self._step.bind, 0),
+            varying=span.coefficients_among(cut.parameters),
         )

@@ -136,6 +136,5 @@ class Surroundings:
             return type(callee).__module__ == torch.nn.MSELoss.__module__
         if isinstance(call.func, ast.Attribute) and callee is None:  # a method of a new value
             return hasattr(torch.Tensor, name) or name in ONLY_READING
-        home = getattr(callee, "__module__", None) or getattr(callee, "__objclass__", object)
-        home = getattr(home, "__module__", home)
-        return callee is not None and home.partition(".")[0] in ("torch", "builtins", "math")
+        home = getattr(getattr(callee, "__objclass__", callee), "__module__", None)
+        return str(home).partition(".")[0] in ("torch", "builtins", "math")

@@ -6,11 +6,10 @@ Lines among them that need the host, such as a copy or a log of the loss, go bef
 from __future__ import annotations
 
 import ast
-import collections
 import copy
 import itertools
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,7 +26,7 @@ from compile_magic.step.cutting import (
     names_in,
     place_of,
 )
-from compile_magic.step.host import Fit, Host, Passed
+from compile_magic.step.host import Fit, Host, Passed, Use
 from compile_magic.step.reordering import Effects
 from compile_magic.step.scopes import assigned_by
 from compile_magic.step.source import Source, free_name
@@ -151,19 +150,28 @@ class Span:
     def lines(self) -> Lines:
         return self.block[self._place]
 
-    def _as_tensors(self) -> dict[str, str]:
-        """By a variable's name, the tensor to pass in its place."""
-        values, uses = self._around.values, {use for fit in self._order.fits for use in fit.uses}
-        kinds = collections.Counter(name for name, _ in uses)
-        uses = {(n, use) for n, use in uses if kinds[n] == 1 and self._host.as_a_tensor(n, use, "")}
+    def _only_used_for(self, wanted: Use) -> list[str]:
+        uses = {use for fit in self._order.fits for use in fit.uses}
+        others = {name for name, use in uses if use is not wanted}
+        return sorted({name for name, _ in uses} - others)
+
+    def coefficients_among(self, parameters: Collection[str]) -> tuple[str, ...]:
+        """The floats that the lines only do arithmetic with, so that they may be tensors."""
+        numbers = filter(self._host.is_coefficient, self._only_used_for(Use.ARITHMETIC))
+        return tuple(name for name in numbers if name in parameters)
+
+    def _indexes_on_the_device(self) -> dict[str, str]:
+        """By its name, how to pass each of the host's arrays that the lines only index with."""
+        values = self._around.values
+        names = list(filter(self._host.is_array_on_the_host, self._only_used_for(Use.INDEX)))
         read = (values.get(name) for line in self._order.inside for name in line.effects.reads)
         reached = (found for value in read for found in self._around.reached_from(value))
         weights = (own for own in reached if torch.is_tensor(own) and own.requires_grad)
-        if not uses or (weight := next(weights, None)) is None:
+        if not names or values.get("torch") is not torch or (weight := next(weights, None)) is None:
             return {}
         is_named = str(values.get("device")) in (str(weight.device), weight.device.type)
         device = "device" if is_named else f'"{weight.device}"'
-        return {name: self._host.as_a_tensor(name, use, device) or name for name, use in uses}
+        return {name: f"torch.as_tensor({name}, device={device})" for name in names}
 
     def holds(self, lines: Sequence[ast.stmt]) -> bool:
         """Whether some statements, at any depth, are all among the graph's."""
@@ -179,7 +187,7 @@ class Span:
     def cut(self, stand_in: str, typed: Typed, wanted: Iterable[str] = ()) -> Cut | None:
         """Replace the lines with a call of ``stand_in``, as ``cut_lines`` does."""
         name, code = free_name("graphed_step", self._around.taken), self._around.code
-        wanted, converted = [*wanted, *self.read_by_moved_lines], self._as_tensors()
+        wanted, converted = [*wanted, *self.read_by_moved_lines], self._indexes_on_the_device()
         return cut_lines(self.block, self._place, name, stand_in, typed, code, wanted, converted)
 
     def comments(self) -> dict[int, str]:
@@ -288,11 +296,11 @@ class GraphLines:
                 has_work = has_work or any(map(self._is_work, line.timed))
                 best = _Order(*map(list, vars(order).values())) if line.timed and has_work else best
                 continue
-            if not (can_move and has_work):
-                self.obstacle = self.obstacle or (statement.lineno if has_work else None)
-                break
             earlier = (other.effects for other in (*order.inside, *order.after))
             is_free = not fit and all(effects.passes(other, is_earlier=False) for other in earlier)
+            if not (can_move and order.inside and (has_work or is_free)):
+                self.obstacle = self.obstacle or (statement.lineno if has_work else None)
+                break
             (order.before if is_free else order.after).append(line)
         return best
 

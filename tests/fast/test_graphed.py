@@ -488,6 +488,25 @@ def test_a_number_that_never_stays_is_named(graphing):
         assert [float(scaled(x, n)[0]) for n in range(120)] == list(range(120))
 
 
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_varying_number_needs_no_new_graph(graphing, by_name):
+    scaled = fast.graphed(lambda x, gain: (1 - gain) * x, varying=["gain"])
+    x = torch.ones(2, device=graphing)
+    for n in range(20):
+        assert (scaled(x, gain=n / 4) if by_name else scaled(x, n / 4))[0] == 1 - n / 4
+    assert replays(scaled) > 12
+    with pytest.raises(TypeError, match="'gian', but the parameters are"):
+        fast.graphed(lambda x, gain: x, varying=["gian"])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_varying_number_that_cannot_be_a_tensor_gets_a_graph_for_each_value(graphing):
+    added = fast.graphed(lambda x, gain: x.add(x, alpha=1 * gain), varying=["gain"])
+    x = torch.ones(2, device=graphing)
+    assert [added(x, min(n, 1.0) * 1.0)[0] for n in range(20)] == [1] + [2] * 19
+    assert replays(added) > 5
+
+
 def test_a_copy_and_undo_give_the_plain_model(graphing):
     net = fast.graphed(nn.Linear(2, 2).to(graphing))
     assert "_compiled_call_impl" not in vars(copy.deepcopy(net))
