@@ -9,7 +9,7 @@ import torch
 
 from compile_magic.backends.rewrites import Rewrites
 from compile_magic.integrations.transformers import can_generate
-from compile_magic.step.definition import InAGraph, Line, WithLoss
+from compile_magic.step.definition import GraphObstacle, InAGraph, WithLoss
 from compile_magic.step.in_function import StepFunction
 from compile_magic.step.prepare import PreparedStep
 from compile_magic.step.targets import Target
@@ -39,10 +39,10 @@ def in_a_graph(prepared: PreparedStep) -> InAGraph | None:
     return next(filter(None, inner), prepared.step.in_a_graph)
 
 
-def host_line(prepared: PreparedStep) -> Line | None:
-    """A line that keeps the step from being one graph, if one can be named."""
-    inner = (own.host_line for own in _functions_of(prepared))
-    return next(filter(None, inner), prepared.step.host_line)
+def graph_obstacle(prepared: PreparedStep) -> GraphObstacle | None:
+    """Why the step cannot be one graph, if a line can be named."""
+    inner = (own.graph_obstacle for own in _functions_of(prepared))
+    return next(filter(None, inner), prepared.step.graph_obstacle)
 
 
 def rewritten(prepared: PreparedStep, rewrites: Rewrites) -> PreparedStep:

@@ -14,6 +14,7 @@ from compile_magic.cell.instrument import (
     SIMPLE,
     TESTS,
     names_changed,
+    names_read,
     names_written,
     own_parts,
 )
@@ -56,14 +57,18 @@ def optimizes(statement: Statement) -> bool:
     )
 
 
-def _updates_by_hand(statement: Statement) -> bool:
-    """Whether it changes a weight by its gradient or clears that, as in ``w -= lr * w.grad``."""
-    node = statement.node
+def changed_by_their_gradients(node: ast.stmt) -> set[str]:
+    """The variables that it changes so, as in ``w -= lr * w.grad``, or whose gradient it clears."""
     changed = names_changed(node) | (
         names_written(node) if isinstance(node, ast.AugAssign) else set()
     )
-    values = (statement.reads.get(name) for name in changed)
-    return any(getattr(part, "attr", None) == "grad" for part in ast.walk(node)) and any(
+    gradients = (part for part in own_parts(node) if getattr(part, "attr", None) == "grad")
+    return changed.intersection(name for part in gradients for name in names_read(part))
+
+
+def _updates_by_hand(statement: Statement) -> bool:
+    values = map(statement.reads.get, changed_by_their_gradients(statement.node))
+    return any(
         isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad
         for value in values
     )

@@ -17,7 +17,7 @@ from compile_magic.cell.instrument import Cell
 from compile_magic.state.nested import tensors_in
 from compile_magic.state.reach import reachable
 from compile_magic.step.cutting import Cut, losses_in, names_in
-from compile_magic.step.definition import Bind, Call, InAGraph, Line, WithLoss
+from compile_magic.step.definition import Bind, Call, GraphObstacle, InAGraph, WithLoss
 from compile_magic.step.loss import LossCut, cut_out
 from compile_magic.step.scopes import assigned_by, globals_read_by
 from compile_magic.step.source import Source
@@ -66,6 +66,7 @@ class Cuts:
             code=self.cell.around or self.cell.tree,
             source=self.source,
             values=values,
+            step_reads=[*self.values.values(), *(call.callee for call in self.calls)],
             taken=values.keys(),
             recorded_lines=self.recorded_lines,
             untimed_lines=self.untimed_lines,
@@ -86,7 +87,7 @@ class Cuts:
     def _hides_a_global(self, cut: Cut) -> bool:
         """Whether a function that the step calls reads a global, which the cut would set late."""
         shared = self._read_by_functions.intersection(assigned_by(cut.body))
-        roots = [*self.values.values(), *(call.callee for call in self.calls)]
+        roots = self._around.step_reads
         return bool(shared) and not shared.isdisjoint(globals_read_by(reachable(roots)))
 
     def _calls_model(self, node: ast.AST) -> bool:
@@ -142,9 +143,8 @@ class Cuts:
     def _gathered(self) -> tuple[list[ast.stmt], Span | None]:
         return (body := copy.deepcopy(self.body)), self._graph_lines.among(body)
 
-    def host_line(self) -> Line | None:
-        number = None if self._gathered[1] else self._graph_lines.obstacle
-        return Line(self.cell.filename, number) if number else None
+    def graph_obstacle(self) -> GraphObstacle | None:
+        return self._graph_lines.obstacle_to(self._gathered[1], self.cell.filename)
 
     def _to_cut(self) -> tuple[list[ast.stmt], Span | None]:
         """A copy of the statements, in the order for a graph if they have one."""
@@ -174,7 +174,7 @@ class Cuts:
 
     def in_a_graph(self, *, with_loss: bool = False) -> InAGraph | None:
         body, span = self._to_cut()
-        if span is None:
+        if span is None or span.unsettling_line:
             return None
         lines, losses = span.lines, losses_in(span.lines)
         given = assigned_by([own for own in lines if not losses and self._calls_function([own])])

@@ -420,7 +420,7 @@ class Replay(ast.NodeTransformer):
             notes=self._notes,
             with_loss=cuts.with_loss(),
             in_a_graph=cuts.in_a_graph(),
-            host_line=cuts.host_line(),
+            graph_obstacle=cuts.graph_obstacle(),
         )
 
     @property

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from compile_magic.cell.choose import OPTIMIZING
+from compile_magic.cell.choose import OPTIMIZING, changed_by_their_gradients
 from compile_magic.cell.instrument import (
     LOOPS,
     SIMPLE,
@@ -195,7 +195,8 @@ def plan_of(owner: Any, sighted: Sighted, variables: Mapping[str, Any]) -> Plan 
         optimizes &= bool(backward) and (node.lineno > first or "zero_grad" in names)
         if optimizes or ("grad" in names and live[node] & names_read(node)):
             work = [*work, node]
-    lines = frozenset(node.lineno for node in work)
+    by_hand = [node for node in every if backward and changed_by_their_gradients(node)]
+    lines = frozenset(node.lineno for node in (*work, *by_hand))
     statements = _run_around(owner.body, lines)
     inside = list(statements_in(statements))
     feeding = _makers(inside, [node for node in every if isinstance(node, SIMPLE)])
@@ -227,7 +228,7 @@ def plan_of(owner: Any, sighted: Sighted, variables: Mapping[str, Any]) -> Plan 
         work=lines,
         fetches=fetches,
         kinds=kinds,
-        optimizes=any(steps_an_optimizer(node, variables) for node in calling),
+        optimizes=bool(by_hand) or any(steps_an_optimizer(node, variables) for node in calling),
         is_carried=any(
             names_read(call.func) & renewed or (n.lineno == first and names_read(call) & live[n])
             for n, call in model_calls

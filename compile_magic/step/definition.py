@@ -47,6 +47,15 @@ class Line:
     number: int
 
 
+@dataclass(frozen=True)
+class GraphObstacle:
+    """A line that needs the host, and so keeps a step from being one CUDA graph."""
+
+    line: Line
+    changes_state: bool = False
+    """Whether it changes what a graph would read. If not, it must stay between the other lines."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class InAGraph:
     """The same step, in which one new function has the lines that can be one CUDA graph."""
@@ -115,8 +124,7 @@ class Step:
     """The library's loop that this is one step of."""
     with_loss: WithLoss | None = None
     in_a_graph: InAGraph | None = None
-    host_line: Line | None = None
-    """If it has no graph: a line that needs the host, and must stay between its other lines."""
+    graph_obstacle: GraphObstacle | None = None
     others: Sequence[Call] = ()
     """For ``--vs``: other implementations of its target."""
     own_run: OwnRun | None = None

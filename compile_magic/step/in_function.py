@@ -16,7 +16,15 @@ import torch
 from compile_magic.runtime.user_code import is_users
 from compile_magic.state.reach import names_in
 from compile_magic.step.cutting import Cut, backward_in
-from compile_magic.step.definition import Bind, Call, InAGraph, Line, RunStep, Step, WithLoss
+from compile_magic.step.definition import (
+    Bind,
+    Call,
+    GraphObstacle,
+    InAGraph,
+    RunStep,
+    Step,
+    WithLoss,
+)
 from compile_magic.step.functions import code_of
 from compile_magic.step.loss import LossCut, cut_out
 from compile_magic.step.scopes import declared_in
@@ -84,6 +92,7 @@ class StepFunction:
             code=tree,
             source=Source(textwrap.dedent(inspect.getsource(code)).rstrip(), code.co_firstlineno),
             values=self._function.__globals__ | owner,
+            step_reads=[*step.inputs, *step.state],
             unknown=self._assigned - owner.keys(),
             taken={*step.names, *self._assigned},
         )
@@ -157,10 +166,8 @@ class StepFunction:
         return (node := copy.deepcopy(self._tree)), self._graph_lines.among(node.body)
 
     @property
-    def host_line(self) -> Line | None:
-        """If it has no graph: a line that needs the host, and must stay between the others."""
-        number = None if self._gathered()[1] else self._graph_lines.obstacle
-        return Line(self._code.co_filename, number) if number else None
+    def graph_obstacle(self) -> GraphObstacle | None:
+        return self._graph_lines.obstacle_to(self._gathered()[1], self._code.co_filename)
 
     def _call_of(self, cut: Cut, span: Span | None) -> Call:
         comments = (span or self._around.source).comments()
@@ -195,7 +202,7 @@ class StepFunction:
     def in_a_graph(self, *, with_loss: bool = False) -> InAGraph | None:
         """None also if the whole function can be one, since none of its lines needs the host."""
         node, span = self._gathered()
-        if span is None:
+        if span is None or span.unsettling_line:
             return None
         is_whole = all(own in span.lines or _needs_no_host(own) for own in node.body)
         if is_whole and span.is_as_typed and not span.coefficients_among(self._assigned):

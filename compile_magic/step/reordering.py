@@ -15,6 +15,7 @@ from compile_magic.step.surroundings import (
     ONLY_READING,
     Surroundings,
     called_name,
+    identity_of,
     names_of,
     root_of,
     variable_of,
@@ -24,6 +25,7 @@ from compile_magic.step.surroundings import (
 _JUMPS = ast.Break | ast.Continue | ast.Return | ast.Raise | ast.Assert | ast.Yield | ast.Await
 _OPAQUE = ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom | ast.Delete | ast.Try
 _OF_AUTOGRAD = ("grad", "backward", "register_hook", "retain_grad", "grad_fn", "requires_grad")
+_OF_TENSORS = ("grad", "data", "requires_grad")
 _OF_CONTAINERS = ("append", "extend", "insert", "update", "pop", "clear", "setdefault")
 _OF_THE_MOMENT = ("time", "datetime", "timeit", "torch.cuda", "torch.profiler", "torch.random")
 """The modules whose functions mean something else at another point of the step."""
@@ -129,8 +131,12 @@ class Effects:
     def _changes_what_is_reached_by(self, other: Effects) -> bool:
         changed = [self._around.value(own) for own in self._changed()]
         changed += [self._around.values.get("self") for name in self.assigns if "." in name]
-        is_shared = not set(map(id, changed)).isdisjoint(map(id, other._reached))
+        is_shared = not {*map(identity_of, changed)}.isdisjoint(map(identity_of, other._reached))
         return is_shared or not self.assigns.isdisjoint(other._read_unseen)
+
+    def _writes_to_a_tensor_of(self, other: Effects) -> bool:
+        changed = filter(torch.is_tensor, map(self._around.value, self._changed()))
+        return not {*map(identity_of, changed)}.isdisjoint(map(identity_of, other._reached))
 
     def _is_disturbed_by(self, other: Effects) -> bool:
         is_changed = other._changes & self._read_for_values
@@ -149,7 +155,25 @@ class Effects:
             return False
         if (not is_earlier and work.assigns & self.reads) or work._lent & self._read_for_values:
             return False
-        return not (self.is_fixed or self._changes_what_is_reached_by(work))
+        is_entangled = self._changes_what_is_reached_by(work) or work._writes_to_a_tensor_of(self)
+        return not (self.is_fixed or is_entangled)
+
+    def unsettles(self, work: Effects) -> bool:
+        """Whether it gives a new value to a global or an attribute that some ``work`` reads.
+
+        What the work names itself can be passed to a graph, but not what its functions read.
+        """
+        if not isinstance(line := self._statement, ast.Assign | ast.AugAssign):
+            return False
+        if isinstance(line, ast.Assign) and isinstance(line.value, ast.Constant):
+            return False
+        set_here = [own for own in self._parts if isinstance(getattr(own, "ctx", 0), ast.Store)]
+        functions = (own for own in work._reached if isinstance(own, types.FunctionType))
+        read = {name for own in functions for name in own.__code__.co_names}
+        read |= {own.attr for own in work._parts if isinstance(own, ast.Attribute)}
+        is_named = any(getattr(own, "attr", None) in read - set(_OF_TENSORS) for own in set_here)
+        is_global = not self.assigns.difference(self._around.unknown).isdisjoint(work._read_unseen)
+        return is_global or (is_named and self._changes_what_is_reached_by(work))
 
     def _may_train(self, call: ast.Call) -> bool:
         """Whether a call is more than a forward pass, or might be."""

@@ -7,12 +7,13 @@ import builtins
 import functools
 import inspect
 import types
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from compile_magic.fast.tensors import is_dense_tensor, memory_id
 from compile_magic.state.reach import reachable
 from compile_magic.step.source import Source
 
@@ -68,6 +69,11 @@ def names_of(variables: Iterable[ast.AST]) -> set[str]:
     return set(filter(None, map(variable_of, variables)))
 
 
+def identity_of(value: Any) -> int:
+    """The same for tensors that share their memory."""
+    return memory_id(value) if is_dense_tensor(value) else id(value)
+
+
 def _is_trained(value: Any) -> bool:
     if isinstance(value, torch.nn.Module):
         return bool(value._parameters)
@@ -82,6 +88,8 @@ class Surroundings:
     source: Source
     """The text of the step's lines."""
     values: Mapping[str, Any]
+    step_reads: Sequence[Any]
+    """The values and functions that a repeat of the step starts from."""
     unknown: Collection[str] = ()
     """A function's own variables. A value under such a name is only a global's, and so a hint."""
     taken: Collection[str] = ()
@@ -108,9 +116,19 @@ class Surroundings:
             self._reached[id(value)] = value, found
         return self._reached[id(value)][1]
 
+    @functools.cached_property
+    def _held_by_models(self) -> set[int]:
+        """The memory of their weights and buffers, and that of their optimizers."""
+        reached = (found for own in self.step_reads for found in self.reached_from(own))
+        holders = [o for o in reached if isinstance(o, torch.nn.Module | torch.optim.Optimizer)]
+        found = reachable(holders, skip=lambda own: isinstance(own, types.FunctionType | type))
+        return {identity_of(own) for own in found if isinstance(own, torch.Tensor)}
+
     def leads_to_weights(self, node: ast.expr) -> bool:
-        """Whether a dotted name leads to anything that a training step changes."""
-        return any(map(_is_trained, self.reached_from(self.value(node))))
+        """Whether a dotted name leads to anything that a training step changes, or a view of it."""
+        reached = self.reached_from(self.value(node))
+        tensors = (identity_of(own) for own in reached if isinstance(own, torch.Tensor))
+        return any(map(_is_trained, reached)) or any(own in self._held_by_models for own in tensors)
 
     @functools.cached_property
     def _sharing(self) -> dict[str, set[str]]:

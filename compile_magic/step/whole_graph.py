@@ -26,6 +26,7 @@ from compile_magic.step.cutting import (
     names_in,
     place_of,
 )
+from compile_magic.step.definition import GraphObstacle, Line
 from compile_magic.step.host import Fit, Host, Passed, Use
 from compile_magic.step.reordering import Effects
 from compile_magic.step.scopes import assigned_by
@@ -127,7 +128,11 @@ class _Order:
 class Span:
     """The lines of a graph in a step's ``block``, which has been put in their order."""
 
-    def __init__(self, block: Lines, order: _Order, around: Surroundings, host: Host) -> None:
+    def __init__(
+        self, block: Lines, order: _Order, around: Surroundings, host: Host, unsettling: int | None
+    ) -> None:
+        self.unsettling_line = unsettling
+        """The number of one outside them that changes, at each step, what they read."""
         self.block, self._order, self._around, self._host = block, order, around, host
         self.first, self.last = order.inside[0].typed, order.inside[-1].typed
         self._before = [own for own in block if place_of(own)[:2] < place_of(self.first)[:2]]
@@ -225,8 +230,8 @@ class GraphLines:
     ) -> None:
         self._around, self._host = around, Host(around)
         self._is_work, self._trains = is_work, trains
-        self.obstacle: int | None = None
-        """The number of a line that needs the host, and can go neither before nor after them."""
+        self._fixed_line: int | None = None
+        """The number of one that needs the host, and can go neither before nor after the rest."""
 
     def _typed_block(self, block: Lines) -> Lines:
         """The innermost of the user's blocks that holds all of a repeat's."""
@@ -271,7 +276,7 @@ class GraphLines:
         """Add a line to the graph, if those that are to follow the graph allow that."""
         for later in order.after:
             if not later.effects.passes(line.effects, is_earlier=True):
-                self.obstacle = self.obstacle or later.typed.lineno
+                self._fixed_line = self._fixed_line or later.typed.lineno
                 return False
         if not self._keep_under_new_names(order, line, own):
             return False
@@ -299,7 +304,7 @@ class GraphLines:
             earlier = (other.effects for other in (*order.inside, *order.after))
             is_free = not fit and all(effects.passes(other, is_earlier=False) for other in earlier)
             if not (can_move and order.inside and (has_work or is_free)):
-                self.obstacle = self.obstacle or (statement.lineno if has_work else None)
+                self._fixed_line = self._fixed_line or (statement.lineno if has_work else None)
                 break
             (order.before if is_free else order.after).append(line)
         return best
@@ -320,14 +325,31 @@ class GraphLines:
                 done = typed.index(order.inside[-1].typed)
         return max(found, key=lambda order: len(order.inside), default=None)
 
+    def _unsettling_line(self, order: _Order, typed: Lines) -> int | None:
+        """Outside a loop, a line before or after all of the graph's may be run only once."""
+        loops = (own for own in ast.walk(self._around.code) if isinstance(own, ast.For | ast.While))
+        inside, moved = [line.typed for line in order.inside], (*order.before, *order.after)
+        is_repeated = any(_holds(loop, inside[0]) for loop in loops)
+        for statement in typed if is_repeated else (line.typed for line in moved):
+            effects = Effects(statement, (), self._around)
+            if statement not in inside and any(effects.unsettles(n.effects) for n in order.inside):
+                return statement.lineno
+        return None
+
     def among(self, body: Lines) -> Span | None:
         """Put a block of ``body`` in the order for a graph. Of a loop, that is one pass."""
         statements = (statement for block in blocks_in(body) for statement in block)
         passes = [own.body for own in statements if isinstance(own, ast.For)]
         for block in [*reversed(passes), *blocks_in(body)]:
             if order := self._best_order(block):
-                return Span(block, order, self._around, self._host)
+                unsettling = self._unsettling_line(order, self._typed_block(block))
+                return Span(block, order, self._around, self._host, unsettling)
         return None
+
+    def obstacle_to(self, span: Span | None, filename: str) -> GraphObstacle | None:
+        """Why there is no graph, given what ``among`` found."""
+        number = span.unsettling_line if span else self._fixed_line
+        return GraphObstacle(Line(filename, number), span is not None) if number else None
 
 
 def _empty_starts(earlier: Lines, later: Lines) -> Lines:

@@ -263,3 +263,16 @@ def test_a_stream_of_requests_shows_the_stall_of_a_recompile(shell, device):
     assert (stream.requests, stream.status) == (10, "ok")
     assert stream.compiled.worst_s > 20 * stream.compiled.median_s
     assert stream.restart_s > stream.eager.p99_s >= stream.eager.median_s > 0
+
+
+def test_an_update_by_hand_is_part_of_a_pass(shell, soon_known):
+    shell.run("""
+        net = nn.Linear(4, 4)
+        def train():
+            for _ in range(9):
+                net.zero_grad()
+                net(torch.ones(4)).square().sum().backward()
+                for weight in net.parameters():
+                    weight.data -= 0.01 * weight.grad
+    """)
+    assert codes(shell.bench("train()", FLAGS).report)[-1] == "weight.data -= 0.01 * weight.grad"

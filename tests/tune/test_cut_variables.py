@@ -101,7 +101,7 @@ def test_a_variable_that_is_no_longer_set_keeps_no_old_value(shell, device, sear
     "lines",
     [
         "mask = out > 0\nloss = masked(out)",
-        "n = len(x)\nloss = sum(out[i].sum() for i in range(n))",
+        "n = len(x)\nloss = sum(out[i].sum() for i in range(n))\nassert loss < 99",
     ],
     ids=["by a function that they call", "by an argument of theirs"],
 )

@@ -1,7 +1,6 @@
 """The tuner makes a step one CUDA graph. On a CPU a recording of its ops stands in for that."""
 
 import re
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,8 +9,6 @@ from compile_magic.backends.config import Config
 from compile_magic.measure import timing
 from compile_magic.measure.timing import Clock
 from compile_magic.tune import moves
-from compile_magic.tune import search as searching
-from compile_magic.tune.moves.move import Tried
 
 pytestmark = pytest.mark.slow
 SET_UP = """
@@ -32,32 +29,9 @@ opt.step()
 
 
 @pytest.fixture
-def tuned(shell, search, graphing, monkeypatch):
-    """A search in which a graph always wins, since a recording of ops is no faster than they."""
-    on_any_device = [
-        replace(move, obstacles=move.obstacles[1:], gain=lambda shares: 1.0)
-        for move in (moves.WHOLE_GRAPH, moves.BUCKETS, moves.GRAPH_ALONE)
-    ]
-    monkeypatch.setattr(searching, "with_no_compiler", lambda outcome, best: outcome)
+def tuned(shell, graph_wins):
     shell.run(SET_UP)
-
-    def run(cell, flags="", *, compiled=False, **options):
-        def finalists(self):
-            timed = [a for a in self.attempts if a.speedup and a.config.rewrites.is_graphed]
-            return [a for a in timed if a.config.is_compiled == compiled][:1] or plain(self)
-
-        monkeypatch.setattr(searching.Search, "_finalists", finalists)
-        monkeypatch.setattr("compile_magic.tune.trials.Trials._timed_afresh", in_this_order)
-        return search(
-            cell, flags, only=["loss"] * compiled, more=on_any_device, tried=Tried.BOTH, **options
-        )
-
-    def in_this_order(self, variants, *_):
-        self._experiment.time(variants, repeat=5)
-        return variants
-
-    plain = searching.Search._finalists
-    return run
+    return graph_wins
 
 
 def spoil(targets, sources):
@@ -107,7 +81,7 @@ def test_loops_over_the_weights_are_graphed_too(shell, tuned, compiled):
     )
     best = report.variants[0]
     assert ("one CUDA graph" in best.label, best.accuracy.passed) == (True, True), trials
-    assert "list(net.parameters())" in best.step
+    assert "for w in net.parameters():" in best.snippet
     losses = life(shell, "", cell)
     assert life(shell, best.snippet, best.step) == pytest.approx(losses, rel=1e-4)
     assert shell["graphed_step"].call.replays > 15
@@ -128,7 +102,7 @@ def test_a_function_of_the_users_keeps_its_lines_for_the_host(shell, tuned, endi
     report, trials = tuned("loss = update(seen, done)", compiled=compiled)
     best = report.variants[0]
     assert ("one CUDA graph" in best.label, best.accuracy.passed) == (True, True), trials
-    assert ("loss compiled" in best.label) == compiled
+    assert ("loss compiled" in best.label) == compiled, trials
     assert (best.step is None) == ("item" in ending)
     step = "{}\nloss = torch.as_tensor(loss)"
     losses = life(shell, function, step.format("loss = update(seen, done)"))
@@ -155,8 +129,9 @@ def test_a_replay_that_does_something_else_is_rejected(tuned, monkeypatch):
 
 
 def test_a_step_that_would_need_a_graph_for_each_call_is_rejected(shell, tuned):
-    shell.run("rates = torch.optim.lr_scheduler.OneCycleLR(opt, 0.01, total_steps=99)")
-    _, trials = tuned(f"{LOSS}{UPDATE}rates.step()")
+    body = "".join(f"    {line}\n" for line in (LOSS + UPDATE).splitlines())
+    shell.run(f"def update(seen):\n{body}    opt.param_groups[0]['eps'] *= 0.9")
+    _, trials = tuned("update(seen)")
     assert "another graph, since" in trials["uncompiled, one CUDA graph"].reason
 
 

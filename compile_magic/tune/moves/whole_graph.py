@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from compile_magic.backends.config import Config
 from compile_magic.backends.rewrites import GRAPHED, AppliesTo
-from compile_magic.backends.rewritten import host_line, in_a_graph
+from compile_magic.backends.rewritten import graph_obstacle, in_a_graph
 from compile_magic.settings import Settings
 from compile_magic.step.prepare import PreparedStep
 from compile_magic.tune.moves.launches import without_graphs
@@ -38,8 +38,11 @@ def needs_no_effects(prepared: PreparedStep, settings: Settings) -> str | None:
 
 
 def _obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
-    if in_a_graph(prepared) is None and (line := host_line(prepared)):
-        return f"The host must run {line.filename}:{line.number} in the middle of the step."
+    if in_a_graph(prepared) is None and (found := graph_obstacle(prepared)):
+        place = f"{found.line.filename}:{found.line.number}"
+        if found.changes_state:
+            return f"Each step would need a new graph, since {place} changes what that reads."
+        return f"The step cannot be one graph, since {place} needs the host in the middle of it."
     if in_a_graph(prepared) is None or prepared.added_backward:
         return "No lines in a row go from the model to the backward pass with nothing on the host."
     return "The step is a long loop. Time one pass of it." if prepared.long_loop else None

@@ -1,0 +1,151 @@
+"""Steps as people type them, with lines for the host among the rest, still become one graph."""
+
+import runpy
+import subprocess
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.slow
+STEPS = 20
+SET_UP = """
+import collections, time, types
+import numpy as np
+torch.manual_seed(0)
+def network(inputs, outputs):
+    return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs)).to(device)
+net, judge, criterion = network(5, 3), network(3, 1), nn.MSELoss()
+opt, judge_opt = (torch.optim.Adam(own.parameters(), 0.01) for own in (net, judge))
+log, turn, options = [], 0, types.SimpleNamespace(clips=True, heat=1.0)
+data, goals = torch.randn(64, 5).to(device), torch.randn(64, 3).to(device)
+weights, Batch = net.state_dict(), collections.namedtuple("Batch", "x y")
+def accuracy(out, y):
+    return (out.argmax(1) == y.argmax(1)).float().mean().item()
+def penalty(out):
+    return (out * options.heat).square().mean()
+class Learner:
+    def __init__(self):
+        self.net, self.opt, self.steps = net, opt, 0
+    def update(self, x, y):
+        loss = criterion(self.net(x), y)
+        log.append(loss.item())
+        self.opt.zero_grad()
+        loss.backward()
+        self.opt.step()
+        self.steps += 1
+        return self.steps
+learner = Learner()
+"""
+BATCH = """
+rows = np.random.default_rng(turn).permutation(64)[:16]
+x, y, on_the_host, share = data[rows], goals[rows], goals[rows].cpu(), 1 / (turn + 2)
+batch, named = Batch(x, y), {"x": x, "y": y, "files": [f"{turn}.png"]}
+"""
+FORWARD = "out = net(x)\nloss = criterion(out, y)\n"
+UPDATE = "opt.zero_grad()\nloss.backward()\nopt.step()"
+GRAPHED = {
+    "a log": f"{FORWARD}# keep me\nlog.append((loss.item(), accuracy(out, y)))\n{UPDATE}",
+    "a log of a loss that changes": f"{FORWARD}log.append(loss.item())\nloss = loss / 2\n{UPDATE}",
+    "a copy": f"loss = criterion(net(x), on_the_host.to(device))\n{UPDATE}",
+    "a branch": (
+        f"{FORWARD}if not options.clips:\n    loss = loss * 2\nelse:\n"
+        f"    loss = loss + (out - goals[rows]).clamp(max=1).mean()\n{UPDATE}"
+    ),
+    "a branch that is taken later": f"{FORWARD}if turn > 8:\n    loss = loss * 2\n{UPDATE}",
+    "a coefficient": f"{FORWARD}loss = share * loss + (1 - share) * out.mean()\n{UPDATE}",
+    "a batch object": f"loss = criterion(net(batch.x), batch.y)\n{UPDATE}",
+    "a batch with text": f"loss = criterion(net(named['x']), named['y'])\n{UPDATE}",
+    "a loop over time": (
+        "for t in range(2):\n    outs.append(net(x.roll(t, 0)))\n"
+        f"loss = criterion(torch.stack(outs).sum(0), y)\n{UPDATE}"
+    ),
+    "two networks": (
+        "judge_opt.zero_grad()\nlabel = torch.ones(16, 1, device=device)\nsaid = judge(y)\n"
+        "criterion(said, label).backward()\nlog.append(said.mean().item())\n"
+        "said = judge(net(x).detach())\nlabel.fill_(0)\ncriterion(said, label).backward()\n"
+        f"judge_opt.step()\nloss = judge(net(x)).mean()\n{UPDATE}"
+    ),
+    "a method": "log.append(learner.update(x, y))",
+}
+FIXED = {
+    "reads a weight": "log.append(loss.item() + net[0].bias.sum().item())",
+    "reads a weight by another name": "log.append(loss.item() + weights['0.bias'].sum().item())",
+    "reads what is then changed": "log.append(loss.item())\nloss /= 2",
+    "reads the clock": "log.append(loss.item() + 0 * time.time())",
+    "feeds the loss": "size = loss.item()\nloss = loss / size",
+    "guards the update": "assert not loss.isnan()",
+}
+
+
+def life(shell, snippet, step, more=""):
+    shell.run(f"{SET_UP}\n{more}\n{BATCH}\n{snippet}")
+    for turn in range(STEPS):
+        shell.run(f"turn = {turn}\n{BATCH}\nouts = []\n{step};")
+    return shell["log"], [own.state_dict() for own in (shell["net"], shell["judge"])]
+
+
+def assert_lives_alike(shell, variant, cell, more=""):
+    want = life(shell, "", cell, more)
+    got = life(shell, variant.snippet, variant.step or cell, more)
+    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", GRAPHED)
+def test_the_pasted_graph_is_replayed_and_leaves_the_same_log(shell, graph_wins, kind):
+    shell.run(SET_UP + BATCH)
+    report, trials = graph_wins(f"outs = []\n{GRAPHED[kind]}", compiled="log" in kind)
+    best = report.variants[0]
+    assert ("one CUDA graph" in best.label, best.accuracy.passed) == (True, True), trials
+    assert "opt.step()" in best.snippet
+    assert ("# keep me" in (best.step or "")) == (kind == "a log")
+    assert_lives_alike(shell, best, GRAPHED[kind])
+    assert shell["graphed_step"].call.replays >= STEPS / 2
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "opt = torch.optim.NAdam(net.parameters())\nrates = types.SimpleNamespace(step=int)",
+        "rates = torch.optim.lr_scheduler.OneCycleLR(opt, 0.01, total_steps=99)",
+    ],
+    ids=["state on the host", "a momentum that cycles"],
+)
+def test_an_optimizer_that_a_graph_cannot_follow_stays_outside(shell, graph_wins, more):
+    shell.run(f"{SET_UP}{BATCH}{more}")
+    best = graph_wins(cell := FORWARD + UPDATE)[0].variants[0]
+    assert best.step.startswith("opt.zero_grad()\nloss = graphed_step(")
+    want = life(shell, "", f"{cell}\nrates.step()", more)
+    got = life(shell, best.snippet, f"{best.step}\nrates.step()", more)
+    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
+    assert shell["graphed_step"].call.replays >= STEPS / 2
+
+
+@pytest.mark.parametrize("kind", FIXED)
+def test_a_line_that_would_mean_something_else_stays_and_is_named(shell, graph_wins, kind):
+    shell.run(SET_UP + BATCH)
+    _, trials = graph_wins(f"{FORWARD}{FIXED[kind]}\n{UPDATE}")
+    assert "line 4 needs the host in the middle" in trials["one CUDA graph"].reason
+
+
+def test_a_line_that_would_need_a_new_graph_at_each_step_is_named(shell, graph_wins):
+    shell.run(SET_UP + BATCH)
+    _, trials = graph_wins(f"{FORWARD}options.heat *= 0.9\nloss = loss + penalty(out)\n{UPDATE}")
+    assert "line 4 changes what that reads" in trials["one CUDA graph"].reason
+
+
+@pytest.mark.parametrize("kind", ["a log", "a method"])
+def test_a_script_is_patched(graph_wins, graphing, kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("compile_magic.running.whole_run._why_not", lambda _: None)  # no winner
+    monkeypatch.chdir(tmp_path)
+    start = f"import torch\nfrom torch import nn\ndevice = {graphing!r}{SET_UP}"
+    body = textwrap.indent(BATCH + GRAPHED[kind], "    ")
+    Path("t.py").write_text(f"{start}for turn in range({STEPS}):{body}\n")
+    want = runpy.run_path("t.py", run_name="__main__")
+    graph_wins("t.py", "--patch f.diff", compiled=True)
+    subprocess.run(["git", "apply", "f.diff"], check=True)
+    got = runpy.run_path("t.py", run_name="__main__")
+    torch.testing.assert_close(got["log"], want["log"], rtol=1e-3, atol=1e-4)
+    assert got["graphed_step"].call.replays >= STEPS / 2
+    assert Path("t.py").read_text().count("def update") == 1
