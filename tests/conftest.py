@@ -1,7 +1,6 @@
 """The shell that tests type into, and the devices that they run on."""
 
 import os
-import sys
 
 import pytest
 
@@ -33,14 +32,6 @@ def no_feature_is_lost(request, monkeypatch):
     monkeypatch.setattr(features.Unavailable, "__init__", noting)
     yield
     assert not lost or request.node.get_closest_marker("loses_features")
-
-
-@pytest.fixture(autouse=True)
-def dynamo_finds_this_tests_main():
-    """It keeps the first ``__main__`` that it met, but each script that a test runs is another."""
-    tracer = sys.modules.get("torch._dynamo.symbolic_convert")
-    if hasattr(tracer, "_import_module"):
-        tracer._import_module.cache_clear()
 
 
 @pytest.fixture

@@ -21,8 +21,9 @@ from compile_magic.step.definition import Bind, Call, GraphObstacle, InAGraph, W
 from compile_magic.step.loss import LossCut, cut_out
 from compile_magic.step.scopes import assigned_by, globals_read_by
 from compile_magic.step.source import Source
+from compile_magic.step.span import Span
 from compile_magic.step.surroundings import Surroundings
-from compile_magic.step.whole_graph import GraphLines, Span
+from compile_magic.step.whole_graph import GraphLines
 
 
 def stand_in_name(index: int) -> str:

@@ -12,7 +12,7 @@ _MOST_TENSORS = 4
 _OF_ONE_GRAPH = (
     "The graph is replayed from about the fifth call. Another shape, or another number that the "
     "code reads, runs without it until that has come often enough for a graph of its own. A "
-    "learning rate may change freely. Pass any other number that changes each time as a tensor."
+    "learning rate may change freely, and so may a number that the code names as `varying`."
 )
 
 

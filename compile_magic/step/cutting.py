@@ -58,6 +58,11 @@ def place_of(node: Any) -> Place:
     return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
 
 
+def encloses(outer: ast.AST, inner: ast.AST) -> bool:
+    """Whether one node starts within the text of another."""
+    return place_of(outer)[:2] <= place_of(inner)[:2] < place_of(outer)[2:]
+
+
 def mark_passed(node: ast.expr, typed: str) -> ast.expr:
     """Have a value worked out before any function that is cut around it, and passed to that."""
     vars(node)["passed_as"] = typed

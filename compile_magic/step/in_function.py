@@ -29,8 +29,9 @@ from compile_magic.step.functions import code_of
 from compile_magic.step.loss import LossCut, cut_out
 from compile_magic.step.scopes import declared_in
 from compile_magic.step.source import Source, free_name
+from compile_magic.step.span import Span
 from compile_magic.step.surroundings import Surroundings
-from compile_magic.step.whole_graph import GraphLines, Span
+from compile_magic.step.whole_graph import GraphLines
 
 _LOSS, _GRAPH = "__loss__", "__graph__"
 """What a function that is cut calls in place of those lines."""

@@ -20,8 +20,8 @@ from compile_magic.step.cutting import (
     names_in,
 )
 from compile_magic.step.source import Source, free_name
+from compile_magic.step.span import Span
 from compile_magic.step.surroundings import Surroundings
-from compile_magic.step.whole_graph import Span
 
 
 @dataclass(frozen=True)

@@ -41,10 +41,10 @@ class Effects:
         self._variables = list(variables_in(statement))
         stored = (own for own in self._variables if isinstance(own.ctx, ast.Store))  # type: ignore[attr-defined]
         self.assigns = {n for n in names_of(stored) if "." in n} | set(assigned_by([statement]))
-        self._changes = around.with_views(changed := names_of(self._changed()))
+        self.changes = names_of(self._changed())
         """The variables whose values it may change in place."""
         loaded = (own for own in self._variables if not isinstance(own.ctx, ast.Store))  # type: ignore[attr-defined]
-        self.reads = names_of(loaded) | changed
+        self.reads = names_of(loaded) | self.changes
 
     def _changed(self) -> Iterator[ast.expr]:
         for part in self._parts:
@@ -139,7 +139,7 @@ class Effects:
         return not {*map(identity_of, changed)}.isdisjoint(map(identity_of, other._reached))
 
     def _is_disturbed_by(self, other: Effects) -> bool:
-        is_changed = other._changes & self._read_for_values
+        is_changed = self._around.with_views(other.changes) & self._read_for_values
         return bool(is_changed or other.assigns & (self.assigns | self._read_unseen))
 
     def passes(self, work: Effects, *, is_earlier: bool) -> bool:

@@ -137,13 +137,14 @@ def test_a_line_that_would_need_a_new_graph_at_each_step_is_named(shell, graph_w
 
 @pytest.mark.parametrize("kind", ["a log", "a method"])
 def test_a_script_is_patched(graph_wins, graphing, kind, tmp_path, monkeypatch):
+    """Its loss is not compiled: Dynamo would keep the script as ``__main__`` for later tests."""
     monkeypatch.setattr("compile_magic.running.whole_run._why_not", lambda _: None)  # no winner
     monkeypatch.chdir(tmp_path)
     start = f"import torch\nfrom torch import nn\ndevice = {graphing!r}{SET_UP}"
     body = textwrap.indent(BATCH + GRAPHED[kind], "    ")
     Path("t.py").write_text(f"{start}for turn in range({STEPS}):{body}\n")
     want = runpy.run_path("t.py", run_name="__main__")
-    graph_wins("t.py", "--patch f.diff", compiled=True)
+    graph_wins("t.py", "--patch f.diff")
     subprocess.run(["git", "apply", "f.diff"], check=True)
     got = runpy.run_path("t.py", run_name="__main__")
     torch.testing.assert_close(got["log"], want["log"], rtol=1e-3, atol=1e-4)
