@@ -66,12 +66,14 @@ def changed_by_their_gradients(node: ast.stmt) -> set[str]:
     return changed.intersection(name for part in gradients for name in names_read(part))
 
 
-def _updates_by_hand(statement: Statement) -> bool:
-    values = map(statement.reads.get, changed_by_their_gradients(statement.node))
-    return any(
-        isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad
-        for value in values
-    )
+def weights_read_by(statement: Statement) -> set[str]:
+    """Its variables that hold a tensor which gathers a gradient."""
+    tensors = ((n, v) for n, v in statement.reads.items() if isinstance(v, torch.Tensor))
+    return {name for name, value in tensors if value.is_leaf and value.requires_grad}
+
+
+def updates_by_hand(statement: Statement) -> bool:
+    return bool(weights_read_by(statement) & changed_by_their_gradients(statement.node))
 
 
 def _steers_training(statement: Statement) -> bool:
@@ -183,7 +185,10 @@ class Chooser:
         ]
         if backward:
             feeding = {source for statement in backward for source in _ancestry(statement)}
-            core = [s for s in self._ran if s in backward or (s in work and s in feeding)]
+            # An update by hand fails for a weight whose gradient the step leaves out.
+            is_by_hand = any(map(updates_by_hand, self._ran))
+            feeds = [s for s in feeding if s in work or (is_by_hand and weights_read_by(s))]
+            core = [s for s in self._ran if s in backward or s in feeds]
         else:
             last = work[-1]
             ancestry, mine = _ancestry(last), _identities(own(last))
@@ -215,7 +220,7 @@ class Chooser:
             if index in places:
                 return True
             loop = self._loop_of(statement)
-            if trains and start < index < end and _updates_by_hand(statement):
+            if trains and start < index < end and updates_by_hand(statement):
                 return not loops or loop in loops  # its own loop may be over the weights
             if not start < index < end or not optimizes(statement) or (loop and loop not in loops):
                 return False

@@ -17,7 +17,7 @@ from compile_magic.cell.instrument import Cell
 from compile_magic.state.nested import tensors_in
 from compile_magic.state.reach import reachable
 from compile_magic.step.cutting import Cut, losses_in, names_in
-from compile_magic.step.definition import Bind, Call, GraphObstacle, InAGraph, WithLoss
+from compile_magic.step.definition import Bind, Call, GraphObstacle, InAGraph, WithLoss, as_input
 from compile_magic.step.loss import LossCut, cut_out
 from compile_magic.step.scopes import assigned_by, globals_read_by
 from compile_magic.step.source import Source
@@ -75,7 +75,8 @@ class Cuts:
 
     @functools.cached_property
     def _modules(self) -> dict[str, Any]:
-        return {n: v for n, v in self._around.values.items() if isinstance(v, types.ModuleType)}
+        values = self._around.values.items()
+        return {name: own for name, own in values if issubclass(type(own), types.ModuleType)}
 
     @functools.cached_property
     def _indexes(self) -> dict[str, int]:
@@ -122,7 +123,7 @@ class Cuts:
     def _bind(self, body: list[ast.stmt], more_calls: int) -> Bind:
         """Lines that a graph holds as they are typed may read more than the repeat does."""
         known, read = self._around.values, names_in(body, ast.Load)
-        more = {name: known[name] for name in read if name in known}
+        more = {name: as_input(known[name]) for name in read if name in known}
         return self.binder(body, more | dict(self.values), len(self.calls) + more_calls)
 
     def _calls_function(self, lines: list[ast.stmt]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 
 import torch
 
-from compile_magic.cell.choose import Choice
+from compile_magic.cell.choose import Choice, updates_by_hand, weights_read_by
 from compile_magic.cell.instrument import (
     LOOPS,
     SIMPLE,
@@ -17,6 +17,7 @@ from compile_magic.cell.instrument import (
     names_read,
     names_written,
     number,
+    own_parts,
 )
 from compile_magic.cell.recorder import Recorder, is_users_code
 from compile_magic.state.nested import holds_tensor
@@ -56,6 +57,8 @@ class Needs:
         after = self._after_first_work()
         self._computed = {number(part) for node in after for part in self._computed_in(node)}
         """The nodes that read no weight, but are the step's work and so are not recorded."""
+        if any(map(updates_by_hand, choice.statements)):
+            self._computed.update(self._reading_weights(choice))
         self.live: set[str] = set()
         """The variables that depend on what the step computes."""
         self._find_live_names()
@@ -103,6 +106,12 @@ class Needs:
             is_argument = any(number(up) in self.work for up in self._cell.ancestors(site.node))
             if not is_argument and self._tensors_read(site.node, node):
                 yield site.node
+
+    def _reading_weights(self, choice: Choice) -> Iterator[int]:
+        """The nodes that lead a gradient to a plain tensor, as in ``model(x + noise)``."""
+        for statement in choice.statements:
+            weights = weights_read_by(statement)
+            yield from (number(n) for n in own_parts(statement.node) if weights & names_read(n))
 
     def _tensors_read(self, part: ast.AST, node: ast.stmt) -> set[str]:
         reads = self._recorder.statements[number(node)].reads

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from compile_magic.fast.graph_optimizers import is_served_optimizer
+from compile_magic.state.iterators import is_consumable
 from compile_magic.state.nested import holds_tensor
 from compile_magic.state.reach import is_array
 from compile_magic.step.cutting import Place, backward_in, names_in, place_of
@@ -63,6 +64,8 @@ class Fit:
     """The variables that are sure to be the graph's own after it."""
     passed: dict[Place, Passed] = field(default_factory=dict)
     """The values that are made before the graph, and passed to it."""
+    copies: bool = False
+    """Whether it moves one of the graph's own variables to a device, where that may be already."""
     uses: set[tuple[str, Use]] = field(default_factory=set)
     """The variables from outside that the rest of it reads."""
 
@@ -138,7 +141,7 @@ class Host:
     def _cycled(self) -> list[Any]:
         """The optimizers whose momentum a scheduler changes at each step."""
         kinds = torch.optim.lr_scheduler.OneCycleLR, torch.optim.lr_scheduler.CyclicLR
-        found = (own for own in self._around.values.values() if isinstance(own, kinds))
+        found = (own for own in self._around.values.values() if issubclass(type(own), kinds))
         return [own.optimizer for own in found if own.cycle_momentum]
 
     def _keeps_state_on_the_host(self, value: Any) -> bool:
@@ -233,10 +236,22 @@ class _Reading:
         name, is_function = called_name(call), isinstance(call.func, ast.Name)
         is_wait = is_function and name in _CONVERTING and any(map(self._reads_a_tensor, call.args))
         is_copy = _is_copy(call) and not self._reads_own(call)
+        self.fit.copies |= _is_copy(call)
+        if "random" in ast.unparse(call.func).split(".")[:2] and not self._reads_own(call.func):
+            raise NeedsTheHost  # Python's or NumPy's
         if name in _WAITING or is_wait or is_copy or self._host.steps_on_the_host(call):
             raise NeedsTheHost
-        if call.lineno in self._around.untimed_lines and not self._around.keeps_its_arguments(call):
-            raise NeedsTheHost  # it would be repeated only here, and may do anything
+
+    def _must_be_harmless(self, node: ast.AST) -> None:
+        """For what a plain repeat does not run, and so nothing guards or puts back."""
+        for part in ast.walk(node):
+            if isinstance(part, ast.Attribute | ast.Subscript) and isinstance(part.ctx, ast.Store):
+                raise NeedsTheHost
+            if isinstance(part, ast.Call) and not self._around.keeps_its_arguments(part):
+                raise NeedsTheHost
+            value = self._around.value(part) if isinstance(part, ast.expr) else None
+            if is_consumable(value) or isinstance(value, torch.utils.data.DataLoader):
+                raise NeedsTheHost
 
     def _note_uses_in(self, node: ast.AST) -> None:
         """In arithmetic with a tensor, or as the bound of one, a tensor would do for a number."""
@@ -261,6 +276,8 @@ class _Reading:
             is_wanted = self._is_made_on_the_host(node) or self._is_part_of_a_batch(node)
             if (is_wanted or place_of(node) in self._recorded) and self._passes(node):
                 return
+        if isinstance(node, ast.expr) and place_of(node) in self._recorded:
+            self._must_be_harmless(node)
         if isinstance(node, ast.Await | ast.Yield | ast.YieldFrom):
             raise NeedsTheHost
         if isinstance(node, ast.Call):
@@ -344,6 +361,10 @@ class _Reading:
             raise NeedsTheHost
         if is_once and not self._reads_own(node) and self._host.only_works_out_a_number(node):
             raise NeedsTheHost
+        if node.lineno in self._around.untimed_lines and not hasattr(node, "body"):
+            if isinstance(node, ast.Expr):
+                raise NeedsTheHost
+            self._must_be_harmless(node)
         if isinstance(node, ast.Assign | ast.AugAssign):
             self._assignment(node, is_once=is_once)
         elif isinstance(node, ast.Expr):

@@ -152,7 +152,8 @@ class Surroundings:
             return False
         if isinstance(callee, torch.nn.Module):
             return type(callee).__module__ == torch.nn.MSELoss.__module__
-        if isinstance(call.func, ast.Attribute) and callee is None:  # a method of a new value
+        is_native_method = callee is None or hasattr(callee, "__objclass__")
+        if isinstance(call.func, ast.Attribute) and is_native_method:  # or one of a new value
             return hasattr(torch.Tensor, name) or name in ONLY_READING
-        home = getattr(getattr(callee, "__objclass__", callee), "__module__", None)
-        return str(home).partition(".")[0] in ("torch", "builtins", "math")
+        package = str(getattr(callee, "__module__", None)).partition(".")[0]
+        return package in ("torch", "builtins", "math")

@@ -37,6 +37,10 @@ def _placed_at(statement: ast.stmt, text: str) -> ast.stmt:
     return made
 
 
+def _only_names_an_input(statement: ast.stmt, fit: Fit) -> bool:
+    return isinstance(statement, ast.Assign) and place_of(statement.value) in fit.passed
+
+
 def _stand_ins(timed: Lines) -> tuple[dict[Place, ast.expr], dict[Place, ast.expr]]:
     """By place, what a repeat has for the functions that it calls, and for recorded values."""
     callees, values = dict[Place, ast.expr](), dict[Place, ast.expr]()
@@ -116,8 +120,11 @@ class GraphLines:
         if line.timed and list(map(type, line.timed)) != [type(typed)]:
             return None
         fit = self._host.fit(typed, own, _stand_ins(line.timed)[1])
-        is_input = fit and fit.passed and not has_work and own.isdisjoint(line.effects.reads)
-        return None if is_input and not any(map(self._is_work, line.timed)) else fit
+        if fit is None or has_work or any(map(self._is_work, line.timed)):
+            return fit
+        is_unpacking = isinstance(typed, ast.Assign) and isinstance(typed.value, ast.Name)
+        is_made_outside = fit.passed and own.isdisjoint(line.effects.reads)
+        return None if is_unpacking or is_made_outside or fit.copies else fit
 
     def _keep_under_new_names(self, order: Order, line: BlockLine, own: set[str]) -> bool:
         """Keep what a line assigns anew and the lines after the graph read. Says if it could."""
@@ -158,12 +165,13 @@ class GraphLines:
             effects, row = Effects(statement, own, self._around), text.numbers.stop
             line = BlockLine(statement, [s for s in block if encloses(statement, s)], text, effects)
             fit = self._fit(line, own, has_work=has_work)
-            if fit and self._takes(order, line, fit, own):
+            earlier = [other.effects for other in (*order.inside, *order.after)]
+            may_go_first = not fit or (can_move and _only_names_an_input(statement, fit))
+            is_free = may_go_first and all(effects.passes(e, is_earlier=False) for e in earlier)
+            if fit and not is_free and self._takes(order, line, fit, own):
                 has_work = has_work or any(map(self._is_work, line.timed))
                 best = Order(*map(list, vars(order).values())) if line.timed and has_work else best
                 continue
-            earlier = (other.effects for other in (*order.inside, *order.after))
-            is_free = not fit and all(effects.passes(other, is_earlier=False) for other in earlier)
             if not (can_move and order.inside and (has_work or is_free)):
                 self._fixed_line = self._fixed_line or (statement.lineno if has_work else None)
                 break

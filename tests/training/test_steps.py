@@ -316,3 +316,13 @@ def test_an_update_by_hand_is_timed_and_a_look_at_the_gradients_is_not(shell, up
     code = shell.bench(cell, QUICK).report.step.code
     assert update in code
     assert "norms" not in code
+
+
+@pytest.mark.parametrize(
+    "forward", ["rows = w[[0, 2]]\nloss = (rows @ x).tanh().sum()", "loss = model(x + w).sum()"]
+)
+def test_an_update_by_hand_has_the_gradient_of_a_plain_tensor(shell, forward):
+    shell.run("model, x, w = nn.Linear(4, 4), torch.ones(4), torch.ones(3, 4, requires_grad=True)")
+    cell = f"{forward}\nw.grad = None\nloss.backward()\nw.data -= 0.1 * w.grad"
+    ran = shell.bench(cell, QUICK)
+    assert (ran.report.step.code, ran.variant.accuracy.passed) == (cell, True)

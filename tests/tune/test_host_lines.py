@@ -13,7 +13,7 @@ STEPS = 20
 SET_UP = """
 import collections, time, types
 import numpy as np
-torch.manual_seed(0)
+torch.manual_seed(0), np.random.seed(0)
 def network(inputs, outputs):
     return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs)).to(device)
 net, judge, criterion = network(5, 3), network(3, 1), nn.MSELoss()
@@ -28,7 +28,9 @@ def penalty(out):
 class Learner:
     def __init__(self):
         self.net, self.opt, self.steps = net, opt, 0
-    def update(self, x, y):
+    def update(self, batch):
+        x, y = batch
+        y = y.to(device)
         loss = criterion(self.net(x), y)
         log.append(loss.item())
         self.opt.zero_grad()
@@ -49,6 +51,12 @@ GRAPHED = {
     "a log": f"{FORWARD}# keep me\nlog.append((loss.item(), accuracy(out, y)))\n{UPDATE}",
     "a log of a loss that changes": f"{FORWARD}log.append(loss.item())\nloss = loss / 2\n{UPDATE}",
     "a copy": f"loss = criterion(net(x), on_the_host.to(device))\n{UPDATE}",
+    "points that the host draws": (
+        "loss = criterion(net(x), y)\nat = np.random.uniform(size=(4, 5))\n"
+        "at = torch.tensor(at, dtype=torch.float32, device=device, requires_grad=True)\n"
+        "(slope,) = torch.autograd.grad(net(at).sum(), at, create_graph=True)\n"
+        f"loss = loss + slope.square().mean()\n{UPDATE}"
+    ),
     "a branch": (
         f"{FORWARD}if not options.clips:\n    loss = loss * 2\nelse:\n"
         f"    loss = loss + (out - goals[rows]).clamp(max=1).mean()\n{UPDATE}"
@@ -67,7 +75,7 @@ GRAPHED = {
         "said = judge(net(x).detach())\nlabel.fill_(0)\ncriterion(said, label).backward()\n"
         f"judge_opt.step()\nloss = judge(net(x)).mean()\n{UPDATE}"
     ),
-    "a method": "log.append(learner.update(x, y))",
+    "a method": "log.append(learner.update((x, on_the_host)))",
 }
 FIXED = {
     "reads a weight": "log.append(loss.item() + net[0].bias.sum().item())",
@@ -127,6 +135,19 @@ def test_a_line_that_would_mean_something_else_stays_and_is_named(shell, graph_w
     shell.run(SET_UP + BATCH)
     _, trials = graph_wins(f"{FORWARD}{FIXED[kind]}\n{UPDATE}")
     assert "line 4 needs the host in the middle" in trials["one CUDA graph"].reason
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["kept[0] = loss.detach() + kept[0]", "for extra in stream: loss = loss + extra"],
+    ids=["a write that is not timed", "an iterator"],
+)
+def test_a_graph_takes_in_nothing_that_the_search_could_not_put_back(shell, graph_wins, line):
+    shell.run(f"{SET_UP}{BATCH}kept, stream = torch.zeros(1, device=device), iter([1.0] * 3)")
+    block = textwrap.indent(FORWARD + line, "    ")
+    report, _ = graph_wins(f"with torch.enable_grad():\n{block}\n{UPDATE}")
+    assert "graph" not in report.variants[0].label
+    assert shell["kept"].item() in (0, shell["loss"].item())
 
 
 def test_a_line_that_would_need_a_new_graph_at_each_step_is_named(shell, graph_wins):
