@@ -58,15 +58,29 @@ def place_of(node: Any) -> Place:
     return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
 
 
+def placed_at(node: ast.AST, text: str) -> ast.stmt:
+    """A new statement, all of whose parts have a node's place."""
+    for part in ast.walk(made := ast.parse(text).body[0]):
+        ast.copy_location(part, node)
+    return made
+
+
 def encloses(outer: ast.AST, inner: ast.AST) -> bool:
     """Whether one node starts within the text of another."""
     return place_of(outer)[:2] <= place_of(inner)[:2] < place_of(outer)[2:]
 
 
-def mark_passed(node: ast.expr, typed: str) -> ast.expr:
-    """Have a value worked out before any function that is cut around it, and passed to that."""
-    vars(node)["passed_as"] = typed
+def mark_passed(node: ast.expr, typed: str, name: str = "") -> ast.expr:
+    """Have a value worked out before any function that is cut around it, and passed to that.
+
+    ``name`` is for its parameter, which is otherwise named after how it is ``typed``.
+    """
+    vars(node).update(passed_as=typed, parameter=name)
     return node
+
+
+def is_passed(node: ast.AST) -> bool:
+    return "passed_as" in vars(node)
 
 
 def blocks_in(body: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
@@ -146,7 +160,8 @@ class _Parameters(ast.NodeTransformer):
             used = {*self._taken, *(name for name, _ in self.found.values())}
             if not text.isidentifier() and (name in used or not name.isidentifier()):
                 name = f"value_{len(self.found)}"
-            self.found[text] = text if text.isidentifier() else name, node
+            name = vars(node).get("parameter") or (text if text.isidentifier() else name)
+            self.found[text] = name, node
         return ast.copy_location(ast.Name(self.found[text][0], ast.Load()), node)
 
 
@@ -170,13 +185,11 @@ def cut_lines(
     typed: Typed,
     around: ast.AST,
     wanted: Collection[str] = (),
-    converted: Mapping[str, str] | None = None,
 ) -> Cut | None:
     """Replace a ``span`` of a block with a call of ``stand_in``.
 
     It gives the variables that the rest of the code ``around`` reads, and the ``wanted`` ones.
-    ``converted`` has, by a variable's name, what to pass in its place. The result is None if the
-    arguments could not be worked out before the call, or a variable would not always be set.
+    None if its arguments could not be worked out before the call, or a result might not be set.
     """
     lines = block[span]
     last = lines[-1].end_lineno or lines[-1].lineno
@@ -194,16 +207,14 @@ def cut_lines(
     def at_the_end(text: str) -> Any:
         return ast.increment_lineno(ast.parse(text).body[0], last - 1)
 
-    passed = {text: argument for text, (_, argument) in parameters.found.items()}
-    texts = [(converted or {}).get(text, text) for text in passed]
     assigning = f"{results} = " if results else ""
     block[span] = [use := at_the_end(f"{assigning}{stand_in}()")]
-    use.value.args = [passed[text] if text in passed else at_the_end(text).value for text in texts]
+    use.value.args = [argument for _, argument in parameters.found.values()]
     return Cut(
         name,
         [name for name, _ in parameters.found.values()],
         use.value.args,
         [*lines, at_the_end(f"return {results}")] if results else lines,
-        f"{assigning}{name}({', '.join(texts)})",
+        f"{assigning}{name}({', '.join(parameters.found)})",
         tuple(own for own in assigned if are_globals and own not in read),
     )

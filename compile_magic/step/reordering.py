@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 import functools
 import types
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 
 from compile_magic.step.cutting import backward_in
-from compile_magic.step.scopes import assigned_by, globals_read_by
+from compile_magic.step.scopes import assigned_by, globals_read_by, globals_set_by
 from compile_magic.step.surroundings import (
     ONLY_READING,
     Surroundings,
@@ -39,12 +40,11 @@ class Effects:
         self._parts = list(ast.walk(statement))
         self._calls = [part for part in self._parts if isinstance(part, ast.Call)]
         self._variables = list(variables_in(statement))
-        stored = (own for own in self._variables if isinstance(own.ctx, ast.Store))  # type: ignore[attr-defined]
+        stored = [own for own in self._variables if _is_stored(own)]
         self.assigns = {n for n in names_of(stored) if "." in n} | set(assigned_by([statement]))
         self.changes = names_of(self._changed())
         """The variables whose values it may change in place."""
-        loaded = (own for own in self._variables if not isinstance(own.ctx, ast.Store))  # type: ignore[attr-defined]
-        self.reads = names_of(loaded) | self.changes
+        self.reads = names_of(own for own in self._variables if own not in stored) | self.changes
 
     def _changed(self) -> Iterator[ast.expr]:
         for part in self._parts:
@@ -66,13 +66,40 @@ class Effects:
         return name.endswith("_") or not (hasattr(torch.Tensor, name) or name in ONLY_READING)
 
     @functools.cached_property
+    def _open_calls(self) -> list[ast.Call]:
+        """Those of models and functions, which may change whatever they can reach."""
+        return [call for call in self._calls if not self._around.keeps_its_arguments(call)]
+
+    @functools.cached_property
+    def _reached_by_callees(self) -> list[object]:
+        callees = (self._around.value(call.func) for call in self._open_calls)
+        return [found for callee in callees for found in self._around.reached_from(callee)]
+
+    @functools.cached_property
+    def _assigned_unseen(self) -> set[str]:
+        return globals_set_by(self._reached_by_callees)
+
+    def may_change(self, variable: ast.expr) -> bool:
+        """Whether it may, itself or by way of a callee, as a model's hook fills a dict."""
+        if variable_of(variable) in self._around.with_views(self.changes) | self._assigned_unseen:
+            return True
+        reached = self._around.reached_from(self._around.value(variable))
+        return bool(_containers_among(reached) & _containers_among(self._reached_by_callees))
+
+    @functools.cached_property
     def _lent(self) -> set[str]:
         """The variables that it passes to code which may change them in place."""
         if backward_in(self._statement):
             return set()
-        calls = (call for call in self._calls if not self._around.keeps_its_arguments(call))
-        given = (own for call in calls for own in (*call.args, *call.keywords))
+        given = (own for call in self._open_calls for own in (*call.args, *call.keywords))
         return self._around.with_views(names_of(root for own in given for root in _roots_in(own)))
+
+    @functools.cached_property
+    def _open_containers(self) -> set[int]:
+        """The ids of those that its callees can reach, or are passed."""
+        given = (self._around.values.get(name) for name in self._lent - self._own)
+        reached = (found for value in given for found in self._around.reached_from(value))
+        return _containers_among([*self._reached_by_callees, *reached])
 
     @functools.cached_property
     def _read_for_values(self) -> set[str]:
@@ -105,12 +132,14 @@ class Effects:
         )
         return is_setting or any(home in _OF_THE_MOMENT for home in homes)
 
+    @property
+    def _uses_autograd(self) -> bool:
+        return any(getattr(own, "attr", None) in _OF_AUTOGRAD for own in self._parts)
+
     @functools.cached_property
     def is_fixed(self) -> bool:
         """Whether it may leave the step, or has to do with the weights, autograd or the clock."""
-        if any(isinstance(own, _JUMPS | _OPAQUE) for own in self._parts):
-            return True
-        if any(getattr(own, "attr", None) in _OF_AUTOGRAD for own in self._parts):
+        if self._uses_autograd or any(isinstance(own, _JUMPS | _OPAQUE) for own in self._parts):
             return True
         around = self._around
         return any(map(self._is_of_the_moment, self._calls)) or any(
@@ -140,7 +169,12 @@ class Effects:
 
     def _is_disturbed_by(self, other: Effects) -> bool:
         is_changed = self._around.with_views(other.changes) & self._read_for_values
-        return bool(is_changed or other.assigns & (self.assigns | self._read_unseen))
+        return bool(
+            is_changed
+            or other.assigns & (self.assigns | self._read_unseen)
+            or other._assigned_unseen & (self.reads | self.assigns | self._read_unseen)
+            or other._open_containers & _containers_among(self._reached)
+        )
 
     def passes(self, work: Effects, *, is_earlier: bool) -> bool:
         """Whether this line for the host may go to the other side of some ``work`` for the device.
@@ -148,9 +182,7 @@ class Effects:
         Work may assign what an earlier line reads: the caller keeps that under another name.
         """
         if _clears_gradients(self._statement) and not is_earlier:
-            return not any(getattr(own, "attr", None) in _OF_AUTOGRAD for own in work._parts) and (
-                not any(map(work._may_train, work._calls))
-            )
+            return not (work._uses_autograd or any(map(work._may_train, work._calls)))
         if self._is_disturbed_by(work) or work._is_disturbed_by(self) or self.assigns & work.reads:
             return False
         if (not is_earlier and work.assigns & self.reads) or work._lent & self._read_for_values:
@@ -167,7 +199,7 @@ class Effects:
             return False
         if isinstance(line, ast.Assign) and isinstance(line.value, ast.Constant):
             return False
-        set_here = [own for own in self._parts if isinstance(getattr(own, "ctx", 0), ast.Store)]
+        set_here = filter(_is_stored, self._parts)
         functions = (own for own in work._reached if isinstance(own, types.FunctionType))
         read = {name for own in functions for name in own.__code__.co_names}
         read |= {own.attr for own in work._parts if isinstance(own, ast.Attribute)}
@@ -181,6 +213,15 @@ class Effects:
         return called_name(call) == "step" or not (
             is_forward or self._around.keeps_its_arguments(call)
         )
+
+
+def _is_stored(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Store)
+
+
+def _containers_among(values: Iterable[object]) -> set[int]:
+    """Their ids. An object's attributes count as a dict."""
+    return {id(own) for own in values if issubclass(type(own), dict | list | set | deque)}
 
 
 def _roots_in(argument: ast.AST) -> Iterator[ast.expr]:

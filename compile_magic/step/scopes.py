@@ -91,23 +91,32 @@ def read_after(lines: Sequence[ast.stmt], around: Any, inputs: Iterable[str]) ->
     return read if isinstance(around, ast.Module) else read | declared_in(around)
 
 
-def _globals_in(code: types.CodeType) -> Iterator[str]:
-    yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
+def _globals_in(code: types.CodeType, use: str) -> Iterator[str]:
+    yield from (op.argval for op in dis.get_instructions(code) if op.opname == use)
     for inner in (own for own in code.co_consts if isinstance(own, types.CodeType)):
-        yield from _globals_in(inner)
+        yield from _globals_in(inner, use)
 
 
 def _is_function(value: Any) -> bool:
     return type(value) in (types.FunctionType, staticmethod, classmethod)
 
 
-def globals_read_by(values: Iterable[Any]) -> set[str]:
-    """The globals that the user's functions among some values read, and their classes' methods."""
-    read: set[str] = set()
+def _globals_of(values: Iterable[Any], use: str) -> set[str]:
+    found: set[str] = set()
     for value in values:
         if issubclass(type(value), type) and is_users_class(value):
-            read |= globals_read_by(own for own in vars(value).values() if _is_function(own))
+            found |= _globals_of(filter(_is_function, vars(value).values()), use)
         elif _is_function(value):
             code = getattr(inspect.unwrap(value), "__code__", None)
-            read.update(_globals_in(code) if code and is_users(code.co_filename) else ())
-    return read
+            found.update(_globals_in(code, use) if code and is_users(code.co_filename) else ())
+    return found
+
+
+def globals_read_by(values: Iterable[Any]) -> set[str]:
+    """The globals that the user's functions among some values read, and their classes' methods."""
+    return _globals_of(values, "LOAD_GLOBAL")
+
+
+def globals_set_by(values: Iterable[Any]) -> set[str]:
+    """The globals that those assign."""
+    return _globals_of(values, "STORE_GLOBAL")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import copy
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +15,13 @@ from compile_magic.step.cutting import (
     Typed,
     cut_lines,
     encloses,
+    is_passed,
+    mark_passed,
     place_of,
+    placed_at,
 )
-from compile_magic.step.host import Fit, Host, Use
+from compile_magic.step.fitting import Fit, Use
+from compile_magic.step.host import Host
 from compile_magic.step.reordering import Effects
 from compile_magic.step.source import Source, free_name
 from compile_magic.step.surroundings import Surroundings
@@ -63,6 +67,12 @@ class Order:
         return [statement for line in self.inside for statement in line.timed]
 
 
+def _parts_not_passed(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    for node in (own for own in nodes if not is_passed(own)):
+        yield node
+        yield from _parts_not_passed(ast.iter_child_nodes(node))
+
+
 class Span:
     """The lines of a graph in a step's ``block``, which has been put in their order."""
 
@@ -83,7 +93,9 @@ class Span:
         self.kept_under_new_names = {
             name for line in order.inside if line.is_new for name in line.effects.reads
         }
-        self.is_as_typed = not (self._moved or any(fit.passed for fit in order.fits))
+        self._pass_indexes_on_the_device()
+        parts = (part for line in self.lines for part in ast.walk(line))
+        self.is_as_typed = not (self._moved or any(map(is_passed, parts)))
 
     @property
     def _place(self) -> slice:
@@ -103,18 +115,22 @@ class Span:
         numbers = filter(self._host.is_coefficient, self._only_used_for(Use.ARITHMETIC))
         return tuple(name for name in numbers if name in parameters)
 
-    def _indexes_on_the_device(self) -> dict[str, str]:
-        """By its name, how to pass each of the host's arrays that the lines only index with."""
+    def _pass_indexes_on_the_device(self) -> None:
+        """For the host's arrays that the lines only index with."""
         values = self._around.values
         names = list(filter(self._host.is_array_on_the_host, self._only_used_for(Use.INDEX)))
         read = (values.get(name) for line in self._order.inside for name in line.effects.reads)
         reached = (found for value in read for found in self._around.reached_from(value))
         weights = (own for own in reached if torch.is_tensor(own) and own.requires_grad)
         if not names or values.get("torch") is not torch or (weight := next(weights, None)) is None:
-            return {}
+            return
         is_named = str(values.get("device")) in (str(weight.device), weight.device.type)
         device = "device" if is_named else f'"{weight.device}"'
-        return {name: f"torch.as_tensor({name}, device={device})" for name in names}
+        for node in _parts_not_passed(self.lines):
+            if isinstance(node, ast.Subscript) and (name := getattr(node.slice, "id", "")) in names:
+                text = f"torch.as_tensor({name}, device={device})"
+                made: Any = placed_at(node, text)
+                node.slice = mark_passed(made.value, text, name)
 
     def holds(self, lines: Sequence[ast.stmt]) -> bool:
         """Whether some statements, at any depth, are all among the graph's."""
@@ -130,8 +146,8 @@ class Span:
     def cut(self, stand_in: str, typed: Typed, wanted: Iterable[str] = ()) -> Cut | None:
         """Replace the lines with a call of ``stand_in``, as ``cut_lines`` does."""
         name, code = free_name("graphed_step", self._around.taken), self._around.code
-        wanted, converted = [*wanted, *self.read_by_moved_lines], self._indexes_on_the_device()
-        return cut_lines(self.block, self._place, name, stand_in, typed, code, wanted, converted)
+        wanted = [*wanted, *self.read_by_moved_lines]
+        return cut_lines(self.block, self._place, name, stand_in, typed, code, wanted)
 
     def comments(self) -> dict[int, str]:
         """By their line's number, those that are not a moved line's."""

@@ -19,9 +19,11 @@ from compile_magic.step.cutting import (
     losses_in,
     mark_passed,
     place_of,
+    placed_at,
 )
 from compile_magic.step.definition import GraphObstacle, Line
-from compile_magic.step.host import Fit, Host, Passed
+from compile_magic.step.fitting import Fit, Passed, fit_of
+from compile_magic.step.host import Host
 from compile_magic.step.reordering import Effects
 from compile_magic.step.scopes import assigned_by
 from compile_magic.step.source import Source, free_name
@@ -29,12 +31,6 @@ from compile_magic.step.span import BlockLine, Lines, Order, Span
 from compile_magic.step.surroundings import Surroundings, names_of, variables_in
 
 _EMPTY = ("0", "0.0", "[]", "{}")
-
-
-def _placed_at(statement: ast.stmt, text: str) -> ast.stmt:
-    for part in ast.walk(made := ast.parse(text).body[0]):
-        ast.copy_location(part, statement)
-    return made
 
 
 def _only_names_an_input(statement: ast.stmt, fit: Fit) -> bool:
@@ -112,14 +108,15 @@ class GraphLines:
         ]
         return found[-1] if found else []
 
-    def _fit(self, line: BlockLine, own: set[str], *, has_work: bool) -> Fit | None:
+    def _fit(self, line: BlockLine, order: Order, own: set[str], *, has_work: bool) -> Fit | None:
         """Lines that are not timed stay out, as do those that make an input before any work."""
         typed = line.typed
         if not line.timed and not isinstance(typed, ast.If | ast.Assert):
             return None
         if line.timed and list(map(type, line.timed)) != [type(typed)]:
             return None
-        fit = self._host.fit(typed, own, _stand_ins(line.timed)[1])
+        so_far = [other.effects for other in (*order.inside, line)]
+        fit = fit_of(typed, self._host, own, so_far, _stand_ins(line.timed)[1])
         if fit is None or has_work or any(map(self._is_work, line.timed)):
             return fit
         is_unpacking = isinstance(typed, ast.Assign) and isinstance(typed.value, ast.Name)
@@ -133,7 +130,7 @@ class GraphLines:
             return False
         for name in names:
             new = free_name(name, {*own, *self._around.taken})
-            kept = _placed_at(line.typed, f"{new} = {name}")
+            kept = placed_at(line.typed, f"{new} = {name}")
             own.add(new)
             text = Source(line.text.indent + ast.unparse(kept), kept.lineno)
             effects = Effects(kept, own, self._around)
@@ -164,7 +161,7 @@ class GraphLines:
             text = self._around.source.between(min(row, statement.lineno), place_of(statement)[2])
             effects, row = Effects(statement, own, self._around), text.numbers.stop
             line = BlockLine(statement, [s for s in block if encloses(statement, s)], text, effects)
-            fit = self._fit(line, own, has_work=has_work)
+            fit = self._fit(line, order, own, has_work=has_work)
             earlier = [other.effects for other in (*order.inside, *order.after)]
             may_go_first = not fit or (can_move and _only_names_an_input(statement, fit))
             is_free = may_go_first and all(effects.passes(e, is_earlier=False) for e in earlier)
@@ -189,7 +186,7 @@ class GraphLines:
         for line in reversed(earlier):
             is_start = isinstance(line, ast.Assign) and ast.unparse(line.value) in _EMPTY
             if is_start and filled.issuperset(assigned_by([line]) or [""]):
-                found.append(_placed_at(later[0], ast.unparse(line)))
+                found.append(placed_at(later[0], ast.unparse(line)))
             filled -= names_of(variables_in(line))
         return found
 

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from compile_magic.backends.config import Config
+
 pytestmark = pytest.mark.slow
 STEPS = 20
 SET_UP = """
@@ -103,10 +105,11 @@ def assert_lives_alike(shell, variant, cell, more=""):
 @pytest.mark.parametrize("kind", GRAPHED)
 def test_the_pasted_graph_is_replayed_and_leaves_the_same_log(shell, graph_wins, kind):
     shell.run(SET_UP + BATCH)
-    report, trials = graph_wins(f"outs = []\n{GRAPHED[kind]}", compiled="log" in kind)
+    compiled = kind in ("a log", "a log of a loss that changes", "a branch", "a method")
+    report, trials = graph_wins(f"outs = []\n{GRAPHED[kind]}", compiled=compiled)
     best = report.variants[0]
     assert ("one CUDA graph" in best.label, best.accuracy.passed) == (True, True), trials
-    assert "opt.step()" in best.snippet
+    assert ("opt.step()" in best.snippet, "loss compiled" in best.label) == (True, compiled), trials
     assert ("# keep me" in (best.step or "")) == (kind == "a log")
     assert_lives_alike(shell, best, GRAPHED[kind])
     assert shell["graphed_step"].call.replays >= STEPS / 2
@@ -148,6 +151,32 @@ def test_a_graph_takes_in_nothing_that_the_search_could_not_put_back(shell, grap
     report, _ = graph_wins(f"with torch.enable_grad():\n{block}\n{UPDATE}")
     assert "graph" not in report.variants[0].label
     assert shell["kept"].item() in (0, shell["loss"].item())
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "log.append(seen['out'].sum().item())\nloss = criterion(out, y)",
+        "log.append(latest.sum().item())\nloss = criterion(out, y)",
+        "cool(options)\nloss = criterion(out, y) * options.heat",
+    ],
+    ids=["a hook's dict", "a hook's global", "a function's argument"],
+)
+def test_what_a_call_changes_unseen_is_read_on_the_same_side_of_it(shell, device, search, lines):
+    more = textwrap.dedent("""
+        seen = {}
+        def note(layer, inputs, out):
+            global latest
+            seen["out"] = latest = out
+        def cool(options):
+            options.heat *= 0.9
+        net[0].register_forward_hook(note)
+    """)
+    shell.run(f"{SET_UP}{more}{BATCH}")
+    start = Config(backend="eager", backend_name="eager").rewritten(loss=True)
+    best = search(cell := f"out = net(x)\n{lines}\n{UPDATE}", start=start)[0].variants[0]
+    assert "forward_and_loss" in best.step
+    assert_lives_alike(shell, best, cell, more)
 
 
 def test_a_line_that_would_need_a_new_graph_at_each_step_is_named(shell, graph_wins):
