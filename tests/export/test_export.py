@@ -64,7 +64,8 @@ def test_a_package_replaces_a_file_only_once_it_is_seen_to_work(shell, device, t
     shell.run("net.branches = False")
     options = copy.deepcopy(torch._inductor.config.get_config_copy())
     export = shell.bench(CALL, f"--dynamic {FLAGS} $path").report.export
-    assert (export.written, export.accuracy.passed) == (True, True), export.error
+    assert export.written, export.error
+    assert export.accuracy.passed
     assert export.first_answer_s > export.median_s > 0
     assert torch._inductor.config.get_config_copy() == options
     assert export.size_bytes == file.stat().st_size
