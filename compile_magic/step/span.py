@@ -76,12 +76,10 @@ def _parts_not_passed(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
 class Span:
     """The lines of a graph in a step's ``block``, which has been put in their order."""
 
-    def __init__(
-        self, block: Lines, order: Order, around: Surroundings, host: Host, unsettling: int | None
-    ) -> None:
+    def __init__(self, block: Lines, order: Order, host: Host, unsettling: int | None) -> None:
         self.unsettling_line = unsettling
         """The number of one outside them that changes, at each step, what they read."""
-        self.block, self._order, self._around, self._host = block, order, around, host
+        self.block, self._order, self._around, self._host = block, order, host.around, host
         self.first, self.last = order.inside[0].typed, order.inside[-1].typed
         self._before = [own for own in block if place_of(own)[:2] < place_of(self.first)[:2]]
         self._before += [own for line in order.before for own in line.timed]

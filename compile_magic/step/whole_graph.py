@@ -222,7 +222,7 @@ class GraphLines:
         for block in [*reversed(passes), *blocks_in(body)]:
             if order := self._best_order(block):
                 unsettling = self._unsettling_line(order, self._typed_block(block))
-                return Span(block, order, self._around, self._host, unsettling)
+                return Span(block, order, self._host, unsettling)
         return None
 
     def obstacle_to(self, span: Span | None, filename: str) -> GraphObstacle | None:

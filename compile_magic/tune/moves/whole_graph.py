@@ -38,12 +38,13 @@ def needs_no_effects(prepared: PreparedStep, settings: Settings) -> str | None:
 
 
 def _obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
-    if in_a_graph(prepared) is None and (found := graph_obstacle(prepared)):
+    has_lines = in_a_graph(prepared) is not None
+    if not has_lines and (found := graph_obstacle(prepared)):
         place = f"{found.line.filename}:{found.line.number}"
         if found.changes_state:
             return f"Each step would need a new graph, since {place} changes what that reads."
         return f"The step cannot be one graph, since {place} needs the host in the middle of it."
-    if in_a_graph(prepared) is None or prepared.added_backward:
+    if not has_lines or prepared.added_backward:
         return "No lines in a row go from the model to the backward pass with nothing on the host."
     return "The step is a long loop. Time one pass of it." if prepared.long_loop else None
 
