@@ -138,8 +138,8 @@ def compile(target: Any, *, activation_budget: float | None = None, **arguments:
     """Compile a module, method or function. ``arguments`` are those of ``torch.compile``.
 
     Under CUDA graphs, outputs and gradients are copied out, so that no later call overwrites them.
-    With ``one_row``, Inductor writes its own kernels for matrix products of one row, which pays
-    when a single text is generated on a GPU.
+    With ``one_row``, Inductor writes its own kernels for matrix products of one row and for the
+    attention of one query, which pays when a single text is generated on a GPU.
     ``activation_budget`` is the share of the activations to keep for the backward pass, from 0 to
     1; the rest are worked out again there. ``switches`` are settings of torch's for a call and
     its backward pass, such as ``{"torch._functorch.config.donated_buffer": False}``. With

@@ -164,6 +164,10 @@ class Copies:
         elif self._weights.have_other_values():
             self._convert_anew()
 
+    def _versions(self) -> list[int]:
+        with _unobserved():
+            return [copy._version for *_, copy in self._copies]
+
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
         """Threads take turns, since each would take the other's copies for the weights."""
@@ -172,11 +176,13 @@ class Copies:
                 yield
                 return
             self._refresh()
-            versions = [copy._version for *_, copy in self._copies]
+            before = self._versions()
             with holding([*self._copies, (vars(self), "_are_in_place", True)]):
                 yield
-            for (table, name, copy), version in zip(self._copies, versions, strict=True):
-                if copy._version != version:  # the call itself has updated this weight
+            for (table, name, copy), old, new in zip(
+                self._copies, before, self._versions(), strict=True
+            ):
+                if new != old:  # the call itself has updated this weight
                     table[name].detach().copy_(copy)
 
     def unless_training(self, function: Function) -> Function:

@@ -88,7 +88,9 @@ def of_eager(ops: Sequence[TracedOp], step_s: float, parts: TrainingSplit | None
 
 
 def _lost_attention(kernels: Sequence[Kernel], step_s: float) -> float:
-    if any(kernel.category == "attention" for kernel in kernels):
+    # For one row, Inductor is asked to write the attention op as reductions.
+    written = (op for kernel in kernels if kernel.category == "reduction" for op in kernel.ops)
+    if "attention" in (*(kernel.category for kernel in kernels), *map(category_of, written)):
         return 0.0
     parts = (k for k in kernels if any("bmm" in op or "softmax" in op for op in k.ops))
     return min(sum(kernel.time_s or 0 for kernel in parts) / step_s, 1.0)

@@ -1,8 +1,9 @@
-"""Inductor writes the products of one row, and the answer stays."""
+"""Inductor writes the products and the attention of one row, and the answer stays."""
 
 import pytest
 import torch
 from torch._inductor.utils import run_and_get_code
+from torch.nn.functional import scaled_dot_product_attention as attention
 
 from compile_magic import fast
 
@@ -36,6 +37,71 @@ def test_a_scaled_product_and_the_gradients_stay_right():
     functions = scaled, fast.compile(scaled, one_row=True)
     want, got = (torch.autograd.grad(function(*given), given) for function in functions)
     torch.testing.assert_close(got, want, atol=0.05, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "columns", "is_packed"),
+    [(torch.bfloat16, 64, True), (torch.float16, 64, True), (torch.bfloat16, 66, False)],
+)
+def test_each_int8_weight_meets_its_own_value_of_the_row(device, dtype, columns, is_packed):
+    def products(row, weight, other, bias):
+        as_stored = row @ other.to(dtype)
+        return torch.addmm(bias, row, weight.t().to(dtype)), row @ other.to(dtype).t(), as_stored
+
+    weight, other = torch.randint(-128, 128, (2, columns, columns), device=device).to(torch.int8)
+    weight[0], weight[1] = -128, 127
+    row, bias = torch.randn(2, 1, columns, device=device, dtype=dtype)
+    given = row, weight, other, bias[0]
+    got, (code,) = run_and_get_code(fast.compile(products, one_row=True), *given)
+    exact = row.double() @ weight.double().t() + bias, *(row.double() @ m for m in both(other))
+    torch.testing.assert_close(got, exact, atol=0.01, rtol=0.01, check_dtype=False)
+    assert ("torch.int64)" in code) == is_packed
+
+
+def both(matrix):
+    return matrix.double().t(), matrix.double()
+
+
+def heads(device, queries=1, keys=24, groups=1, **more):
+    sizes = (4, queries), (4 // groups, keys), (4 // groups, keys)
+    return [torch.randn(2, *size, 16, device=device, **more) for size in sizes]
+
+
+def calls_the_library(code):
+    return "= torch.ops.aten._scaled_dot_product" in code
+
+
+def test_one_querys_attention_keeps_to_its_mask_at_every_length(device):
+    def masked(query, key, value, mask):
+        return attention(query, key, value, mask, scale=3.0)
+
+    compiled = fast.compile(masked, one_row=True, dynamic=True)
+    for keys in (24, 40, 304):
+        mask = torch.rand(2, 1, 1, keys, device=device) > 0.5
+        mask[1] = keys != 40  # a row of padding alone gives zeros
+        given = *heads(device, keys=keys), mask
+        got, codes = (run_and_get_code if keys == 24 else lambda f, *a: (f(*a), []))(
+            compiled, *given
+        )
+        assert not any(map(calls_the_library, codes))
+        torch.testing.assert_close(got, masked(*given), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "is_written"),
+    [
+        ({"groups": 2, "dtype": torch.bfloat16}, {"enable_gqa": True}, True),
+        ({"queries": 2}, {}, False),
+        ({}, {"is_causal": True}, False),
+        ({"requires_grad": True}, {}, False),
+    ],
+)
+def test_other_attention_stays_with_the_library(device, sizes, options, is_written):
+    given = heads(device, **sizes)
+    compiled = fast.compile(lambda *own: attention(*own, **options), one_row=True)
+    got, (code,) = run_and_get_code(compiled, *given)
+    torch.testing.assert_close(got, attention(*given, **options), atol=0.01, rtol=0.02)
+    assert calls_the_library(code) != is_written
 
 
 def test_torchs_cache_does_not_serve_it_to_a_plain_compile():

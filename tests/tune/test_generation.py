@@ -8,7 +8,7 @@ from compile_magic.backends.config import UNCOMPILED, Config
 from compile_magic.backends.rewrites import Decoding
 from compile_magic.fast.installing import Stage
 from compile_magic.fast.next_token import Chooser
-from compile_magic.tune import moves
+from compile_magic.tune import moves, shares
 from compile_magic.tune import search as searching
 from compile_magic.tune.moves.generation import GRAPHED_DECODE_LOOP, ONE_ROW
 from compile_magic.tune.moves.move import Tried
@@ -69,6 +69,11 @@ def test_one_row_kernels_are_written_for_one_text_and_not_tried_for_several(shel
     assert "fast.compile(model, one_row=True)" in variant.snippet
     assert variant.kernels
     assert not [kernel for kernel in variant.kernels if kernel.name.endswith(".mm")]
+    attending = [k for k in variant.kernels if any("attention" in op for op in k.ops)]
+    assert "reduction" in {kernel.category for kernel in attending}
+    assert not shares.of_variant(
+        variant, shares.Shares(eager_fuses_attention=True), 1
+    ).lost_attention
 
 
 @pytest.mark.parametrize("decoding", [Decoding.LOOP, Decoding.STATIC_CACHE])

@@ -55,7 +55,7 @@ def _quantizing(kind: str, saving: float, *, in_decoding: float) -> Move:
     )
 
     def apply(config: Config) -> Config | None:
-        """Inductor's usual block sizes are too small for a kernel that reads 8-bit weights."""
+        """Inductor's usual block sizes are not the best for a kernel that reads 8-bit weights."""
         made = config.with_technique(technique)
         return (made and kind == "int8 weights" and BLOCK_SIZES.apply(made)) or made
 
