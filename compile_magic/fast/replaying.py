@@ -19,6 +19,7 @@ from compile_magic.fast.capturing import (
 from compile_magic.fast.gradients import GradientCopies
 from compile_magic.fast.graph_optimizers import OptimizersOnDevice
 from compile_magic.fast.inputs import Inputs, OnTensors
+from compile_magic.fast.outputs import Outputs
 from compile_magic.fast.reads import Snapshot
 from compile_magic.fast.tensors import memory_id
 from compile_magic.fast.watching import Watch
@@ -80,20 +81,13 @@ class Replay:
             with self._as_in_a_graph(), torch.compiler.set_stance("eager_on_recompile"):
                 call = functools.partial(self.inputs.passed_to, function)
                 graph, result = graphs.capture(call, self.device, beside)
-            self._note_outputs(result)
+            self._outputs = Outputs(result, self.inputs)
             self._note_gradients(before)
             self.graph = graph
         finally:
             torch.clear_autocast_cache()
             for weight, gradient in zip(weights, given, strict=True):
                 weight.grad = gradient
-
-    def _note_outputs(self, result: Any) -> None:
-        leaves, self._layout = tree_flatten(result)
-        places = enumerate(map(self.inputs.place_of, leaves))
-        self._arguments_returned = {index: place for index, place in places if place is not None}
-        leaves = [None if n in self._arguments_returned else own for n, own in enumerate(leaves)]
-        self._outputs = [own.detach() if torch.is_tensor(own) else own for own in leaves]
 
     def _note_gradients(self, before: Sequence[Any]) -> None:
         weights = self._state.weights
@@ -114,7 +108,4 @@ class Replay:
             for weight in self._dropped:
                 weight.grad = None
             self._renewed.hand_out()
-            outputs = [own.clone() if torch.is_tensor(own) else own for own in self._outputs]
-        for index, place in self._arguments_returned.items():
-            outputs[index] = tensors[place]
-        return tree_unflatten(outputs, self._layout)
+            return self._outputs.copied(tensors)

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_flatten
 
 from compile_magic import fast
 from compile_magic.fast.capturing import renew_accumulators
@@ -369,6 +370,22 @@ def test_a_write_to_an_argument_reaches_it_also_where_another_shares_its_memory(
     assert [add(total, x)[0] for _ in range(12)] == list(range(1, 13))
     assert (total.tolist(), replays(add) > 5) == ([12, 12], True)
     assert add(total, total[:]).tolist() == [24 * 24] * 2
+
+
+@pytest.mark.parametrize("packed", [tuple, list, lambda parts: (parts[0], tuple(parts[1:]))])
+def test_results_of_every_kind_stay_as_they_were_returned(graphing, packed):
+    def parts_of(x):
+        floats = x + 1, (2 * x).t(), x.sum(), x[:0] + 1, x.half(), -x.half(), x.double()
+        return packed([*floats, x > 0, x < 0, x.argmax(), torch.complex(x, x), "text", None])
+
+    graphed, batches = fast.graphed(parts_of), torch.randn(SETTLED + 2, 3, 4, device=graphing)
+    kept = [graphed(x) for x in batches]
+    assert replays(graphed) > 1
+    for got, x in zip(kept, batches, strict=True):
+        (*tensors, text, nothing), layout = tree_flatten(got)
+        wanted, wanted_layout = tree_flatten(parts_of(x))
+        assert (text, nothing, layout) == ("text", None, wanted_layout)
+        torch.testing.assert_close(tensors, wanted[:-2], rtol=0, atol=0, check_stride=True)
 
 
 def test_an_argument_that_is_returned_is_the_callers_own(graphing):
