@@ -26,9 +26,9 @@ from typing import Any
 
 from benchmarks import sharing
 from benchmarks.tutorials import TUTORIALS
-from benchmarks.workloads import GRAPHED, WORKLOADS
+from benchmarks.workloads import GRAPHED, VARIATIONS, WORKLOADS
 from compile_magic.report.files import load
-from compile_magic.report.model import Report
+from compile_magic.report.model import Report, Variant
 from compile_magic.report.units import seconds
 from compile_magic.settings import Settings
 from compile_magic.suite.tables import markdown
@@ -36,8 +36,9 @@ from compile_magic.workers.channel import Channel
 from compile_magic.workers.pool import cores
 from compile_magic.workers.worker import Lost, Worker
 
-CELLS = WORKLOADS | TUTORIALS
-WARM_UP_STEPS, ROUNDS, LOOP_S = 10, 3, 0.15
+CELLS = WORKLOADS | VARIATIONS | TUTORIALS
+WARM_UP_STEPS, ROUNDS, LOOP_S = 10, 5, 0.15
+TRUE_WITHIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,8 @@ def timed(sides: dict[Any, tuple[str, str, dict[str, str]]]) -> dict[Any, tuple[
                 except Lost as error:
                     print(f"{key}: {error}", file=sys.stderr, flush=True)
                     del workers[key], rounds[key]
+    for key, found in rounds.items():
+        print(*key, *(seconds(time_s) for time_s, _ in found[1:]), sep=", ", file=sys.stderr)
     return {key: statistics.median_low(found[1:]) for key, found in rounds.items()}
 
 
@@ -138,6 +141,12 @@ def sides_of(name: str, ours: Searcher, release: Searcher | None) -> dict[Any, A
     return sides
 
 
+def holds(winner: Variant, speedup: float) -> bool:
+    """Whether a loop's speed-up is near the reported one, or inside its interval."""
+    low, high = winner.speedup_interval or (winner.speedup, winner.speedup)
+    return abs(winner.speedup / speedup - 1) <= TRUE_WITHIN or low <= speedup <= high
+
+
 def row(name: str, found: dict[Any, Any], ours: Searcher, release: Searcher | None) -> list[Any]:
     """A side with no winner stays as typed. A release is given the better of its two figures."""
     typed_s, typed_bytes = found[name, "typed"]
@@ -150,7 +159,8 @@ def row(name: str, found: dict[Any, Any], ours: Searcher, release: Searcher | No
     speedups = winner.speedup if winner else 1.0, typed_s / own_s, rival
     memory = f"{own_bytes / typed_bytes:.2f}×" if typed_bytes > 1e9 else ""
     label = winner.label.removeprefix("inductor, ") if winner else "stay eager"
-    return [name, seconds(typed_s), *speedups, speedups[1] / rival, memory, label]
+    is_true = "yes" if winner is None or holds(winner, speedups[1]) else "no"
+    return [name, seconds(typed_s), *speedups, speedups[1] / rival, is_true, memory, label]
 
 
 def main() -> None:
@@ -181,9 +191,19 @@ def main() -> None:
         found = timed({k: v for name in names for k, v in sides_of(name, ours, release).items()})
         rows = [row(name, found, ours, release) for name in names if (name, "typed") in found]
     means = [statistics.geometric_mean(own[column] for own in rows) for column in range(2, 6)]
-    rows.append(["Geometric mean", "", *means, "", ""])
+    rows.append(["Geometric mean", "", *means, "", "", ""])
     rival = "The release" if release else "The expert"
-    columns = ["Cell", "As typed", "Reported", "Pasted", rival, "Ratio", "Memory", "Winner"]
+    columns = [
+        "Cell",
+        "As typed",
+        "Reported",
+        "Pasted",
+        rival,
+        "Ratio",
+        "Holds",
+        "Memory",
+        "Winner",
+    ]
     shown = [[f"{v:.2f}×" if isinstance(v, float) else v for v in own] for own in rows]
     print(markdown(columns, shown))
 

@@ -20,7 +20,7 @@ import torch
 import torch._inductor.config
 
 from benchmarks.models import arguments
-from benchmarks.workloads import IMAGES, WORKLOADS, Workload
+from benchmarks.workloads import IMAGES, LLAMA_TRAIN, WORKLOADS, Workload
 from compile_magic.report.units import seconds
 from compile_magic.suite.tables import markdown
 from compile_magic.workers.channel import Channel
@@ -63,7 +63,6 @@ def trained(cell: Workload, target: str) -> Pair:
     )
 
 
-LLAMA = WORKLOADS["llama-train"]
 TOKENS = "x = torch.randint(2000, 9000, (8, 128), device=device)"
 PAIRS = {
     "resnet18, frozen": frozen('timm.create_model("resnet18")', IMAGES.format(64)),
@@ -76,9 +75,11 @@ PAIRS = {
     "BERT-base, training": trained(WORKLOADS["bert-train"], "model"),
     "4-layer Llama, training": trained(
         replace(
-            LLAMA,
-            setup=LLAMA.setup + LOSS,
-            step=re.sub(r"logits = .*\n.*", "answer = forward_and_loss(model, x)", LLAMA.step),
+            LLAMA_TRAIN,
+            setup=LLAMA_TRAIN.setup + LOSS,
+            step=re.sub(
+                r"logits = .*\n.*", "answer = forward_and_loss(model, x)", LLAMA_TRAIN.step
+            ),
         ),
         "forward_and_loss",
     ),

@@ -315,8 +315,7 @@ step = lambda: torch.cat([embed(request) for request in requests])
 """,
     ),
 }
-WORKLOADS["llama-quantized"] = replace(WORKLOADS["llama-generate"], flags={"max_error": "12%"})
-WORKLOADS["llama-train"] = Workload(
+LLAMA_TRAIN = Workload(
     """import transformers
 config = transformers.LlamaConfig(num_hidden_layers=4, hidden_size=1024, intermediate_size=4096,
     num_attention_heads=16, num_key_value_heads=8, vocab_size=50304, pad_token_id=0)
@@ -331,6 +330,9 @@ with torch.autocast(device, dtype=torch.bfloat16):
 answer.backward()
 opt.step()""",
 )
-WORKLOADS["llama-train-half-memory"] = replace(
-    WORKLOADS["llama-train"], flags={"max_memory": "50%"}
-)
+VARIATIONS = {
+    "llama-quantized": replace(WORKLOADS["llama-generate"], flags={"max_error": "12%"}),
+    "llama-train": LLAMA_TRAIN,
+    "llama-train-half-memory": replace(LLAMA_TRAIN, flags={"max_memory": "50%"}),
+}
+"""Cells that run only when they are named."""
