@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from compile_magic.accuracy.distance import distance, is_inexact
+from compile_magic.accuracy.distance import HOST_PIECE, distance, is_inexact
 from compile_magic.accuracy.effects import dense
 from compile_magic.backends.protocol import Runner
 from compile_magic.compiler.dynamo.frames import never_compile
@@ -49,7 +49,11 @@ class Sample:
         return cls(values, tensor.shape, stride)
 
     def minus(self, other: Sample) -> Sample:
-        return Sample(self.values - other.values, self.shape, self.stride)
+        values = torch.empty_like(self.values)
+        pieces = (own.split(HOST_PIECE) for own in (self.values, other.values, values))
+        for left, right, difference in zip(*pieces, strict=True):
+            torch.sub(left, right, out=difference)
+        return Sample(values, self.shape, self.stride)
 
 
 @dataclass

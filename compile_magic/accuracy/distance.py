@@ -10,6 +10,10 @@ import torch
 
 from compile_magic.runtime.devices import CPU, as_float64
 
+HOST_PIECE = 2**15
+"""The most numbers that torch works through on one thread. On more, all its threads must meet after
+each op, which takes many times as long while other processes use the cores."""
+
 
 @dataclass(frozen=True)
 class Distance:
@@ -40,9 +44,14 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
 
 def _pieces(left: torch.Tensor, right: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     device = right.device if left.device == CPU else left.device
-    length = 2**16 if device == CPU else 2**22  # on a CPU, so that a piece stays in the cache
+    length = HOST_PIECE if device == CPU else 2**22
     for a, b in zip(flat(left).split(length), flat(right).split(length), strict=True):
         yield as_float64(a, device), as_float64(b, device)
+
+
+def _dot(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """A CPU's BLAS would use every thread, even for a piece."""
+    return (one * other).sum() if one.device == CPU else one @ other
 
 
 def distance(
@@ -61,7 +70,8 @@ def distance(
             continue
         sizes = error.abs()
         outside = (sizes > (b.abs().mul_(rtol).add_(atol) if rtol else atol)).sum()
-        figures = torch.stack([sizes.max(), error @ error, b @ b, error @ b, outside]).tolist()
+        sums = _dot(error, error), _dot(b, b), _dot(error, b)
+        figures = torch.stack([sizes.max(), *sums, outside]).tolist()
         peak, finite, beyond = max(peak, figures[0]), finite + len(b), beyond + int(figures[4])
         errors, squares, along = errors + figures[1], squares + figures[2], along + figures[3]
     rms, size = (math.sqrt(total / (finite or 1)) for total in (errors, squares))

@@ -229,9 +229,9 @@ def unpacked(parcel: Parcel, progress: Progress = silent) -> Iterator[tuple[Expe
 
 
 @contextlib.contextmanager
-def pool_of(count: int) -> Iterator[Pool]:
+def pool_of(count: int, env: Mapping[str, str] | None = None) -> Iterator[Pool]:
     """One whose workers leave nothing broken in the compile caches, however they are ended."""
-    start_s, pool = time.time(), Pool(count)
+    start_s, pool = time.time(), Pool(count, env)
     try:
         yield pool
     finally:

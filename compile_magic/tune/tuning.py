@@ -45,6 +45,8 @@ _COMPILES_ON_A_GPU, _COMPILES_ON_A_CPU = 5, 12
 """How many compiles the budget must hold for the default mode to be tried first. Each is followed
 by a check and a profile, and on a CPU the C++ builds can take several times as long."""
 _MOST_WORKERS = 8
+_BESIDE_AN_ACCELERATOR = {"OMP_WAIT_POLICY": "PASSIVE"}
+"""For workers. Their idle threads would spin on the cores that the others compile on."""
 _NEEDS_COMPILING = "It is tried with no compiler, and this export holds compiled code."
 
 
@@ -124,9 +126,10 @@ def _workers_for(experiment: Experiment) -> Iterator[InWorkers]:
     """For an accelerator they start at once. On a CPU that would disturb the first look."""
     by_cores = min(max(cores() // 2, min(cores(), 2)), _MOST_WORKERS if CAN_PAUSE else 1)
     count = min(by_cores, sending.room_for_workers(experiment))
-    with sending.pool_of(count) as pool:
+    accelerators = experiment.prepared.accelerators
+    with sending.pool_of(count, _BESIDE_AN_ACCELERATOR if accelerators else None) as pool:
         workers = InWorkers(experiment, pool, count)
-        if experiment.prepared.accelerators:
+        if accelerators:
             workers.fill()
         yield workers
 

@@ -1,6 +1,7 @@
 """Trials in other processes: what reaches them, what a lost one costs, and what they leave."""
 
 import ctypes
+import os
 import sys
 import time
 from dataclasses import replace
@@ -42,6 +43,10 @@ def needs_all_memory(graph, inputs):
     return graph
 
 
+def tells_how_threads_wait(graph, inputs):
+    raise RuntimeError(f"They wait as {os.environ.get('OMP_WAIT_POLICY', 'USUAL')}.")
+
+
 def finish_without_eager(trials, *arguments):
     trials._experiment.profile_eager = lambda: None
     return Trials.finish(trials, *arguments)
@@ -72,6 +77,13 @@ def test_a_trial_that_crashes_or_hangs_is_lost_alone_and_the_budget_holds(shell,
     assert "stopped, unfinished" in trials["hangs"].reason
     assert report.variants[0].accuracy.passed
     assert set(psutil.Process().children()) <= set(before)
+
+
+def test_idle_threads_sleep_only_beside_an_accelerator(shell, device, search, monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    shell.run("model, x = nn.Linear(4, 4).to(device), torch.ones(4, device=device)")
+    _, trials = search("model(x)", more=[to(tells_how_threads_wait, 0.1)], in_workers=True)
+    assert ("USUAL" if device == "cpu" else "PASSIVE") in trials["tells_how_threads_wait"].reason
 
 
 def test_a_trial_that_runs_out_of_memory_beside_others_is_made_again_with_fewer(shell, search):
