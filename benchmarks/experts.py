@@ -159,7 +159,7 @@ def row(name: str, found: dict[Any, Any], ours: Searcher, release: Searcher | No
     speedups = winner.speedup if winner else 1.0, typed_s / own_s, rival
     memory = f"{own_bytes / typed_bytes:.2f}×" if typed_bytes > 1e9 else ""
     label = winner.label.removeprefix("inductor, ") if winner else "stay eager"
-    is_true = "yes" if winner is None or holds(winner, speedups[1]) else "no"
+    is_true = "" if winner is None else "yes" if holds(winner, speedups[1]) else "no"
     return [name, seconds(typed_s), *speedups, speedups[1] / rival, is_true, memory, label]
 
 
