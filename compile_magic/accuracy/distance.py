@@ -83,7 +83,7 @@ def typical_size(tensor: torch.Tensor) -> float:
     """The size of an ordinary element. A few huge ones, as in a mask, must not hide the rest."""
     values = flat(tensor)
     sample = as_float64(values[:: max(1, values.numel() // 4099) | 1], CPU).abs()
-    sample = sample[sample.isfinite() & (sample > 0)]
+    sample = sample.masked_select(sample.isfinite() & (sample > 0))  # an index would use threads
     if not sample.numel():
         return 0.0
     return min(float(sample.square().mean().sqrt()), 4 * float(sample.quantile(0.25)))

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from compile_magic.accuracy.deviation import Answer, Sample, deviation
+from compile_magic.accuracy.distance import typical_size
 from compile_magic.workers.worker import run_alone
 
 NUMBERS = 200_001
@@ -24,6 +25,7 @@ def compare_large_answers(channel):
         actual = sample(4, dtype).minus(sample(1, dtype))
         answers = Answer({"output": [actual]}), Answer({"output": [sample(2, dtype)]})
         errors.append(deviation(*answers).error)
+        assert typical_size(actual.values) == 3
     threads.append(psutil.Process().num_threads())
     actual.values.neg()
     return errors, *threads, psutil.Process().num_threads()
