@@ -17,11 +17,12 @@ _aten = torch.ops.aten
 _HALVES = torch.float16, torch.bfloat16
 _SUMMED_IN_FLOAT32 = *_HALVES, torch.float32
 _ATTENTIONS = (
-    _aten._scaled_dot_product_efficient_attention.default,
-    _aten._scaled_dot_product_cudnn_attention.default,
-    _aten._scaled_dot_product_flash_attention.default,
-    _aten._scaled_dot_product_flash_attention_for_cpu.default,
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_cudnn_attention",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_flash_attention_for_cpu",
 )
+"""By name, since they are private: if one moves, ``fast`` must still import."""
 _PACKED = 4
 """The 8-bit weights in an int32, and the 16-bit values of a row in an int64."""
 _PASS_VERSION = "one row, version 2"
@@ -137,7 +138,7 @@ def one_row_pass() -> Any:
 
     patterns = PatternMatcherPass()
     products = CallFunctionVarArgs([_aten.mm.default, _aten.addmm.default])
-    attentions = CallFunctionVarArgs(list(_ATTENTIONS))
+    attentions = CallFunctionVarArgs([getattr(_aten, name).default for name in _ATTENTIONS])
     register_graph_pattern(products, pass_dict=patterns)(_rewrite_product)
     register_graph_pattern(attentions, pass_dict=patterns)(_rewrite_attention)
 

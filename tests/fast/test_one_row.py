@@ -53,13 +53,10 @@ def test_each_int8_weight_meets_its_own_value_of_the_row(device, dtype, columns,
     row, bias = torch.randn(2, 1, columns, device=device, dtype=dtype)
     given = row, weight, other, bias[0]
     got, (code,) = run_and_get_code(fast.compile(products, one_row=True), *given)
-    exact = row.double() @ weight.double().t() + bias, *(row.double() @ m for m in both(other))
+    row, weight, other = row.double(), weight.double(), other.double()
+    exact = row @ weight.t() + bias, row @ other.t(), row @ other
     torch.testing.assert_close(got, exact, atol=0.01, rtol=0.01, check_dtype=False)
     assert ("torch.int64)" in code) == is_packed
-
-
-def both(matrix):
-    return matrix.double().t(), matrix.double()
 
 
 def heads(device, queries=1, keys=24, groups=1, **more):
@@ -80,11 +77,10 @@ def test_one_querys_attention_keeps_to_its_mask_at_every_length(device):
         mask = torch.rand(2, 1, 1, keys, device=device) > 0.5
         mask[1] = keys != 40  # a row of padding alone gives zeros
         given = *heads(device, keys=keys), mask
-        got, codes = (run_and_get_code if keys == 24 else lambda f, *a: (f(*a), []))(
-            compiled, *given
-        )
-        assert not any(map(calls_the_library, codes))
-        torch.testing.assert_close(got, masked(*given), atol=1e-4, rtol=1e-4)
+        if keys == 24:  # it resets Dynamo, and the later lengths are to reuse this code
+            _, (code,) = run_and_get_code(compiled, *given)
+            assert not calls_the_library(code)
+        torch.testing.assert_close(compiled(*given), masked(*given), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
