@@ -30,6 +30,7 @@ from compile_magic.compiler.settings import apply_settings, changed_settings
 from compile_magic.compiler.tensors import distinct_bytes
 from compile_magic.errors import first_line
 from compile_magic.measure.measurements import Measurements
+from compile_magic.measure.statistics import SLOW_STEP_S
 from compile_magic.runtime import devices, interrupts
 from compile_magic.runtime.notebook import Notebook
 from compile_magic.runtime.progress import Progress, silent
@@ -146,6 +147,7 @@ def pack(experiment: Experiment, folder: Path, extra: Any = None) -> Parcel:
             n: entry for n, entry in list(linecache.cache.items()) if entry[1:2] == (None,)
         },
         "seen": (prepared.eager_run.whole.ops, answer, noise),
+        "is_quick": 0 < experiment.eager.measured.guess_s < SLOW_STEP_S,
     }
     try:
         interrupts.allowed(lambda: by_value.save(content, folder / "step.pt"))
@@ -225,6 +227,8 @@ def unpacked(parcel: Parcel, progress: Progress = silent) -> Iterator[tuple[Expe
             raise CannotBeSent(
                 f"it runs {prepared.eager_run.whole.ops:,} ops there and {ops:,} here"
             )
+        if content["is_quick"]:  # its first call here may have waited seconds for imports
+            experiment.eager.note(warm_up=experiment.warm_up(experiment.eager.runner))
         yield experiment, content["extra"]
 
 
@@ -252,5 +256,7 @@ def as_if_here(run: Measurements, experiment: Experiment) -> Measurements:
     own, eager = experiment.measurements([]), run.eager
     if eager.ops is None and own.eager.ops is not None:
         eager = replace(eager, ops=with_module_ids(own.eager.ops, own.step.names, run.step.names))
+    if eager.samples is None:  # no variant ran there, and its warm-up was beside other workers
+        eager = replace(eager, samples=own.eager.samples)
     step = replace(own.step, names=run.step.names)
     return replace(run, step=step, eager=eager, precision=own.precision)

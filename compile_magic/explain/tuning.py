@@ -27,10 +27,12 @@ def summed_up(tuning: Tuning, variants: Sequence[Variant], run: Measurements) ->
         wanted = f"both right and faster than {labels.BASELINE[run.baseline_name]}"
         if limit is not None:
             wanted = f"right{', faster' if _eager_fits(run) else ''} and within {size(limit)}"
-        is_unclear = run.variants[0].out_of_time or any(
-            v.verdict == "inconclusive" for v in variants
-        )
+        stopped = next((t.label for t in tuning.trials if t.standing == "stopped"), None)
+        is_cut_short = run.variants[0].out_of_time or (stopped and not variants[0].speedup)
+        is_unclear = bool(is_cut_short) or any(v.verdict == "inconclusive" for v in variants)
         summary = f"{lead}. None was shown to be {wanted}."
+        if stopped and not (tuning.interrupted or run.variants[0].out_of_time):
+            summary += f" `{stopped}` did not end in time: raise `--budget`."
         return replace(tuning, summary=summary, is_unclear=is_unclear)
     winner, *others = variants
     default = next((v for v in others if v.mode is None and v.median_s and v.speedup), None)
