@@ -14,6 +14,11 @@ import torch
 
 from compile_magic.fast.backward import with_switch
 from compile_magic.fast.cuda_graphs import unless_backward_is_owed, with_own_outputs
+from compile_magic.fast.derivatives import (
+    can_trace_derivatives,
+    tracing_derivatives,
+    with_gradients,
+)
 from compile_magic.fast.installing import (
     Function,
     Layer,
@@ -26,7 +31,7 @@ from compile_magic.fast.installing import (
 from compile_magic.fast.one_row import one_row_pass
 
 AroundGraph = Callable[[torch.fx.GraphModule], Layer]
-"""Given a graph, makes a layer to go around what it is compiled to."""
+"""Given a graph, which it may change, makes a layer to go around what that is compiled to."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,18 +85,6 @@ class _ConfigSwitch:
         self._undo.close()
 
 
-def can_trace_derivatives() -> bool:
-    return hasattr(importlib.import_module("torch._dynamo.config"), "trace_autograd_ops")
-
-
-def _tracing_derivatives(function: Function) -> Function:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(trace_autograd_ops=True):
-            return function(*args, **kwargs)
-
-    return call
-
-
 def compiling(
     *,
     backend: Any = "inductor",
@@ -116,6 +109,8 @@ def compiling(
         compiler = torch._TorchCompileWrapper(backend, mode, options, dynamic)
         has_graphs = backend == "cudagraphs"
     around = (with_own_outputs, *around) if has_graphs else around
+    if derivatives and backend == "inductor" and not around and activation_budget is None:
+        around = (with_gradients,)
     if around or activation_budget is not None or one_row:
         arguments = {"backend": _Backend(compiler, activation_budget, around, one_row)}
     # Dynamo files what it compiles under the outermost function's code, and skips torch's own
@@ -126,7 +121,7 @@ def compiling(
         frame = types.FunctionType(code, globals(), closure=_frame_for(function).__closure__)
         compiled = torch.compile(frame, dynamic=dynamic, fullgraph=fullgraph, **arguments)
         if derivatives:
-            compiled = _tracing_derivatives(compiled)
+            compiled = tracing_derivatives(compiled)
         if switches:
             compiled = with_switch(functools.partial(_ConfigSwitch, switches), compiled)
         return unless_backward_is_owed(compiled, function) if has_graphs else compiled

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from compile_magic.compiler.tensors import cpu_has_bfloat16
-from compile_magic.fast.compiling import can_trace_derivatives
+from compile_magic.fast.derivatives import can_trace_derivatives
 from compile_magic.measure.measurements import Abilities, StepFacts
 from compile_magic.state.stand_ins import Replaying
 from compile_magic.step.prepare import PreparedStep

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from compile_magic import fast
-from compile_magic.fast.compiling import can_trace_derivatives
+from compile_magic.fast.derivatives import can_trace_derivatives
 
 
 class Block(nn.Module):

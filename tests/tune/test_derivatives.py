@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from compile_magic.backends.config import Config
-from compile_magic.fast.compiling import can_trace_derivatives
+from compile_magic.fast.derivatives import can_trace_derivatives
+from compile_magic.runtime.deadline import OutOfTime
 
 pytestmark = [
     pytest.mark.slow,
@@ -73,6 +74,18 @@ def test_the_pasted_code_trains_as_the_cell_does_on_other_sizes_and_values(
     torch.testing.assert_close(trained(variant.step or cell), want)
     assert not torch.equal(want["0.weight"], start["0.weight"])
     assert not torch._dynamo.config.trace_autograd_ops
+
+
+def test_a_search_whose_only_hope_was_stopped_does_not_say_to_stay_eager(shell, search):
+    def too_slow_for_derivatives(graph, inputs):
+        raise OutOfTime if torch._dynamo.config.trace_autograd_ops else RuntimeError("It fails.")
+
+    shell["device"] = "cpu"
+    shell.run(SET_UP)
+    start = Config(backend=too_slow_for_derivatives, backend_name="slow")
+    report, _ = search(f"{LOSSES['an equation']}\n{UPDATE}", only=["derivatives"], start=start)
+    assert report.summary.startswith("No clear winner")
+    assert "derivatives traced` did not end in time: raise `--budget`" in report.tuning.summary
 
 
 def test_no_eager_op_of_the_derivatives_is_listed_among_the_compiled_kernels(shell, device, search):

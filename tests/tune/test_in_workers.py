@@ -12,7 +12,6 @@ import torch._dynamo
 
 from compile_magic.backends.config import Config
 from compile_magic.report.units import seconds
-from compile_magic.runtime.deadline import OutOfTime
 from compile_magic.runtime.progress import RunStage
 from compile_magic.tune.budget import Budget
 from compile_magic.tune.moves.move import Move
@@ -32,10 +31,6 @@ def scaled(x):
 
 def hangs(graph, inputs):
     ctypes.PyDLL(None).sleep(600)  # with the interpreter's lock held, so that no signal is heard
-
-
-def meets_its_deadline(graph, inputs):
-    raise OutOfTime
 
 
 def crashes(graph, inputs):
@@ -83,14 +78,6 @@ def test_a_trial_that_crashes_or_hangs_is_lost_alone_and_the_budget_holds(shell,
     assert "stopped, unfinished" in trials["hangs"].reason
     assert report.variants[0].accuracy.passed
     assert set(psutil.Process().children()) <= set(before)
-
-
-def test_a_search_whose_only_hope_was_stopped_does_not_say_to_stay_eager(shell, search):
-    shell.run("model, x = nn.Linear(4, 4), torch.ones(4)")
-    start = Config(backend=tells_how_threads_wait, backend_name="fails")
-    report, _ = search("model(x)", start=start, more=[to(meets_its_deadline, 0.5)])
-    assert report.summary.startswith("No clear winner")
-    assert "`meets_its_deadline` did not end in time: raise `--budget`" in report.tuning.summary
 
 
 def test_eagers_time_is_not_that_of_its_first_call_in_a_worker(shell, search):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from compile_magic.backends.config import Config
 from compile_magic.backends.rewrites import AppliesTo
 from compile_magic.backends.rewritten import with_loss
-from compile_magic.fast.compiling import can_trace_derivatives
+from compile_magic.fast.derivatives import can_trace_derivatives
 from compile_magic.report.units import count
 from compile_magic.settings import Settings
 from compile_magic.step import blocks
