@@ -16,8 +16,13 @@ from compile_magic.step.targets import Target
 
 
 def _functions_of(prepared: PreparedStep) -> list[StepFunction]:
-    models = [target.name for target in prepared.targets if target.call is None]
-    return StepFunction.all_of(prepared.step, models) if models else []
+    """First the one that makes all of the step's backward passes, if other code calls it."""
+    step, callers = prepared.step, list(prepared.eager_run.backward_callers)
+    if not (models := [target.name for target in prepared.targets if target.call is None]):
+        return []
+    is_one = len(callers) == 1 and not step.trainer
+    inner = is_one and StepFunction.inside(step, callers[0], prepared.guard.objects, models)
+    return [*([inner] if inner else []), *StepFunction.all_of(step, models)]
 
 
 def with_loss(prepared: PreparedStep) -> WithLoss | None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from compile_magic.compiler.observed import TracedOp
 from compile_magic.compiler.positions import is_plumbing
 from compile_magic.compiler.profiler import Marks
 from compile_magic.compiler.unwritten import EMPTY_OPS
+from compile_magic.runtime.user_code import is_users
 
 MANY_OPS, _MANY_TURNS = 10_000, 40
 _MODULE_FRAMES = ("_call_impl", "forward")
@@ -120,6 +122,8 @@ class EagerRun(_Watcher):
         self.builds_autograd_graph = False
         self.has_second_derivative = False
         """Whether it takes a gradient with ``create_graph``."""
+        self.backward_callers: set[CodeType] = set()
+        """For each of its other backward passes, the innermost of the user's code."""
         self.multiplies_one_row = False
         """Whether a matrix product has a single row, as when one text is generated."""
         self.has_collective = self.has_indexes = self.makes_empty = False
@@ -149,6 +153,10 @@ class EagerRun(_Watcher):
         def counting(run_backward: Callable[..., Any]) -> Callable[..., Any]:
             def counted(*args: Any, **kwargs: Any) -> Any:
                 self.has_second_derivative |= makes_graph(args) and not is_traced()
+                if not makes_graph(args):
+                    codes = (frame.f_code for frame in _callers(None))
+                    users = (code for code in codes if is_users(code.co_filename))
+                    self.backward_callers.update(itertools.islice(users, 1))
                 result = run_backward(*args, **kwargs)
                 self._after_a_turn()
                 return result

@@ -43,6 +43,11 @@ _BREAKS = (
         "Use torch.where or a fixed size, or pass --fullgraph, which traces such shapes.",
     ),
     (
+        r"(Tensor\.|intermediate with )requires_grad|requires_grad_\(\) intermediate",
+        "A tensor is made to require a gradient, which no graph can hold.",
+        "What follows is a graph of its own. To have one, set that before the compiled call.",
+    ),
+    (
         r"torch\._dynamo\.graph_break\(\)",
         "The code asks for a graph break.",
         "Remove the call to graph_break().",

@@ -193,6 +193,7 @@ def described(
     if (
         eager.ops
         and not measured.is_another
+        and not measured.rewrites.derivatives  # its ops are on other lines than eager's
         and working.has_launches(work)
         and all(item.time_s is not None for item in own_work)
     ):

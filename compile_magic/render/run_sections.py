@@ -144,6 +144,9 @@ def time_split(eager: Timing | None, variant: Variant, budget: Budget) -> list[B
     return fold("Where the time goes", listed(*hints), table(columns, rows) + more)
 
 
+_LEAST_SHOWN_S = 1e-9
+
+
 def _gains(
     variant: Variant,
     first_columns: list[Column],
@@ -153,7 +156,7 @@ def _gains(
     columns += [Column(_compiled_title(variant), "number"), Column("Gain", "number")]
     cells = []
     for names, time in rows:
-        comparable = variant.is_valid and time.eager_s > 0 and time.compiled_s > 0
+        comparable = variant.is_valid and min(time.eager_s, time.compiled_s) >= _LEAST_SHOWN_S
         gain = ratio(time.eager_s / time.compiled_s) if comparable else ""
         cells.append([*names, duration(time.eager_s), duration(time.compiled_s), gain])
     return table(columns, cells)

@@ -13,8 +13,6 @@ from typing import Any
 
 import torch
 
-from compile_magic.runtime.user_code import is_users
-from compile_magic.state.reach import names_in
 from compile_magic.step.cutting import Cut, backward_in
 from compile_magic.step.definition import (
     Bind,
@@ -27,6 +25,7 @@ from compile_magic.step.definition import (
 )
 from compile_magic.step.functions import code_of
 from compile_magic.step.loss import LossCut, cut_out
+from compile_magic.step.redefinable import class_of, function_with, source_of
 from compile_magic.step.scopes import declared_in
 from compile_magic.step.source import Source, free_name
 from compile_magic.step.span import Span
@@ -37,35 +36,18 @@ _LOSS, _GRAPH = "__loss__", "__graph__"
 """What a function that is cut calls in place of those lines."""
 
 
-def _source_of(function: Any) -> ast.FunctionDef | None:
-    """The syntax tree of a plain function of the user's, with its own line numbers."""
-    if not isinstance(function, types.FunctionType) or function.__closure__:
-        return None
-    code = function.__code__
-    if not is_users(code.co_filename) or code.co_flags & inspect.CO_GENERATOR:
-        return None
-    try:
-        node = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
-    except (OSError, SyntaxError):
-        return None
-    is_plain = isinstance(node, ast.FunctionDef) and not node.decorator_list
-    is_same = is_plain and getattr(node, "name", None) == code.co_name
-    ast.increment_lineno(node, code.co_firstlineno - 1)
-    return node if is_same and isinstance(node, ast.FunctionDef) else None
+def _running_as(function: types.FunctionType, other: types.FunctionType, run: RunStep) -> RunStep:
+    """While the step runs, whatever calls ``function`` gets the code of the ``other``."""
 
+    def step() -> Any:
+        before = function.__code__, function.__kwdefaults__
+        try:
+            function.__code__, function.__kwdefaults__ = other.__code__, other.__kwdefaults__
+            return run()
+        finally:
+            function.__code__, function.__kwdefaults__ = before
 
-def _class_of(method: Any) -> type | None:
-    """The class that defines a method, if that has its name among the user's variables."""
-    if not isinstance(method, types.MethodType) or isinstance(method.__self__, type):
-        return None
-    function: Any = method.__func__
-    name, kinds = function.__name__, type(method.__self__).__mro__
-    kind = next((own for own in kinds if vars(own).get(name) is function), None)
-    if kind is None or function.__globals__.get(kind.__name__) is not kind:
-        return None
-    # Outside the class, a private name such as ``self.__steps`` would be another.
-    is_private = any(own.startswith(f"_{kind.__name__}__") for own in names_in(function.__code__))
-    return None if is_private or name.startswith("__") else kind
+    return step
 
 
 def _needs_no_host(statement: ast.stmt) -> bool:
@@ -75,14 +57,19 @@ def _needs_no_host(statement: ast.stmt) -> bool:
 
 
 class StepFunction:
-    """One of a step's calls, if the code to paste can define its function again."""
+    """A function that a step runs, and that the code to paste can define again."""
 
     def __init__(
-        self, step: Step, index: int, tree: ast.FunctionDef, models: Collection[str]
+        self,
+        step: Step,
+        callee: Any,
+        index: int | None,
+        tree: ast.FunctionDef,
+        models: Collection[str],
     ) -> None:
+        """``index`` is its place among the step's calls, unless other code calls it."""
         self._step, self._index, self._tree = step, index, tree
-        callee: Any = step.calls[index].callee
-        self._function, self._class = getattr(callee, "__func__", callee), _class_of(callee)
+        self._function, self._class = getattr(callee, "__func__", callee), class_of(callee)
         self._owner = getattr(callee, "__self__", None)
         self._code = code = self._function.__code__
         self._assigned = {*code.co_varnames, *code.co_cellvars, *declared_in(tree)}
@@ -104,11 +91,23 @@ class StepFunction:
         """``models`` are the names by which the functions may call one."""
         found = []
         for index, call in enumerate(step.calls):
-            tree = _source_of(getattr(call.callee, "__func__", call.callee))
-            is_named = tree and (call.name == tree.name or _class_of(call.callee))
+            tree = source_of(getattr(call.callee, "__func__", call.callee))
+            is_named = tree and (call.name == tree.name or class_of(call.callee))
             if tree and is_named and call.callee.__module__ == "__main__":
-                found.append(cls(step, index, tree, models))
+                found.append(cls(step, call.callee, index, tree, models))
         return found
+
+    @classmethod
+    def inside(
+        cls, step: Step, code: types.CodeType, objects: Sequence[Any], models: Collection[str]
+    ) -> StepFunction | None:
+        """The one among the step's ``objects`` with this code, unless the step calls it itself."""
+        callee = function_with(code, step, objects)
+        function = getattr(callee, "__func__", callee)
+        called = (getattr(call.callee, "__func__", call.callee) for call in step.calls)
+        if (tree := source_of(function)) is None or any(own is function for own in called):
+            return None
+        return cls(step, callee, None, tree, models) if callee.__module__ == "__main__" else None
 
     def _calls_model(self, part: ast.AST) -> bool:
         if not isinstance(part, ast.Call):
@@ -116,9 +115,25 @@ class StepFunction:
         callee = self._around.value(part.func)
         is_module = isinstance(getattr(callee, "__self__", callee), torch.nn.Module)
         is_own = is_module and ast.unparse(part.func).startswith("self.")
-        return ast.unparse(part.func) in self._models or (
-            is_own and self._around.leads_to_weights(part.func)
+        return (
+            ast.unparse(part.func) in self._models
+            or (is_own and self._around.leads_to_weights(part.func))
+            or self._helper_calls_model(part, {self._function})
         )
+
+    def _helper_calls_model(self, call: ast.Call, seen: set[Any]) -> bool:
+        """Whether it calls a function of the user's that is given a model, or calls one."""
+        callee = self._around.value(call.func)
+        function = getattr(callee, "__func__", callee)
+        if (tree := source_of(function)) is None or function in seen:
+            return False
+        seen.add(function)
+        given = (self._around.value(own) for own in (*call.args, *(k.value for k in call.keywords)))
+        calls = [own for own in ast.walk(tree) if isinstance(own, ast.Call)]
+        values = (*given, *(self._around.value(own.func) for own in calls))
+        return any(
+            isinstance(own, torch.nn.Module) and self._around.has_weights(own) for own in values
+        ) or any(self._helper_calls_model(own, seen) for own in calls)
 
     def _typed(self, part: ast.expr) -> str | None:
         is_read = isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load)
@@ -135,17 +150,20 @@ class StepFunction:
         """Its callees are the step's own, one for each of ``stand_ins``, and ``kept`` more."""
         function, index, count = self._function, self._index, len(self._step.calls)
         owner = self._owner
-        for argument in (part for part in ast.walk(node.args) if isinstance(part, ast.arg)):
+        own = copy.deepcopy(node.args)
+        for argument in (part for part in ast.walk(own) if isinstance(part, ast.arg)):
             argument.annotation = None
-        node.returns, node.args.defaults = None, []
-        node.args.kw_defaults = [None] * len(node.args.kwonlyargs)
-        returned = ast.increment_lineno(ast.parse(f"return {node.name}").body[0], node.lineno - 1)
-        maker = code_of("make", stand_ins, [node, returned], self._code.co_filename)
+        own.kwonlyargs += map(ast.arg, stand_ins)
+        own.defaults, own.kw_defaults = [], [None] * len(own.kwonlyargs)
+        code = code_of(node.name, [ast.unparse(own)], node.body, self._code.co_filename)
 
         def bind(callees: Sequence[Callable[..., Any]]) -> RunStep:
             end = len(callees) - kept
-            made: Any = types.FunctionType(maker, function.__globals__)(*callees[count:end])
-            made.__defaults__, made.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+            made: Any = types.FunctionType(code, function.__globals__, None, function.__defaults__)
+            given = dict(zip(stand_ins, callees[count:end], strict=True))
+            made.__kwdefaults__ = (function.__kwdefaults__ or {}) | given
+            if index is None:
+                return _running_as(function, made, outer([*callees[:count], *callees[end:]]))
             made = made if owner is None else types.MethodType(made, owner)
             return outer([*callees[:index], made, *callees[index + 1 : count], *callees[end:]])
 
@@ -196,16 +214,17 @@ class StepFunction:
             call=self._call_of(made.cut, span),
             caller=self._redefined(made.source),
             bind=self._binder(node, [_LOSS], self._step.bind, 0),
-            inside=frozenset([self._index]),
+            inside=frozenset([] if self._index is None else [self._index]),
             in_a_graph=around,
         )
 
     def in_a_graph(self, *, with_loss: bool = False) -> InAGraph | None:
-        """None also if the whole function can be one, since none of its lines needs the host."""
+        """None also if none of its lines needs the host, so that the step's graph can hold it."""
         node, span = self._gathered()
         if span is None or span.unsettling_line:
             return None
         is_whole = all(own in span.lines or _needs_no_host(own) for own in node.body)
+        is_whole &= self._index is not None or self._step.in_a_graph is not None
         if is_whole and span.is_as_typed and not span.coefficients_among(self._assigned):
             return None
         made = self._cut_loss(node, span) if with_loss else None

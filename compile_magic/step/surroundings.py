@@ -126,7 +126,10 @@ class Surroundings:
 
     def leads_to_weights(self, node: ast.expr) -> bool:
         """Whether a dotted name leads to anything that a training step changes, or a view of it."""
-        reached = self.reached_from(self.value(node))
+        return self.has_weights(self.value(node))
+
+    def has_weights(self, value: Any) -> bool:
+        reached = self.reached_from(value)
         tensors = (identity_of(own) for own in reached if isinstance(own, torch.Tensor))
         return any(map(_is_trained, reached)) or any(own in self._held_by_models for own in tensors)
 

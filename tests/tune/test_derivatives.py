@@ -59,7 +59,8 @@ def test_the_pasted_code_trains_as_the_cell_does_on_other_sizes_and_values(
     report, trials = search(cell, only=["derivatives"])
     variant, start = report.variants[0], copy.deepcopy(shell["net"].state_dict())
     assert variant.accuracy.passed, trials
-    assert variant.status == "ok" or "penalty" in kind  # torch breaks at its requires_grad_()
+    assert (variant.status == "ok") == ("penalty" not in kind)
+    assert all("made to require a gradient" in own.reason for own in variant.graph_breaks)
     assert "derivatives=True" in variant.snippet
 
     def trained(step):
@@ -97,4 +98,4 @@ def test_no_eager_op_of_the_derivatives_is_listed_among_the_compiled_kernels(she
     names = [kernel.name for kernel in report.variants[0].kernels]
     assert any("tanh_backward" in name for name in names)
     assert not {"aten.mm", "aten.tanh_backward"} & set(names)
-    assert not any("got slower" in finding.text for finding in report.findings)
+    assert not report.variants[0].by_line + report.variants[0].by_module
