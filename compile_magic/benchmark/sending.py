@@ -194,9 +194,12 @@ def _restore(content: dict[str, Any]) -> Step:
     for function, *arguments in content["random"]:
         function(*arguments)
     made = [*step.calls, *([step.with_loss.call] if step.with_loss else [])]
+    main = vars(by_value.module_named("__main__"))
     for call in (call for call in made if call.definition):  # Dynamo looks for their globals there
-        main = vars(by_value.module_named("__main__"))
         main.update({**call.callee.__globals__, **main})
+    for name, value in step.names.items():  # code to paste can define again only what is there
+        if isinstance(value, type | types.FunctionType) and value.__qualname__ == name:
+            main.setdefault(name, value)
     return step
 
 

@@ -211,7 +211,15 @@ class Trials:
         yield Found(run, shares=found)
 
     def _in_order(self, variants: Sequence[LiveVariant]) -> list[LiveVariant]:
-        return sorted(ranked(variants), key=lambda v: bool(self._bounds.memory(v.measured)))
+        """Those that fit by speed, and then the rest by their memory."""
+
+        def bytes_if_too_many(variant: LiveVariant) -> float:
+            measured = variant.measured
+            return (measured.peak_memory_bytes or math.inf) if self._bounds.memory(measured) else 0
+
+        return sorted(
+            ranked(variants), key=lambda v: (not v.measured.can_win, bytes_if_too_many(v))
+        )
 
     def _timed_afresh(self, variants: list[LiveVariant], budget: FinalBudget) -> list[LiveVariant]:
         """The best first. That one is chosen before the timing that it reports."""

@@ -111,3 +111,12 @@ def test_one_that_a_new_definition_would_not_replace_is_not_cut(shell, device, s
     shell.run(SET_UP)
     report, _ = search(step, start=WITH_LOSS)
     assert "forward_and_loss" not in report.variants[0].snippet
+
+
+@pytest.mark.parametrize("step", ["quasi.step(closure)", "solver.loss()"])
+def test_a_worker_cuts_it_too(shell, search, step):
+    shell["device"] = "cpu"
+    shell.run(SET_UP)
+    report, trials = search(step, start=WITH_LOSS, in_workers=True)
+    assert not any("another process" in note.text for note in report.notes)
+    assert "forward_and_loss" in report.variants[0].snippet, trials
