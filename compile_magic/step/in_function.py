@@ -102,10 +102,10 @@ class StepFunction:
         cls, step: Step, code: types.CodeType, objects: Sequence[Any], models: Collection[str]
     ) -> StepFunction | None:
         """The one among the step's ``objects`` with this code, unless the step calls it itself."""
+        if any(getattr(call.callee, "__code__", None) is code for call in step.calls):
+            return None
         callee = function_with(code, step, objects)
-        function = getattr(callee, "__func__", callee)
-        called = (getattr(call.callee, "__func__", call.callee) for call in step.calls)
-        if (tree := source_of(function)) is None or any(own is function for own in called):
+        if (tree := source_of(getattr(callee, "__func__", callee))) is None:
             return None
         return cls(step, callee, None, tree, models) if callee.__module__ == "__main__" else None
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import functools
 import inspect
 import re
 import textwrap
@@ -12,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from compile_magic.runtime.user_code import is_users
-from compile_magic.state.reach import names_in
+from compile_magic.state.reach import Variables, links, names_in
 from compile_magic.step.definition import Step
 
 
@@ -47,21 +46,28 @@ def class_of(method: Any) -> type | None:
     return None if is_private or name.startswith("__") else kind
 
 
+def _is_found_only_by_name(
+    function: types.FunctionType, step: Step, objects: Sequence[Any]
+) -> bool:
+    """Whether no alias, list, partial or bound method of the step's holds it."""
+    name, words = function.__name__, set(re.findall(r"\w+", step.code))
+    typed = {own for own in words if step.names.get(own) is function}
+    is_read = any(own is function for own in step.state)
+    return (typed == {name} or not is_read) and all(
+        key == name and isinstance(holder, Variables | type)
+        for holder in objects
+        for _, key, item in links(holder)
+        if item is function
+    )
+
+
 def function_with(code: types.CodeType, step: Step, objects: Sequence[Any]) -> Any:
     """The function or method that has this code, if a new definition would be the one called."""
-    functions = [own for own in objects if type(own) is types.FunctionType]
+    functions = (own for own in objects if type(own) is types.FunctionType)
     function = next((own for own in functions if own.__code__ is code), None)
-    if function is None or source_of(function) is None:
+    if not (function and source_of(function) and _is_found_only_by_name(function, step, objects)):
         return None
-    name, texts = function.__name__, [step.code]
-    texts += (" ".join(names_in(own.__code__)) for own in functions if own is not function)
-    is_held = any(
-        (type(own) is functools.partial and getattr(own.func, "__func__", own.func) is function)
-        or (type(own) is types.MethodType and own.__func__ is function)
-        for own in objects
-    )
-    if is_held or not any(re.search(rf"\b{name}\b", text) for text in texts):
-        return None
+    name = function.__name__
     if function.__globals__.get(name) is function:  # unless a loop defines it again at each pass
         return function if inspect.getsource(code).startswith("def ") else None
     owners = (own for own in objects if inspect.getattr_static(type(own), name, None) is function)

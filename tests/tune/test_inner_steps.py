@@ -51,6 +51,7 @@ class Solver:
         self.quasi.step(self.loss)
 
 solver, held = Solver(), functools.partial(closure)
+alias, listed = closure, [closure]
 """
 STEPS = {
     "in a function": "total = epoch()",
@@ -98,6 +99,8 @@ def test_its_lines_are_one_graph(shell, graph_wins, kind):
     "step",
     [
         "quasi.step(held)",
+        "quasi.step(alias)",
+        "quasi.step(listed[0])",
         "for _ in range(2):\n"
         "    def closure():\n"
         "        loss = net(x).square().mean()\n"
@@ -105,7 +108,7 @@ def test_its_lines_are_one_graph(shell, graph_wins, kind):
         "        return loss\n"
         "    opt.step(closure)",
     ],
-    ids=["held under another name", "defined at each pass"],
+    ids=["in a partial", "under another name", "in a list", "defined at each pass"],
 )
 def test_one_that_a_new_definition_would_not_replace_is_not_cut(shell, device, search, step):
     shell.run(SET_UP)
@@ -113,7 +116,9 @@ def test_one_that_a_new_definition_would_not_replace_is_not_cut(shell, device, s
     assert "forward_and_loss" not in report.variants[0].snippet
 
 
-@pytest.mark.parametrize("step", ["quasi.step(closure)", "solver.loss()"])
+@pytest.mark.parametrize(
+    "step", [pytest.param("quasi.step(closure)", marks=pytest.mark.long), "solver.fit()"]
+)
 def test_a_worker_cuts_it_too(shell, search, step):
     shell["device"] = "cpu"
     shell.run(SET_UP)
