@@ -32,6 +32,7 @@ from compile_magic.errors import first_line
 from compile_magic.measure.measurements import Measurements
 from compile_magic.measure.statistics import SLOW_STEP_S
 from compile_magic.runtime import devices, interrupts
+from compile_magic.runtime.collector import collector_paused
 from compile_magic.runtime.notebook import Notebook
 from compile_magic.runtime.progress import Progress, silent
 from compile_magic.runtime.user_code import is_users_module
@@ -173,6 +174,7 @@ def libraries_of(experiment: Experiment) -> list[str]:
     return sorted(name for name in modules if not is_users_module(name))
 
 
+@collector_paused()
 def import_ahead(libraries: list[str]) -> None:
     """In a worker, while its parcel is made. One that fails is reported when that is unpacked."""
     import_compiler()

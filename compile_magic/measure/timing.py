@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import itertools
 import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -20,6 +19,7 @@ from compile_magic.measure import paging
 from compile_magic.measure.statistics import compare, least_rounds
 from compile_magic.report.model import RankTiming
 from compile_magic.runtime import interrupts
+from compile_magic.runtime.collector import collector_paused
 from compile_magic.runtime.ranks import Ranks
 
 DEFAULT_BUDGET_S = 1.2
@@ -162,17 +162,6 @@ def _settled(times_s: Sequence[float]) -> bool:
     return spent_s > 5e-3 and len(times_s) >= 3 and times_s[-1] > 0.95 * min(times_s[:-1])
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 def _decided(samples: Sequence[Samples], *, tight: bool) -> bool:
     for other in samples[1:]:
         comparison = compare(samples[0].times_s, other.times_s)
@@ -210,7 +199,7 @@ def interleave(
         times, faulted = {}, {}
         for index in order.sample(range(len(runners)), len(runners)):
             try:
-                with runners[index].active() as run, _collector_paused():
+                with runners[index].active() as run, collector_paused():
                     clock.prime(run, call_s[index])
                     faulted_before = paging.faulted_bytes()
                     times[index] = clock.sample(run, samples[index].calls)

@@ -17,6 +17,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import IO, Any
 
+from compile_magic.runtime.collector import collector_paused
 from compile_magic.runtime.progress import Progress, RunStage, Update
 
 READY = b"compile-magic worker\n"
@@ -123,7 +124,9 @@ def main() -> None:
     with contextlib.suppress(OSError):  # if memory runs out, Linux should end this and no notebook
         Path("/proc/self/oom_score_adj").write_text("1000")
     try:
-        channel.send(channel.receive()(channel))
+        with collector_paused():  # loading the job imports torch
+            job = channel.receive()
+        channel.send(job(channel))
     except BaseException:
         traceback.print_exc()
         os._exit(1)

@@ -15,6 +15,7 @@ import torch
 
 from compile_magic.fast.installing import MODULE_CALL, installed_on, is_from_fast
 from compile_magic.runtime import interrupts
+from compile_magic.runtime.collector import collector_paused
 from compile_magic.runtime.patching import ABSENT
 
 AROUND_HOOKS = MODULE_CALL
@@ -131,8 +132,9 @@ def compiled_parts(objects: Iterable[Any]) -> Iterator[CompiledPart]:
 
 def import_compiler() -> None:
     """Import the compiler, and make it ready for our callbacks and stand-ins."""
-    import torch._dynamo
-    import torch._inductor.compile_fx
+    with collector_paused():
+        import torch._dynamo
+        import torch._inductor.compile_fx
 
     # Dynamo lists the builtins on first use, when a stand-in must not be in the place of ``open``.
     torch._dynamo.trace_rules.is_builtin_callable(open)
