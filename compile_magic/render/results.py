@@ -7,6 +7,9 @@ from compile_magic.report import labels, units
 from compile_magic.report.headline import joined, parts_of
 from compile_magic.report.model import Report, SweepResult, Variant
 
+LEAST_SHOWN_S = 5e-10
+"""A shorter time is what rounding leaves of a difference. It reads as 0, and gets no ratio."""
+
 
 def result_text(result: Variant | SweepResult) -> str:
     """Return the verdict in a few words, as the report words it."""
@@ -43,7 +46,7 @@ def duration(value_s: float | None) -> str:
     """Format a time as ``12.1 ms``, or as nothing if it is absent."""
     if value_s is None:
         return ""
-    if abs(value_s) < 5e-10:
+    if abs(value_s) < LEAST_SHOWN_S:
         return "0"
     return f"{'−' if value_s < 0 else ''}{units.seconds(abs(value_s))}"
 

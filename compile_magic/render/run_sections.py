@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from compile_magic.render.blocks import Block, Column, Paragraph, fold, table
 from compile_magic.render.budget import Budget, excerpt
-from compile_magic.render.results import duration, listed, ratio, result_text
+from compile_magic.render.results import LEAST_SHOWN_S, duration, listed, ratio, result_text
 from compile_magic.report import labels, units
 from compile_magic.report.model import (
     GraphBreak,
@@ -144,9 +144,6 @@ def time_split(eager: Timing | None, variant: Variant, budget: Budget) -> list[B
     return fold("Where the time goes", listed(*hints), table(columns, rows) + more)
 
 
-_LEAST_SHOWN_S = 1e-9
-
-
 def _gains(
     variant: Variant,
     first_columns: list[Column],
@@ -156,7 +153,7 @@ def _gains(
     columns += [Column(_compiled_title(variant), "number"), Column("Gain", "number")]
     cells = []
     for names, time in rows:
-        comparable = variant.is_valid and min(time.eager_s, time.compiled_s) >= _LEAST_SHOWN_S
+        comparable = variant.is_valid and min(time.eager_s, time.compiled_s) >= LEAST_SHOWN_S
         gain = ratio(time.eager_s / time.compiled_s) if comparable else ""
         cells.append([*names, duration(time.eager_s), duration(time.compiled_s), gain])
     return table(columns, cells)

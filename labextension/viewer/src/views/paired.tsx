@@ -54,8 +54,11 @@ export function PairedTimes<T extends Pair>(props: Props<T>) {
   return <Table label={label} columns={columns} rows={rows} />;
 }
 
+/** A shorter time is what rounding leaves of a difference. */
+const LEAST_SHOWN_S = 5e-10;
+
 function gain({ eager_s, compiled_s }: Pair) {
-  if (!eager_s || !compiled_s) return '–';
+  if (!eager_s || !compiled_s || Math.min(eager_s, compiled_s) < LEAST_SHOWN_S) return '–';
   const value = eager_s / compiled_s;
   // These times come from one profile and have no interval: a few percent mean nothing.
   const tone = value > 1.1 ? 'good' : value < 1 / 1.1 ? 'warning' : 'neutral';
