@@ -35,7 +35,10 @@ def _run(case: Case, folder: str, with_magic: bool) -> None:
     from traitlets.config import Config
 
     from compile_magic.cli import main
+    from compile_magic.tune import moves
 
+    # The search then ends by itself. A short budget would hold no trial on a slow machine.
+    moves.MOVES = (moves.LOSS,)
     os.chdir(folder)
     output = os.open("output.txt", os.O_WRONLY | os.O_CREAT)
     os.dup2(output, 1), os.dup2(output, 2)

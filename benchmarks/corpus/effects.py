@@ -161,7 +161,7 @@ FLAGS = {
     "none": _PLAIN,
     "--sweep": f"{_PLAIN} --sweep size=4,8",
     "--locate": "--backend off_by_a_tenth --locate --budget 20",
-    "--tune": "--tune --budget 30",
+    "--tune": "--tune --time 1",
     "--export": "--export exported.bin",
     "the command": _PLAIN,
 }

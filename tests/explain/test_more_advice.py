@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from compile_magic.explain.notes import is_disturbed
 from tests.training.models import EAGER, GPT2
 
 pytestmark = pytest.mark.slow
@@ -42,6 +43,15 @@ def said(report):
     texts += [note.text for note in (*report.notes, *variant.notes)]
     texts += [found.hint for found in (*variant.graph_breaks, *variant.recompiles)]
     return " ".join([*texts, variant.error or ""])
+
+
+def explained(shell, cell, flags):
+    """A run whose profile a busy machine has spoiled gets no findings, so it is made again."""
+    for _ in range(5):
+        report = shell.bench(cell, flags).report
+        if not (is_disturbed(report.eager) or is_disturbed(report.variants[0])):
+            break
+    return report
 
 
 def advice(words, setup, cell, followed=None, *, flags=EAGER, more="", instead=None, marks=()):
@@ -139,7 +149,7 @@ def advice(words, setup, cell, followed=None, *, flags=EAGER, more="", instead=N
 )
 def test_the_advice_is_given_and_following_it_ends_it(shell, words, setup, runs):
     shell.run(setup)
-    before, after = (shell.bench(*run).report for run in runs)
+    before, after = (explained(shell, *run) for run in runs)
     assert words in said(before)
     assert after.variants[0].accuracy.passed
     problem = next((f.text for f in before.findings if words in f.suggestion), words)

@@ -50,6 +50,8 @@ def graph_wins(search, graphing, monkeypatch):
         for move in (moves.WHOLE_GRAPH, moves.BUCKETS, moves.GRAPH_ALONE)
     ]
     monkeypatch.setattr(searching, "with_no_compiler", lambda outcome, best: outcome)
+    for name in ("SHORT_TIMING_S", "_MOST_FOR_A_VERDICT_S"):  # no timing decides anything here
+        monkeypatch.setattr(f"compile_magic.tune.trials.{name}", 0.01)
 
     def run(cell, flags="", *, compiled=False, **options):
         def finalists(self):

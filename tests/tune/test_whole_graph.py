@@ -197,6 +197,7 @@ def test_the_fused_update_in_a_graph_is_on_the_optimizers_line(shell, search):
 def test_a_short_graph_is_timed_over_steps_in_a_row_which_leave_no_trace(shell, tuned, monkeypatch):
     calls, usual = [], Clock.sample
     monkeypatch.setattr(Clock, "sample", lambda *given: calls.extend(given[2:]) or usual(*given))
+    monkeypatch.setattr(timing, "_SAMPLE_S", 1.0)  # so that the step is short on any machine
     tuned(LOSS + UPDATE)
     assert 1 < max(calls) <= 16
     assert {int(state["step"]) for state in shell["opt"].state.values()} == {1}
