@@ -19,6 +19,8 @@ COMPILERS = (
     *("torch.utils.cpp_extension", "cupy", "cutlass", "flashinfer", "helion", "jax", "numba"),
     *("pykeops", "taichi", "tilelang", "triton", "tvm", "warp"),
 )
+_CACHE_REPAIR = ("compile_magic.compiler.inductor.recovery",)
+"""Its library must take the real locks, or it would delete what another process is building."""
 _DOWNLOAD_CACHES = (
     *("datasets.builder", "datasets.load", "huggingface_hub._snapshot_download"),
     *("huggingface_hub.file_download", "torch.hub", "transformers.dynamic_module_utils"),
@@ -48,7 +50,7 @@ class _Owner(Enum):
 def _owner(module: str, filename: str) -> _Owner:
     if is_in(module, _ON_THE_WAY) or (filename == "<string>" and module != "__main__"):
         return _Owner.NOBODY
-    if is_in(module, COMPILERS + _DOWNLOAD_CACHES + _LOADERS + _HOSTS):
+    if is_in(module, COMPILERS + _CACHE_REPAIR + _DOWNLOAD_CACHES + _LOADERS + _HOSTS):
         return _Owner.EXEMPT
     if is_in(module, ("compile_magic",)):
         return _Owner.OURS
