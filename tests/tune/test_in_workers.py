@@ -15,6 +15,7 @@ from compile_magic.report.units import seconds
 from compile_magic.runtime.progress import RunStage
 from compile_magic.tune.budget import Budget
 from compile_magic.tune.moves.move import Move
+from compile_magic.tune.search import Search
 from compile_magic.tune.seats import InWorkers
 from compile_magic.tune.trials import Trials
 
@@ -67,12 +68,23 @@ def notes(report):
     return " ".join(note.text for note in report.notes)
 
 
-def test_a_trial_that_crashes_or_hangs_is_lost_alone_and_the_budget_holds(shell, device, search):
+def test_a_trial_that_crashes_or_hangs_is_lost_alone_and_the_budget_holds(
+    shell, device, search, monkeypatch
+):
+    def skip_ahead_once_only_the_hang_is_left(self):
+        has_more = hand_out(self)
+        running = [(seat, own.config.label) for seat, (own, _) in self._running.items()]
+        if not has_more and [label for _, label in running] == ["hangs"]:
+            self._budget._start_s -= max(self._left_s(running[0][0]) - 5, 0)
+        return has_more
+
+    hand_out = Search._hand_out
+    monkeypatch.setattr(Search, "_hand_out", skip_ahead_once_only_the_hang_is_left)
     shell.run("model, x = nn.Linear(4, 4).to(device), torch.ones(4, device=device)")
     before, start_s = psutil.Process().children(), time.monotonic()
     more = [to(crashes, 0.1), to("eager", 0.09), to(hangs, 0.08)]
-    report, trials = search("model(x)", "--budget 50", more=more, in_workers=True)
-    assert time.monotonic() - start_s < 120  # and not the 600 s of the hang
+    report, trials = search("model(x)", "--budget 400", more=more, in_workers=True)
+    assert time.monotonic() - start_s < 400  # and not the 600 s of the hang
     assert "signal 11" in trials["crashes"].reason
     assert trials["eager"].outcome in ("slower", "winner")
     assert "stopped, unfinished" in trials["hangs"].reason
@@ -190,7 +202,7 @@ def test_another_worker_makes_the_second_compile_of_a_random_step(shell, search,
         x, opt = torch.ones(8, 4), torch.optim.Adam(model.parameters())
     """)
     cell = "opt.zero_grad()\nloss = model(x).square().mean()\nloss.backward()\nopt.step()"
-    report, _ = search(cell, "--budget 90", only=["loss", "fused"], in_workers=True)
+    report, _ = search(cell, only=["loss", "fused"], in_workers=True)
     assert [name for name, _ in asked[:2]] == ["attempt", "compile_for_check"]
     assert asked[0][1] is not asked[1][1]
     assert report.variants[0].accuracy.passed

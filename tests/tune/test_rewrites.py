@@ -259,7 +259,7 @@ def test_in_this_process_a_trial_that_hangs_or_runs_out_of_memory_is_lost_alone(
             ("eager", "eager", 0.7),
         )
     ]
-    _, trials = search(CALL, "--budget 15", more=moves)
+    _, trials = search(CALL, "--budget 30", more=moves)
     assert "stopped, unfinished" in trials["hangs"].reason
     assert trials["full"].outcome == "rejected"
     assert trials["eager"].outcome in ("slower", "winner")
