@@ -84,7 +84,7 @@ def test_a_trial_that_crashes_or_hangs_is_lost_alone_and_the_budget_holds(
     before, start_s = psutil.Process().children(), time.monotonic()
     more = [to(crashes, 0.1), to("eager", 0.09), to(hangs, 0.08)]
     report, trials = search("model(x)", "--budget 400", more=more, in_workers=True)
-    assert time.monotonic() - start_s < 400  # and not the 600 s of the hang
+    assert time.monotonic() - start_s < 120  # and not the 600 s of the hang
     assert "signal 11" in trials["crashes"].reason
     assert trials["eager"].outcome in ("slower", "winner")
     assert "stopped, unfinished" in trials["hangs"].reason
