@@ -37,7 +37,9 @@ from compile_magic.workers.pool import cores
 from compile_magic.workers.worker import Lost, Worker
 
 CELLS = WORKLOADS | VARIATIONS | TUTORIALS
-WARM_UP_STEPS, ROUNDS, LOOP_S = 10, 5, 0.15
+WARM_UP_STEPS, LOOP_S = 10, 0.15
+SIDE_BY_SIDE = {"TORCHINDUCTOR_COMPILE_THREADS": "4", "OMP_WAIT_POLICY": "PASSIVE"}
+"""Or each of thirty processes would start a compiler, and spin a thread, on every core."""
 TRUE_WITHIN = 0.1
 
 
@@ -106,15 +108,23 @@ def loops(code: str, step: str, channel: Channel) -> None:
         found = loop(max(round(LOOP_S / loop(1)), 1)), held_bytes
 
 
-def timed(sides: dict[Any, tuple[str, str, dict[str, str]]]) -> dict[Any, tuple[float, int]]:
-    """For each side's code, step and environment: its median time, and the memory that it holds."""
-    rounds: dict[Any, list[Any]] = {key: [] for key in sides}
+def timed(
+    sides: dict[Any, tuple[str, str, dict[str, str]]], count: int
+) -> dict[Any, tuple[float, int]]:
+    """For each side's code, step and environment: its median time, and the memory that it holds.
+
+    Sides with the same code and step share one process.
+    """
+    first: dict[tuple[str, str], Any] = {}
+    stands_for = {key: first.setdefault(side[:2], key) for key, side in sides.items()}
+    rounds: dict[Any, list[Any]] = {key: [] for key in first.values()}
     with contextlib.ExitStack() as stack:
         workers = {}
-        for key, (code, step, env) in sides.items():
-            workers[key] = Worker(functools.partial(loops, code, step), env)
+        for key in rounds:
+            code, step, env = sides[key]
+            workers[key] = Worker(functools.partial(loops, code, step), SIDE_BY_SIDE | env)
             stack.callback(workers[key].stop)
-        for number in range(ROUNDS + 1):
+        for number in range(count + 1):
             for key, worker in list(workers.items()):
                 try:
                     if number:
@@ -123,9 +133,11 @@ def timed(sides: dict[Any, tuple[str, str, dict[str, str]]]) -> dict[Any, tuple[
                 except Lost as error:
                     print(f"{key}: {error}", file=sys.stderr, flush=True)
                     del workers[key], rounds[key]
-    for key, found in rounds.items():
-        print(*key, *(seconds(time_s) for time_s, _ in found[1:]), sep=", ", file=sys.stderr)
-    return {key: statistics.median_low(found[1:]) for key, found in rounds.items()}
+                else:
+                    said = seconds(rounds[key][-1][0]) if number else "warm"
+                    print(*key, said, sep=", ", file=sys.stderr, flush=True)
+    medians = {key: statistics.median_low(found[1:]) for key, found in rounds.items()}
+    return {key: medians[own] for key, own in stands_for.items() if own in medians}
 
 
 def sides_of(name: str, ours: Searcher, release: Searcher | None) -> dict[Any, Any]:
@@ -173,6 +185,7 @@ def main() -> None:
     parser.add_argument("--budget", type=float, default=Settings().budget)
     parser.add_argument("--release-budget", type=float, default=Settings().budget)
     parser.add_argument("--time", type=float, help="for each search's final timing")
+    parser.add_argument("--rounds", type=int, default=5, help="of the loops")
     parser.add_argument("--search-only", action="store_true", help="leave the loops for later")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--out", type=Path, help="a folder for reports. One there is used again.")
@@ -188,7 +201,8 @@ def main() -> None:
         search_all(due, options.at_once)
         if options.search_only:
             return
-        found = timed({k: v for name in names for k, v in sides_of(name, ours, release).items()})
+        sides = {k: v for name in names for k, v in sides_of(name, ours, release).items()}
+        found = timed(sides, options.rounds)
         rows = [row(name, found, ours, release) for name in names if (name, "typed") in found]
     means = [statistics.geometric_mean(own[column] for own in rows) for column in range(2, 6)]
     rows.append(["Geometric mean", "", *means, "", "", ""])

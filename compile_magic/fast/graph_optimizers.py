@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 from collections.abc import Iterable
 from typing import Any
 
@@ -47,6 +48,28 @@ class Steps:
         self.can_fuse &= can_fuse_weights(due, [weight.grad for weight in due])
 
 
+class _NumberByOps:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    @property
+    def value(self) -> float:
+        return self._tensor.item()
+
+    @value.setter
+    def value(self, number: float) -> None:
+        self._tensor.fill_(number)
+
+
+def _number_in(count: torch.Tensor) -> ctypes.c_float | _NumberByOps:
+    """Its ``value`` reads and writes the count. Ops on each would take a tenth of a replay's time.
+
+    It holds while the tensor keeps its memory, which a graph's guards compare before each replay.
+    """
+    is_usual = type(count) is torch.Tensor and count.is_cpu and count.dtype == torch.float32
+    return ctypes.c_float.from_address(count.data_ptr()) if is_usual else _NumberByOps(count)
+
+
 class OptimizersOnDevice:
     """Stand-ins on the device for what a call's optimizers keep on the host."""
 
@@ -60,7 +83,7 @@ class OptimizersOnDevice:
         for own in steps:
             self._add(own, device, rates=rates)
         self._on_host = [state["step"] for state in self._states]
-        self._added = [torch.tensor(own, device="cpu") for own in self._increments]
+        self._numbers = list(map(_number_in, self._on_host))
         self._last_rates: dict[int, float | None] = {}
         self._known: list[float] | None = None
         """The counts that the device has, unless a step was cut short."""
@@ -91,7 +114,7 @@ class OptimizersOnDevice:
         return holding(self._entries)
 
     def _host_counts(self) -> list[float]:
-        return list(map(torch.Tensor.item, self._on_host))
+        return [number.value for number in self._numbers]
 
     def before_steps(self) -> None:
         """Bring the device up to date with whatever the host has changed since the last steps."""
@@ -109,6 +132,7 @@ class OptimizersOnDevice:
         """Bring the host's counts up to date."""
         if self._on_host and self._is_scaled:
             torch._foreach_copy_(self._on_host, list(self._counts.cpu()))
-        elif self._on_host:
-            torch._foreach_add_(self._on_host, self._added)
+        else:
+            for number, increment in zip(self._numbers, self._increments, strict=True):
+                number.value += increment
         self._known = self._host_counts()

@@ -39,6 +39,7 @@ _MOST_WATCHES = 24
 _MOST_PATIENCE = 256
 _MOST_NEW_IN_A_ROW = 100
 _IN_A_GRAPHED_CALL = threading.local()
+_gradient_of = operator.attrgetter("grad")
 
 
 def never_replaying() -> contextlib.AbstractContextManager[None]:
@@ -158,7 +159,7 @@ class Graphed:
         return self._state
 
     def _kind_of(self, arguments: Arguments, state: Snapshot) -> _Kind:
-        gradients = tuple(weight.grad is None for weight in state.weights)
+        gradients = tuple(map(type, map(_gradient_of, state.weights)))
         key = self._key, arguments.form, gradients, _torch_settings()
         self._kinds[key] = kind = self._kinds.pop(key, None) or _Kind()
         kind.calls += 1

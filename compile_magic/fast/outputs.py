@@ -20,6 +20,7 @@ class Outputs:
     def __init__(self, result: Any, inputs: Inputs) -> None:
         leaves, self._layout = tree_flatten(result)
         self._is_flat = type(result) is tuple and [*map(id, result)] == [*map(id, leaves)]
+        self._is_one_leaf = len(leaves) == 1 and leaves[0] is result
         self._constants = [None if torch.is_tensor(own) else own for own in leaves]
         self._arguments: dict[int, int] = {}
         """By a leaf's index, the place of the argument that it is."""
@@ -42,4 +43,6 @@ class Outputs:
                 leaves[index] = copy
         for index, place in self._arguments.items():
             leaves[index] = arguments[place]
+        if self._is_one_leaf:
+            return leaves[0]
         return tuple(leaves) if self._is_flat else tree_unflatten(leaves, self._layout)

@@ -139,6 +139,10 @@ def replace_weight(side):
     side.net[3].weight.data = side.net[3].weight.data * 2
 
 
+def with_counts(change):
+    return lambda side: [change(state["step"]) for state in side.opt.state.values()]
+
+
 CHANGES = {
     "an attribute": lambda side: setattr(side, "scale", 0.01),
     "a global": lambda side: globals().update(BONUS=-2.0),
@@ -152,6 +156,9 @@ CHANGES = {
     "other memory": replace_weight,
     "a write through data": lambda side: side.net[3].weight.data.neg_(),
     "a loaded optimizer": reload,
+    "counts written through data": with_counts(lambda count: count.data.fill_(100)),
+    "counts in shared memory": with_counts(torch.Tensor.share_memory_),
+    "counts in float64": with_counts(lambda count: setattr(count, "data", count.double())),
     "a new optimizer": lambda side: setattr(
         side, "opt", torch.optim.SGD(side.net.parameters(), 0.1)
     ),

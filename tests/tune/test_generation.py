@@ -68,7 +68,8 @@ def test_one_row_kernels_are_written_for_one_text_and_not_tried_for_several(shel
     assert variant.accuracy.passed
     assert "fast.compile(model, one_row=True)" in variant.snippet
     assert variant.kernels
-    assert not [kernel for kernel in variant.kernels if kernel.name.endswith(".mm")]
+    products = [kernel.ops for kernel in variant.kernels if kernel.name.endswith(".mm")]
+    assert products in ([], [["bmm"]])  # the rotary angles are a column times a number
     attending = [k for k in variant.kernels if any("attention" in op for op in k.ops)]
     assert "reduction" in {kernel.category for kernel in attending}
     assert not shares.of_variant(

@@ -25,6 +25,7 @@ def alone(search, monkeypatch):
         raise RuntimeError("no compiler here")
 
     monkeypatch.setattr("compile_magic.tune.search.with_no_compiler", lambda outcome, _: outcome)
+    monkeypatch.setattr("compile_magic.tune.policy._LEAST_GAIN", 0)  # on a GPU it is all launches
     start = Config(backend=broken, backend_name="broken")
     return lambda *given, only: search(*given, only=only, start=start, tried=Tried.BOTH)
 
