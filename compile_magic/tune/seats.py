@@ -97,6 +97,7 @@ def _serve(libraries: list[str], eager_peak_bytes: int | None, channel: Channel)
         with unpacked(channel.receive(), progress) as (experiment, _):
             trials = Trials(experiment, eager_peak_bytes, channel.alone, lambda: channel.paused_s)
             while True:
+                trials.release_memory()
                 channel.send(None)
                 for found in channel.receive()(trials):
                     channel.send(found)

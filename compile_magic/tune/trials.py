@@ -21,6 +21,7 @@ from compile_magic.measure import arguments
 from compile_magic.measure.measurements import Measurements, Stop, VariantMeasurements
 from compile_magic.measure.statistics import LEAST_GAP, Comparison, compare
 from compile_magic.measure.step_facts import abilities_of
+from compile_magic.runtime import devices
 from compile_magic.runtime.deadline import OutOfTime, deadline
 from compile_magic.runtime.progress import RunStage, Update
 from compile_magic.tune import replays, shares
@@ -67,7 +68,7 @@ def _ran_out_of_memory(variant: VariantMeasurements, reason: str | None) -> bool
 
 
 class Trials:
-    """Each public method is one request, and yields its answers."""
+    """Each method that yields is one request, and those are its answers."""
 
     def __init__(
         self,
@@ -81,7 +82,13 @@ class Trials:
         self._bounds = Bounds(experiment, eager_peak_bytes)
         self._held: dict[str, LiveVariant] = {}
 
+    def release_memory(self) -> None:
+        """Call it before a compile or a wait. Another worker may need what the allocator keeps."""
+        for device in self._experiment.prepared.accelerators:
+            devices.release_unused(device)
+
     def _compiled(self, config: Config, limit_s: float) -> LiveVariant:
+        self.release_memory()
         before_s = self._paused_s()
         variant = self._experiment.compile(config, timeout_s=limit_s)
         if (warm_up := variant.measured.warm_up) and (paused_s := self._paused_s() - before_s):

@@ -49,6 +49,11 @@ def tells_how_threads_wait(graph, inputs):
     raise RuntimeError(f"They wait as {os.environ.get('OMP_WAIT_POLICY', 'USUAL')}.")
 
 
+def tells_what_memory_is_kept(graph, inputs):
+    kept = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    raise RuntimeError(f"It keeps {kept // 2**28} large blocks.")
+
+
 def finish_without_eager(trials, *arguments):
     trials._experiment.profile_eager = lambda: None
     return Trials.finish(trials, *arguments)
@@ -118,6 +123,13 @@ def test_idle_threads_sleep_only_beside_an_accelerator(shell, device, search, mo
     shell.run("model, x = nn.Linear(4, 4).to(device), torch.ones(4, device=device)")
     _, trials = search("model(x)", more=[to(tells_how_threads_wait, 0.1)], in_workers=True)
     assert ("USUAL" if device == "cpu" else "PASSIVE") in trials["tells_how_threads_wait"].reason
+
+
+@pytest.mark.gpu
+def test_a_worker_keeps_no_unused_memory_while_it_compiles(shell, search):
+    shell.run("model, x = lambda x: x.repeat(2**28).sum(), torch.ones(1, device='cuda')")
+    _, trials = search("model(x)", more=[to(tells_what_memory_is_kept, 0.1)], in_workers=True)
+    assert "keeps 0 large" in trials["tells_what_memory_is_kept"].reason
 
 
 def test_a_trial_that_runs_out_of_memory_beside_others_is_made_again_with_fewer(shell, search):
