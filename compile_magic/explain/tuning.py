@@ -46,6 +46,8 @@ def summed_up(tuning: Tuning, variants: Sequence[Variant], run: Measurements) ->
             f". Its peak is {size(winner.peak_memory_bytes)}, where eager's is "
             f"{size(run.eager.peak_memory_bytes)} and the limit {size(limit)}"
         )
+    if run.cut_short is not None:
+        text += f". `{run.cut_short}` may be faster, but did not end in time: raise `--budget`"
     return replace(tuning, summary=f"{text}. {limit_text(winner, run)}".rstrip())
 
 

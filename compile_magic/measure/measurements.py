@@ -260,6 +260,8 @@ class Measurements:
     """The fastest kind of number in a winner's products, and the device's operations a second."""
     why_unprotected: str | None = None
     """Why the trials of ``--tune`` or ``--locate`` ran in the user's own process."""
+    cut_short: str | None = None
+    """The label of a promising trial that the budget stopped."""
     max_error: float | None = None
     max_memory_bytes: int | None = None
     exported: Exported | None = None

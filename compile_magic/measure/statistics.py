@@ -133,6 +133,11 @@ def compare(baseline_s: Sequence[float], other_s: Sequence[float]) -> Comparison
     return Comparison(speedup, (low, high), verdict)
 
 
+def noise_of(samples_s: Sequence[float]) -> float:
+    """The half-width of the interval for their median, as a fraction of it."""
+    return compare(samples_s, [1.0] * len(samples_s)).half_width if samples_s else math.inf
+
+
 def spread(samples_s: Sequence[float]) -> float:
     """The interquartile range over the median."""
     if len(samples_s) < 4:

@@ -18,6 +18,8 @@ _UNSURE_GAP = 1.2
 _SAME_MEMORY = 0.02
 _DEVICE_BOUND = 0.3
 """Under this share of Python and launches, a step's time on a GPU is the same in any process."""
+_STEADIER = 2
+"""Times that are this much steadier than their ratio to eager's do not share eager's noise."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class TrialResult:
     reason: str = ""
     against_baseline: Comparison | None = None
     median_s: float | None = None
+    median_noise: float = math.inf
+    """The half-width of that time's own interval, as a fraction of it."""
     error: float | None = None
     peak_memory_bytes: int | None = None
     fits: bool = True
@@ -106,6 +110,15 @@ class TrialRecord:
         return self.outcome.against_baseline.speedup if self.outcome.against_baseline else 0.0
 
 
+@dataclass(frozen=True)
+class Edge:
+    """One trial's speed over another's."""
+
+    speed: float
+    noise: float
+    """How far from 1 chance may have put that."""
+
+
 def best_of(attempts: Sequence[TrialRecord], *, compiled: bool = True) -> TrialRecord | None:
     """The best compiled trial, or uncompiled one. ``attempts`` are in the order of their ends."""
     alike = (attempt for attempt in reversed(attempts) if attempt.config.is_compiled == compiled)
@@ -129,22 +142,42 @@ def with_no_compiler(outcome: TrialResult, best: TrialRecord | None) -> TrialRes
         return outcome
     if not outcome.fits:
         return replace(outcome, ending=TrialState.REJECTED)
-    speed = found.speedup / (best.speedup if best else 1.0)
-    if takes_over(outcome, best.outcome if best else _BASELINE, speed, is_preferred=False):
+    before = best.outcome if best else _BASELINE
+    if takes_over(outcome, before, _by_speedups(outcome, before), is_preferred=False):
         return outcome
     than = f"`{best.config.label}`" if best else "the step as it is"
     reason = f"It is not shown to be faster than {than}."
     return replace(outcome, ending=TrialState.SLOW_UNCOMPILED, reason=reason)
 
 
-def speed_over(new: TrialResult, best: TrialRecord, *, on_accelerator: bool) -> float:
-    """Each was timed against the baseline in its own process, and Python's speed drifts."""
-    if on_accelerator and best.shares and best.shares.overhead < _DEVICE_BOUND:
-        return (best.outcome.median_s or 0.0) / (new.median_s or math.inf)
-    return new.against_baseline.speedup / best.speedup if new.against_baseline else 0.0
+def _by_speedups(new: TrialResult, best: TrialResult) -> Edge:
+    own, other = new.against_baseline, best.against_baseline
+    if own is None or other is None:
+        return Edge(0.0, math.inf)
+    return Edge(own.speedup / other.speedup, math.hypot(own.half_width, other.half_width))
 
 
-def takes_over(new: TrialResult, best: TrialResult, speed: float, *, is_preferred: bool) -> bool:
+def _by_times(new: TrialResult, best: TrialResult) -> Edge:
+    speed = (best.median_s or 0.0) / (new.median_s or math.inf)
+    return Edge(speed, math.hypot(new.median_noise, best.median_noise))
+
+
+def edge_over(new: TrialRecord, best: TrialRecord, *, on_accelerator: bool) -> Edge:
+    """Each was timed against the baseline in its own process, and Python's speed drifts.
+
+    A speed-up cancels that drift from a step that is mostly Python, but adds it to one that is not.
+    """
+    edge, by_times = _by_speedups(new.outcome, best.outcome), _by_times(new.outcome, best.outcome)
+    is_busy = best.shares is not None and best.shares.overhead < _DEVICE_BOUND
+    has_graphs, had_graphs = new.config.wants_cuda_graphs, best.config.wants_cuda_graphs
+    is_steady = has_graphs and had_graphs and _STEADIER * by_times.noise < edge.noise
+    if on_accelerator and (is_busy or is_steady):
+        edge = by_times
+    # What makes the best's time unsteady is the wait for launches, which graphs do away with.
+    return replace(edge, noise=0.0) if has_graphs and not had_graphs else edge
+
+
+def takes_over(new: TrialResult, best: TrialResult, edge: Edge, *, is_preferred: bool) -> bool:
     """Until one fits, less memory comes before speed. Of two that are level the plainer is kept."""
     if new.fits != best.fits:
         return new.fits
@@ -152,7 +185,14 @@ def takes_over(new: TrialResult, best: TrialResult, speed: float, *, is_preferre
     if not new.fits and abs(memory - 1) > _SAME_MEMORY:
         return memory < 1
     if is_preferred:
-        return speed >= 1 / LEAST_GAP
-    found = new.against_baseline, best.against_baseline
-    noise = math.hypot(*(one.half_width if one and one.interval else math.inf for one in found))
-    return speed >= min(max(LEAST_GAP, 1 + noise), _UNSURE_GAP)
+        return edge.speed >= 1 / LEAST_GAP
+    return edge.speed >= min(max(LEAST_GAP, 1 + edge.noise), _UNSURE_GAP)
+
+
+def cut_short(attempts: Sequence[TrialRecord]) -> TrialRecord | None:
+    """The boldest trial of all customary moves at once that the budget stopped, if there is one."""
+    stopped = (a for a in attempts if a.outcome.ending is TrialState.STOPPED)
+    promising = (attempt for attempt in stopped if attempt.candidate.is_all_at_once)
+    return max(
+        promising, key=lambda a: (a.config.rewrites.is_lossy, len(a.candidate.moves)), default=None
+    )

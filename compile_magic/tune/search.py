@@ -19,8 +19,8 @@ from compile_magic.tune.attempts import (
     TrialResult,
     TrialState,
     best_of,
+    edge_over,
     leaders,
-    speed_over,
     takes_over,
     with_no_compiler,
 )
@@ -172,13 +172,12 @@ class Search:
             return
         attempt = TrialRecord(candidate, outcome, seat.busy_s)
         if outcome.ending is TrialState.TIMED and best is not None:
-            speed = speed_over(
-                outcome, best, on_accelerator=bool(self._experiment.prepared.accelerators)
-            )
+            on_accelerator = bool(self._experiment.prepared.accelerators)
+            edge = edge_over(attempt, best, on_accelerator=on_accelerator)
             wins = takes_over(
-                outcome, best.outcome, speed, is_preferred=self._is_preferred(candidate)
+                outcome, best.outcome, edge, is_preferred=self._is_preferred(candidate)
             )
-            attempt = replace(attempt, over_best=(best.config.label, speed), took_over=wins)
+            attempt = replace(attempt, over_best=(best.config.label, edge.speed), took_over=wins)
         elif outcome.ending is TrialState.TIMED:
             attempt = replace(attempt, took_over=True)
         self._note(attempt)

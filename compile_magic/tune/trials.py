@@ -19,7 +19,7 @@ from compile_magic.explain.tuning import rejection
 from compile_magic.explain.variant import described
 from compile_magic.measure import arguments
 from compile_magic.measure.measurements import Measurements, Stop, VariantMeasurements
-from compile_magic.measure.statistics import LEAST_GAP, Comparison, compare
+from compile_magic.measure.statistics import LEAST_GAP, Comparison, compare, noise_of
 from compile_magic.measure.step_facts import abilities_of
 from compile_magic.runtime import devices
 from compile_magic.runtime.deadline import OutOfTime, deadline
@@ -159,6 +159,7 @@ class Trials:
             (too_large or "") if is_timed else reason or rejection(measured),
             against_baseline=result if is_timed else None,
             median_s=measured.guess_s,
+            median_noise=noise_of(measured.samples.times_s if measured.samples else ()),
             error=error if math.isfinite(error) else None,
             peak_memory_bytes=measured.peak_memory_bytes,
             fits=too_large is None,

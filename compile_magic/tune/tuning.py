@@ -28,7 +28,7 @@ from compile_magic.settings import Settings
 from compile_magic.state.modes import Modes
 from compile_magic.step.prepare import PreparedStep
 from compile_magic.tune import earlier, moves, policy, shares
-from compile_magic.tune.attempts import TrialResult, TrialState
+from compile_magic.tune.attempts import TrialResult, TrialState, cut_short
 from compile_magic.tune.bounds import Bounds
 from compile_magic.tune.budget import Budget
 from compile_magic.tune.ladder import trials_of
@@ -230,6 +230,8 @@ def tune(
     untried |= policy.left_untried(situation, search.attempts, otherwise)
     skipped = [Trial(label=label, outcome="skipped", reason=why) for label, why in untried.items()]
     tuning = replace(tuning, trials=[*tuning.trials, *skipped])
+    if not search.interrupted and (stopped := cut_short(search.attempts)):
+        run = replace(run, cut_short=stopped.config.label)
     by_label = {attempt.config.label: attempt.config for attempt in search.attempts}
     run = replace(run, tuning=tuning, max_memory_bytes=bounds.memory_bytes, precision_alone=alone)
     config = by_label.get(run.variants[0].label, situation.default)

@@ -171,6 +171,13 @@ def test_a_missing_verdict_that_is_not_the_headlines_is_named():
     assert any("verdict on `unsure`" in note.text for note in report.notes)
 
 
+def test_a_search_with_a_winner_names_the_promising_trial_that_its_budget_stopped():
+    tuning = Tuning(winner="inductor", trials=[], budget_s=180, spent_s=180)
+    report = report_of(0.5, run={"tuning": tuning, "cut_short": "inductor, int8 weights"})
+    assert "int8 weights` may be faster, but did not end in time" in report.tuning.summary
+    assert "--budget" not in report_of(0.5, run={"tuning": tuning}).tuning.summary
+
+
 def test_a_search_names_the_flags_that_it_was_not_given():
     tuning = Tuning(winner="inductor", trials=[], budget_s=180, spent_s=60)
     step = FLOAT32 | {"kind": "training", "abilities": Abilities(memory_bytes=100)}

@@ -9,13 +9,16 @@ from compile_magic.backends.config import UNCOMPILED, Config
 from compile_magic.backends.rewrites import Decoding
 from compile_magic.compiler.captured import Span
 from compile_magic.compiler.observed import TracedOp
-from compile_magic.measure.statistics import Comparison
+from compile_magic.measure.statistics import Comparison, compare, noise_of
 from compile_magic.tune import moves
 from compile_magic.tune.attempts import (
     Candidate,
+    Edge,
     TrialRecord,
     TrialResult,
     TrialState,
+    cut_short,
+    edge_over,
     leaders,
     takes_over,
     with_no_compiler,
@@ -255,12 +258,53 @@ def test_a_move_from_a_costly_winner_is_expected_to_pay_that_cost_again():
 
 def test_of_two_that_are_level_the_plainer_is_kept():
     one = timed(Candidate(Config()), 2).outcome
-    assert takes_over(one, one, 1.0, is_preferred=True)
-    assert [takes_over(one, one, speed, is_preferred=False) for speed in (1.01, 1.1)] == [
-        False,
-        True,
-    ]
-    assert takes_over(one, replace(one, fits=False), 0.5, is_preferred=False)
+    assert takes_over(one, one, Edge(1.0, 0.01), is_preferred=True)
+    assert not takes_over(one, one, Edge(1.01, 0.0), is_preferred=False)
+    assert not takes_over(one, one, Edge(1.1, 0.15), is_preferred=False)
+    assert takes_over(one, one, Edge(1.1, 0.01), is_preferred=False)
+    assert takes_over(one, replace(one, fits=False), Edge(0.5, 0.01), is_preferred=False)
+
+
+def sampled(config, eager_s, own_s):
+    figures = {"median_s": sorted(own_s)[1], "median_noise": noise_of(own_s)}
+    found = TrialResult(TrialState.TIMED, "", compare(eager_s, own_s), **figures)
+    return TrialRecord(Candidate(config), found)
+
+
+def beats(new, best, *, on_accelerator=True):
+    edge = edge_over(new, best, on_accelerator=on_accelerator)
+    return takes_over(new.outcome, best.outcome, edge, is_preferred=False)
+
+
+def test_eagers_drift_does_not_choose_between_two_steps_that_do_not_share_it():
+    loop = Config().rewritten(decoding=Decoding.GRAPHED_LOOP)
+    slow = sampled(loop, [1400, 1250, 1500], [76, 76.5, 76])
+    quick = sampled(loop, [800, 930, 850], [68, 68.5, 68])
+    assert beats(quick, slow)
+    assert not beats(slow, quick)
+    assert not beats(quick, slow, on_accelerator=False)
+
+
+def test_drift_that_a_step_shares_with_eager_does_not_make_it_the_best():
+    then = sampled(Config(), [100, 110, 120], [50, 55.5, 60])
+    now = sampled(Config(), [70, 77, 84], [37, 41, 44])
+    assert not beats(now, then)
+
+
+def test_a_graph_beats_launches_whose_time_is_unsteady_if_it_measures_faster():
+    launched = sampled(Config(), [174] * 3, [20, 22, 28])
+    graph = Config().rewritten(graph=True)
+    assert beats(sampled(graph, [174] * 3, [19.5] * 3), launched)
+    assert not beats(sampled(graph, [174] * 3, [22] * 3), launched)
+    assert not beats(sampled(Config(), [174] * 3, [19.5] * 3), launched)
+
+
+def test_only_a_stopped_trial_of_all_moves_at_once_is_worth_more_time():
+    blocks = Candidate(Config(), moves=(ONE_ROW, BLOCK_SIZES), is_all_at_once=True)
+    small = replace(blocks, config=INT8_WEIGHTS.apply(Config()))
+    stopped = [ended(own, TrialState.STOPPED) for own in (Candidate(Config()), blocks, small)]
+    assert cut_short([stopped[0], timed(blocks, 2)]) is None
+    assert cut_short(stopped).candidate is small
 
 
 def test_the_loss_is_what_lies_between_the_model_and_the_optimizer():
