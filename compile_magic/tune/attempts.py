@@ -190,7 +190,7 @@ def takes_over(new: TrialResult, best: TrialResult, edge: Edge, *, is_preferred:
 
 
 def cut_short(attempts: Sequence[TrialRecord]) -> TrialRecord | None:
-    """The boldest trial of all customary moves at once that the budget stopped, if there is one."""
+    """Of the trials of all moves at once that the budget stopped, the one that changes most."""
     stopped = (a for a in attempts if a.outcome.ending is TrialState.STOPPED)
     promising = (attempt for attempt in stopped if attempt.candidate.is_all_at_once)
     return max(

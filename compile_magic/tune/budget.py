@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from compile_magic.benchmark.experiment import Experiment
 
 _FINAL_ROUNDS, _FINAL_S, _FINALISTS = 20, 3.0, 4
+_SHORT_FINAL_STEPS = 6
+"""In eager steps: about what the fewest rounds for a verdict on a slow step take."""
 _CHECK_STEPS = 30
 """About what the check of several steps takes beyond that of one, in eager steps."""
 _MOST_CHECKING = 1 / 3
@@ -78,24 +80,29 @@ class Budget:
         wanted_s = self._experiment.settings.time or max(_FINAL_S, _FINAL_ROUNDS * round_s)
         return min(wanted_s, share * self.whole_s)
 
+    def _short_timing_s(self) -> float:
+        short_s = max(_FINAL_S, _SHORT_FINAL_STEPS * self._experiment.eager.measured.guess_s)
+        return min(self._experiment.settings.time or short_s, self._timing_s(0.1))
+
     def _profiles_s(self) -> float:
         """The winner's. On a CPU also eager's again, since a CPU's speed drifts."""
         return self.profiling_s * (1 if self._experiment.prepared.accelerators else 2)
 
     def final(self) -> FinalBudget:
-        """A tenth is set aside for the last timing. It takes up to a fifth, if that is left."""
+        """The last timing takes what is left, from a short one up to a fifth of the budget."""
         spare_s = self.left_s() - self._profiles_s() - self.checks_s
         return FinalBudget(
             start_s=time.monotonic(),
             whole_s=self.left_s(),
-            timing_s=max(self._timing_s(0.1), min(self._timing_s(0.2), spare_s)),
+            timing_s=max(self._short_timing_s(), min(self._timing_s(0.2), spare_s)),
             checks_s=self.checks_s,
             profiling_s=self.profiling_s,
             profiles_s=self._profiles_s(),
         )
 
-    def for_trials_s(self, *, with_profiles: bool = True) -> float:
+    def for_trials_s(self, *, with_profiles: bool = True, with_long_timing: bool = True) -> float:
         """Until a compiled trial has been timed, finishing one matters more than a profile."""
         results_s = self._handing_over_s + self.checks_s
         results_s += self._profiles_s() if self.best_s and with_profiles else 0.0
-        return self.left_s() - min(self._timing_s(0.1) + results_s, self.whole_s / 2)
+        timing_s = self._timing_s(0.1) if with_long_timing else self._short_timing_s()
+        return self.left_s() - min(timing_s + results_s, self.whole_s / 2)

@@ -232,11 +232,23 @@ class Search:
             self._ended(seat, TrialResult(TrialState.STOPPED, reason))
         self._seats.end(seat)
 
-    def _nearly_done(self) -> list[Seat]:
-        """Those whose trials are being timed. They may use the time that is kept for profiles."""
-        has_time = self._budget.for_trials_s(with_profiles=False) > 0
-        timing = (seat for seat in self._seats.seats if seat.stage is RunStage.TIMING)
-        return [seat for seat in timing if has_time and not seat.is_idle]
+    def _in_overtime(self) -> list[Seat]:
+        """Those whose trials may use time that is kept for the end.
+
+        One that is being timed may use the profiles'. One of all moves at once may gain far more
+        than a long last timing does, and may use most of that.
+        """
+
+        def may_go_on(seat: Seat) -> bool:
+            own = self._running.get(seat)
+            is_promising = own is not None and own[0].is_all_at_once
+            is_timing = seat.stage is RunStage.TIMING and not seat.is_idle
+            if not (is_timing or (is_promising and self._budget.for_trials_s() <= 0)):
+                return False
+            kept = {"with_profiles": not is_timing, "with_long_timing": not is_promising}
+            return self._budget.for_trials_s(**kept) > 0
+
+        return list(filter(may_go_on, self._seats.seats))
 
     def _is_time_to_end(self) -> bool:
         """Early, if a worker that holds the best must be ended: making that again takes time."""
@@ -248,7 +260,7 @@ class Search:
         seats = self._seats
         try:
             self._experiment.progress(Update(RunStage.STARTING_WORKERS))
-            while self._budget.for_trials_s() > 0 or self._profiling or self._nearly_done():
+            while self._budget.for_trials_s() > 0 or self._profiling or self._in_overtime():
                 while event := seats.event(0):
                     self._take(*event)
                 if self._hand_out():
@@ -260,7 +272,7 @@ class Search:
                 if seats.is_protected and self._is_time_to_end():
                     break
                 for seat, (_, end_s) in list(self._running.items()):
-                    is_late = self._budget.spent_s() > end_s and seat not in self._nearly_done()
+                    is_late = self._budget.spent_s() > end_s and seat not in self._in_overtime()
                     if seats.is_protected and is_late:
                         self._stop(seat)
         except KeyboardInterrupt:

@@ -242,7 +242,7 @@ def test_a_trial_that_is_being_timed_may_end_in_the_time_kept_for_profiles(
         stages.update(seat.stage for seat in self.seats)
         return found
 
-    def spent_once_timing(self, *, with_profiles=True):
+    def spent_once_timing(self, *, with_profiles=True, **_):
         return -1 if with_profiles and RunStage.TIMING in stages else for_trials_s(self)
 
     monkeypatch.setattr(InWorkers, "event", noting)
@@ -251,3 +251,23 @@ def test_a_trial_that_is_being_timed_may_end_in_the_time_kept_for_profiles(
     report, trials = search("model(x)", in_workers=True)
     assert trials["aot_eager"].outcome in ("slower", "winner")
     assert report.variants[0].accuracy.passed
+
+
+def test_a_trial_of_all_moves_at_once_may_end_in_the_time_kept_for_a_long_timing(
+    shell, search, monkeypatch
+):
+    start, for_trials_s, started = Search._start, Budget.for_trials_s, []
+
+    def noting(self, seat, candidate):
+        start(self, seat, candidate)
+        started.extend([candidate] if candidate.is_all_at_once else [])
+
+    def spent_once_started(self, *, with_long_timing=True, **_):
+        return -1 if with_long_timing and started else for_trials_s(self)
+
+    monkeypatch.setattr(Search, "_start", noting)
+    monkeypatch.setattr(Budget, "for_trials_s", spent_once_started)
+    shell.run("model, x = nn.Linear(4, 4), torch.ones(4)")
+    customary = [replace(to(name, 0.1), is_customary=True) for name in ("aot_eager", "eager")]
+    _, trials = search("model(x)", more=customary, in_workers=True)
+    assert trials["eager"].outcome in ("slower", "winner")
