@@ -36,7 +36,15 @@ class Candidate:
 
     @property
     def name(self) -> str:
-        return " + ".join(move.name for move in self.moves if self.base) or self.config.label
+        """What it adds to its base. A move that a later one takes out again is not named."""
+        kept = (move for move in self.moves if self.base and self._without(move) != self.config)
+        return " + ".join(move.name for move in kept) or self.config.label
+
+    def _without(self, left_out: Move) -> Config:
+        config = self.base or Config()
+        for move in (move for move in self.moves if move is not left_out):
+            config = move.apply(config) or config
+        return config
 
     @property
     def cost(self) -> float:

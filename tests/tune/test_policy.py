@@ -1,5 +1,6 @@
 """The order of the search, and its table. Nothing here compiles."""
 
+import functools
 from dataclasses import replace
 
 import pytest
@@ -30,7 +31,7 @@ from compile_magic.tune.moves.generation import (
     ONE_ROW,
     STATIC_CACHE,
 )
-from compile_magic.tune.moves.weights import INT8_WEIGHTS
+from compile_magic.tune.moves.weights import CHANNELS_LAST_IN_TRAINING, INT8_WEIGHTS
 from compile_magic.tune.policy import Situation, needed_s, next_candidate
 from compile_magic.tune.shares import Shares, of_eager
 
@@ -430,3 +431,10 @@ def test_an_uncompiled_trial_must_gain_to_count():
     assert with_no_compiler(level.outcome, None).ending is TrialState.SLOW_UNCOMPILED
     assert with_no_compiler(faster.outcome, None).ending is TrialState.TIMED
     assert with_no_compiler(faster.outcome, faster).ending is TrialState.SLOW_UNCOMPILED
+
+
+def test_a_rung_does_not_name_a_move_that_a_later_one_took_out():
+    made = CHANNELS_LAST_IN_TRAINING, LOSS, FUSED
+    config = functools.reduce(lambda config, move: move.apply(config), made, Config())
+    assert "channels-last" not in config.label
+    assert Candidate(config, Config(), made).name == "loss compiled + fused optimizer"
