@@ -79,7 +79,7 @@ def loop_of(run: Measurements, variant: Variant, places: Places) -> Loop | None:
         return loop
     cold_s = variant.compile_s + (measured.own_compile or measured.capture).saved_s
     # A loop that is timed whole has met its own shapes already.
-    more = [c for c in causes if c == "evaluation" or looped.steps_per_pass is not None]
+    more = [c for c in causes if c == "evaluation" or not looped.is_timed_whole]
     cold_s *= 1 + len(more)
     passes = math.ceil(cold_s / (loop.seconds - after_s))
     return replace(loop, cold_compile_s=cold_s, break_even_passes=passes)

@@ -8,9 +8,18 @@ from collections.abc import Collection
 from compile_magic.compiler.captured import Position
 from compile_magic.loop import loaders
 from compile_magic.loop.passes import BETWEEN_RUNS
+from compile_magic.loop.places import Loop
 from compile_magic.loop.watched import Watched
 from compile_magic.measure.looped import Looped, Part
 from compile_magic.report.model import PartKind, RecompileCause
+
+
+def _steps_per_pass(watch: Watched, outer: Loop, timed: Collection[int]) -> float:
+    """A step that is the whole loop may hold more passes than were watched, but no fewer."""
+    passes = watch.passes
+    if watch.keeps or watch.loop.node.lineno not in timed:
+        return passes.share_with(min(watch.plan.work))
+    return (1 if outer.node.lineno in timed else max(passes.runs, 1)) / passes.seen
 
 
 def account_of(
@@ -47,7 +56,8 @@ def account_of(
         position=users[0] if watch.trainer is not None and users else watch.loop.position,
         passes=passes.counted,
         parts=[Part(kind, time_s, at) for (kind, at), time_s in times_s.items() if time_s > 0],
-        steps_per_pass=passes.share_with(min(plan.work)) if watch.keeps else None,
+        steps_per_pass=_steps_per_pass(watch, outer, timed),
+        is_timed_whole=not watch.keeps,
         recompiles=causes,
         loader=None if loader is None else loaders.facts_of(loader),
         copies_block=plan.copies_block,

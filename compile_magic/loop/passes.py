@@ -73,7 +73,7 @@ class Passes:
     def end_run(self) -> None:
         self.at(BETWEEN_RUNS)
         self._is_pass, self.runs = False, self.runs + 1
-        self._in_whole_runs = len(self._whole) + self.runs
+        self._in_whole_runs = self.seen
 
     def _counted(self) -> list[_Stretch]:
         return self._whole[self._first_settled if self.settled >= _LEAST_SETTLED else 0 :]
@@ -81,6 +81,11 @@ class Passes:
     @property
     def counted(self) -> int:
         return len(self._counted())
+
+    @property
+    def seen(self) -> int:
+        """With those that were seen only in part."""
+        return len(self._whole) + self.runs
 
     def share_with(self, line: int) -> float:
         """The share of the passes that reached a line."""

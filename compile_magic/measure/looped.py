@@ -35,8 +35,9 @@ class Looped:
     position: Position
     passes: int
     parts: Sequence[Part]
-    steps_per_pass: float | None
-    """None where the timed step is the whole loop."""
+    steps_per_pass: float
+    is_timed_whole: bool = False
+    """Whether the timed step is the loop itself, of which a pass is a fraction."""
     recompiles: Sequence[RecompileCause] = ()
     loader: LoaderFacts | None = None
     loader_trials: Sequence[LoaderTrial] = ()
@@ -55,9 +56,8 @@ class Looped:
         or not at all. The host's own work is then the bound.
         """
         gaining_s = self.time_s("step", "wait", "copy") if on_accelerator else self.time_s("step")
-        if self.steps_per_pass is not None:
-            slack = 1.0 if on_accelerator else _SLOWER_IN_A_LOOP
-            gaining_s = min(gaining_s, slack * step_s * self.steps_per_pass)
+        slack = 1.0 if on_accelerator else _SLOWER_IN_A_LOOP
+        gaining_s = min(gaining_s, slack * step_s * self.steps_per_pass)
         host_s = self.time_s("data", "other") + min(self.time_s("step"), gaining_s) / speedup
         return max(self.time_s() - gaining_s * (1 - 1 / speedup), host_s)
 

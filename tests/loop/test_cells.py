@@ -128,6 +128,26 @@ def test_a_typed_loop_is_timed_whole_and_gains_the_account(shell):
     assert (report.loop.parts[0].kind, report.loop.parts[0].seconds > 0.029) == ("data", True)
 
 
+@pytest.mark.parametrize("epochs", ["", "for epoch in range(2):\n  "])
+def test_a_typed_loop_that_was_held_up_gains_no_more_than_its_repeats_did(shell, epochs):
+    shell.run("""
+        import time
+        model = nn.Linear(4, 4)
+        opt = torch.optim.SGD(model.parameters(), 0.1)
+        def loss_of(y):
+            time.sleep(min(max(busy_until - time.monotonic(), 0), 0.1))
+            return y.sum()
+        def slow(graph, inputs):
+            return lambda *given: time.sleep(0.002) or graph(*given)
+    """)
+    loop = "for x in torch.ones(4, 4):\n    loss_of(model(x)).backward()\n    opt.step()"
+    cell = f"busy_until = time.monotonic() + 0.4\n{epochs}{loop}"
+    report = shell.bench(cell, "--backend slow --repeat 3 --no-profile").report
+    lost_in_a_step_s = report.variants[0].median_s - report.eager.median_s
+    lost_in_a_pass_s = report.loop.seconds / report.loop.speedup - report.loop.seconds
+    assert 0 < lost_in_a_pass_s * (8 if epochs else 4) < 10 * lost_in_a_step_s
+
+
 @pytest.mark.parametrize(
     "body",
     [
