@@ -269,7 +269,9 @@ class OpTrace(_Watcher):
         if self._marks.is_open:  # Triton's interpreter copies a kernel's arguments
             return op(*args, **(kwargs or {}))
         backward = in_backward()
-        place = self._place_of_forward() if backward else self._place()
+        # The compiler gives the backward pass of torch.func to the line that asks for it.
+        is_training = backward and not any(map(_is_func_transform, _callers(self.outer)))
+        place = self._place_of_forward() if is_training else self._place()
         if not backward or torch.is_grad_enabled():  # as it is under create_graph
             # Autograd has just made this op's node, if it needs one.
             self._forward.setdefault(torch._C._autograd._get_sequence_nr() - 1, place)

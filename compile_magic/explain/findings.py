@@ -323,8 +323,8 @@ def _precision(facts: Facts) -> Finding | None:
         return None
     return Finding(
         text="Matrix products, convolutions and attention in float32 take "
-        f"{min(products_s / facts.compiled_s, 1):.0%} of the step, and this device has faster "
-        "16-bit ones.",
+        f"{min(products_s / facts.compiled_s, 1):.0%} of the compiled step, and this device has "
+        "faster 16-bit ones.",
         suggestion="If a small error will do, add `--max-error 1%`.",
     )
 

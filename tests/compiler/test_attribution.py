@@ -53,6 +53,20 @@ def test_a_branch_of_cond_keeps_its_lines(shell, device):
     assert not any("erf" in origin.code for kernel in kernels for origin in kernel.origins)
 
 
+def test_the_backward_pass_of_torch_func_has_the_same_line_on_both_sides(shell):
+    shell.run("""
+        def loss(weight, x):
+            return (x @ weight).tanh().sum()
+        def slopes(weight, x):
+            return torch.func.vmap(torch.func.grad(loss), (None, 0))(weight, x)
+        weight, x = torch.randn(256, 256), torch.randn(8, 256, 256)
+    """)
+    lines = shell.bench("slopes(weight, x)", INDUCTOR).variant.by_line
+    (asking,) = [line for line in lines if "vmap" in line.origin.code]
+    assert asking.compiled_s > 0.1 * sum(line.compiled_s for line in lines)
+    assert asking.eager_s > 0.1 * sum(line.eager_s for line in lines)
+
+
 @pytest.mark.gpu
 def test_of_several_kernels_for_one_launch_the_one_that_ran_is_listed(shell):
     shell.run("x = torch.randn(2048, 1024, device='cuda')")
