@@ -91,9 +91,25 @@ def step():
         weight.grad = gradient
     opt.step()""",
 )
+PENALTY = Case(
+    """nn, widths = torch.nn, (256, 256, 128)
+hidden = [(nn.Linear(n, m), nn.LeakyReLU(0.2)) for n, m in zip(widths, widths[1:])]
+model = nn.Sequential(*sum(hidden, ()), nn.Linear(128, 1)).to(device)
+opt = torch.optim.Adam(model.parameters(), 1e-5)
+def penalty(real, fake, share):
+    mixed = (share * real + (1 - share) * fake).requires_grad_()
+    (slope,) = torch.autograd.grad(model(mixed).sum(), mixed, create_graph=True)
+    return (slope.norm(dim=1) - 1).square().mean()""",
+    "(real, fake), share = torch.randn(2, 64, 256).to(device), torch.rand(64, 1).to(device)",
+    """opt.zero_grad()
+answer = model(fake).mean() - model(real).mean() + 10 * penalty(real, fake, share)
+answer.backward()
+opt.step()""",
+)
 CASES = {
     "convolutions-train": CONVOLUTIONS,
     "pinn": PINN,
+    "gradient-penalty": PENALTY,
     "t5-generate": Case(
         'name = "google-t5/t5-small"\n'
         "model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name).to(device)",

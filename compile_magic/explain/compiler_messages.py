@@ -44,7 +44,7 @@ _BREAKS = (
     ),
     (
         r"(Tensor\.|intermediate with )requires_grad|requires_grad_\(\) intermediate",
-        "A tensor is made to require a gradient, which no graph can hold.",
+        "A tensor is made to require a gradient, and torch ends the graph there.",
         "What follows is a graph of its own. To have one, set that before the compiled call.",
     ),
     (

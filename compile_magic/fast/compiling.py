@@ -19,6 +19,7 @@ from compile_magic.fast.derivatives import (
     tracing_derivatives,
     with_gradients,
 )
+from compile_magic.fast.inner_leaves import allow_inner_leaves
 from compile_magic.fast.installing import (
     Function,
     Layer,
@@ -62,11 +63,15 @@ class _Backend:
         self.compiler.reset()
 
 
-def _frame_for(function: Function) -> Any:
+def _frame_for(function: Function, derivatives: bool) -> Any:
     def compiled_call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    return compiled_call
+    def compiled_derivatives(*args: Any, **kwargs: Any) -> Any:
+        allow_inner_leaves()
+        return function(*args, **kwargs)
+
+    return compiled_derivatives if derivatives else compiled_call
 
 
 class _ConfigSwitch:
@@ -115,10 +120,11 @@ def compiling(
         arguments = {"backend": _Backend(compiler, activation_budget, around, one_row)}
     # Dynamo files what it compiles under the outermost function's code, and skips torch's own
     # functions there. With code of our own, it compiles those too, and finds nothing stale.
-    code = _frame_for(print).__code__.replace()
+    code = _frame_for(print, derivatives).__code__.replace()
 
     def layer(function: Function) -> Function:
-        frame = types.FunctionType(code, globals(), closure=_frame_for(function).__closure__)
+        closure = _frame_for(function, derivatives).__closure__
+        frame = types.FunctionType(code, globals(), closure=closure)
         compiled = torch.compile(frame, dynamic=dynamic, fullgraph=fullgraph, **arguments)
         if derivatives:
             compiled = tracing_derivatives(compiled)

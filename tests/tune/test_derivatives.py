@@ -59,7 +59,7 @@ def test_the_pasted_code_trains_as_the_cell_does_on_other_sizes_and_values(
     report, trials = search(cell, only=["derivatives"])
     variant, start = report.variants[0], copy.deepcopy(shell["net"].state_dict())
     assert variant.accuracy.passed, trials
-    assert (variant.status == "ok") == ("penalty" not in kind)
+    assert variant.status == "ok" or ("penalty" in kind and torch.__version__ < "2.16")
     assert all("made to require a gradient" in own.reason for own in variant.graph_breaks)
     assert "derivatives=True" in variant.snippet
 
