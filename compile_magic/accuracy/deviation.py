@@ -114,8 +114,8 @@ def _watching(answer: Answer, runner: Runner, target: Target, own: Callable[...,
 
 def _add_gradients(answer: Answer, weights: list[torch.Tensor]) -> None:
     for weight in weights:
-        gradient = weight.grad if weight.grad is not None else weight.new_zeros(())
-        answer.groups[_GRADIENTS].append(Sample.of(gradient.expand_as(weight)))
+        gradient = weight.new_zeros(()).expand_as(weight) if weight.grad is None else weight.grad
+        answer.groups[_GRADIENTS].append(Sample.of(gradient))
 
 
 def _stepping(
