@@ -87,12 +87,18 @@ class Trials:
         for device in self._experiment.prepared.accelerators:
             devices.release_unused(device)
 
+    def _awake_s(self) -> float:
+        """A clock that stands still while this worker is paused."""
+        return time.monotonic() - self._paused_s()
+
     def _compiled(self, config: Config, limit_s: float) -> LiveVariant:
         self.release_memory()
-        before_s = self._paused_s()
+        start_s = self._awake_s()
         variant = self._experiment.compile(config, timeout_s=limit_s)
-        if (warm_up := variant.measured.warm_up) and (paused_s := self._paused_s() - before_s):
-            share = max(1 - paused_s / max(warm_up.extra_s, paused_s), 0.0)
+        awake_s = self._awake_s() - start_s
+        # A pause may fall in the compile or beside it, so it cannot simply be taken off.
+        if (warm_up := variant.measured.warm_up) and 0 < awake_s < warm_up.extra_s:
+            share = awake_s / warm_up.extra_s
             phases_s = variant.runner.capture.phases_s
             phases_s.update({phase: time_s * share for phase, time_s in phases_s.items()})
             variant.note(warm_up=replace(warm_up, extra_s=warm_up.extra_s * share))
@@ -139,9 +145,9 @@ class Trials:
         if (failure := variant.measured.failure) and failure.stop is Stop.TOO_LONG:
             raise OutOfTime
         with deadline(max(end_s - time.monotonic(), limit_s / 2)):
-            start_s = time.monotonic() - self._paused_s()
+            start_s = self._awake_s()
             experiment.check([variant], _TRIALS_CHECK)
-            check_s = time.monotonic() - self._paused_s() - start_s
+            check_s = self._awake_s() - start_s
             reason = self._bounds.error(variant) if variant.measured.can_win else None
         reason = replays.unserved(variant.runner) or reason
         if variant.measured.can_win and reason is None:

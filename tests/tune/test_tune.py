@@ -10,11 +10,14 @@ import pytest
 import torch
 from torch._inductor import config as inductor_config
 
+from compile_magic.backends.config import Config
+from compile_magic.benchmark.experiment import Experiment
 from compile_magic.measure import arguments
 from compile_magic.runtime import interrupts
 from compile_magic.runtime.deadline import OutOfTime, deadline
 from compile_magic.tune.attempts import best_of
 from compile_magic.tune.search import Search
+from compile_magic.tune.trials import Trials
 
 CONVNET = """
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3)
@@ -142,3 +145,21 @@ def test_an_interrupt_reports_what_the_search_has(shell, monkeypatch):
     assert report.variants[0].accuracy.passed
     assert any("interrupted" in t.reason for t in report.tuning.trials)
     assert shell.bench(CALL).variant.status == "ok"
+
+
+def test_a_pause_after_a_compile_is_not_taken_off_its_time(shell, search, monkeypatch):
+    paused_s, start = [0.0], Trials.__init__
+
+    def pause(*_):
+        time.sleep(1)
+        paused_s[0] += 1
+
+    def slow(graph, inputs):
+        time.sleep(0.2)
+        return graph
+
+    monkeypatch.setattr(Experiment, "_notice_stray_writes", pause)
+    monkeypatch.setattr(Trials, "__init__", lambda *own: start(*own, paused_s=lambda: paused_s[0]))
+    shell.run("net, x = nn.Linear(4, 4), torch.ones(4)")
+    _, trials = search("net(x)", start=Config(backend=slow, backend_name="slow"))
+    assert trials["slow"].compile_s > 0.15
