@@ -110,10 +110,13 @@ def _failure(facts: Facts) -> Finding | None:
     variant = facts.variant
     if variant.status == "failed" and facts.is_right_as_typed:
         return Finding(text="The compile failed.", suggestion=_KEEP_AS_TYPED)
-    if variant.status == "failed" and facts.second_derivative and not facts.tuned:
+    if variant.status == "failed" and facts.second_derivative:
         return Finding(
             text="The step takes a second derivative, which a model compiled alone does not have.",
-            suggestion="`--tune` compiles the loss together with its `torch.autograd.grad`.",
+            suggestion="To be compiled with it, the loss must be worked out in the cell, or in a "
+            "function that is called by its own name and is not inside another."
+            if facts.tuned
+            else "`--tune` compiles the loss together with its `torch.autograd.grad`.",
         )
     if variant.status != "failed" or variant.fault or not facts.can_locate:
         return None
@@ -240,9 +243,9 @@ def _slower_line(facts: Facts) -> Finding | None:
     least = 0.03 if variant.verdict == "slower" else 0.1
     if line is None or line.compiled_s - line.eager_s < least * facts.compiled_s:
         return None
-    if not 0 < 1.3 * line.eager_s <= line.compiled_s or not (
-        kernels := _kernels_at(line, variant.kernels)
-    ):
+    kernels = _kernels_at(line, variant.kernels)
+    is_compiled = any(kernel.source_id for kernel in kernels)  # an op that stays eager has no code
+    if not (is_compiled and 0 < 1.3 * line.eager_s <= line.compiled_s):
         return None
     if attention := _unfused_attention(facts, line):
         return attention

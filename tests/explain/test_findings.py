@@ -199,3 +199,10 @@ def test_a_token_that_rounding_flipped_is_in_the_headline(same, words):
     report = report_of(0.5, deviation=found)
     assert words in report.variants[0].summary
     assert ("rounding flipped one" in report.variants[0].accuracy.reason) == (same < 64)
+
+
+def test_after_a_search_a_second_derivative_is_told_where_its_loss_must_be():
+    tuning = Tuning(winner=None, trials=[], budget_s=9, spent_s=1)
+    failed = {"status": "failed", "failure": Failure(Stop.ERROR, "No double backward.", "")}
+    report = report_of(step={"second_derivative": True}, run={"tuning": tuning}, **failed)
+    assert "not inside another" in report.findings[0].suggestion

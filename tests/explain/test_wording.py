@@ -19,6 +19,7 @@ from compile_magic.report.model import (
 )
 
 LINE = Origin(file="In [2]", line=7, code="h = self.embed(ids)")
+COMPILED = {"origins": [LINE], "source_id": "its code"}
 
 
 def texts(speedup=1.0, facts=None, **fields):
@@ -51,11 +52,17 @@ def test_matrix_products_limit_the_gain_unless_it_was_beaten():
 
 
 def test_a_loss_names_its_line_and_kernel():
-    kernel = Kernel(name="k_7", language="triton", phase="backward", origins=[LINE], time_s=0.3)
+    kernel = Kernel(name="k_7", language="triton", phase="backward", time_s=0.3, **COMPILED)
     line = LineTime(origin=LINE, eager_s=0.05, compiled_s=0.3)
     (text,) = texts(0.8, kernels=[kernel], by_line=[line])
     assert "In [2], line 7" in text
     assert "`k_7` (backward)" in text
+
+
+def test_a_line_that_stays_eager_is_not_said_to_be_slower_compiled():
+    op = Kernel(name="aten.norm", language="extern", phase="forward", origins=[LINE], time_s=0.3)
+    line = LineTime(origin=LINE, eager_s=0.05, compiled_s=0.3)
+    assert texts(0.8, kernels=[op], by_line=[line]) == []
 
 
 @pytest.mark.parametrize(
@@ -68,7 +75,7 @@ def test_a_loss_names_its_line_and_kernel():
 )
 def test_a_slower_convolution_on_a_cpu_suggests_freezing_where_it_can(training, options, advice):
     kernel = Kernel(
-        name="conv", language="extern", phase="forward", origins=[LINE], category="convolution"
+        name="conv", language="extern", phase="forward", category="convolution", **COMPILED
     )
     line = LineTime(origin=LINE, eager_s=0.05, compiled_s=0.3)
     facts = {"on_gpu": False, "training": training}
@@ -81,9 +88,9 @@ def test_attention_that_lost_its_fused_kernel_is_told_apart():
         name="bmm",
         language="extern",
         phase="forward",
-        origins=[LINE],
         category="matmul",
         shapes="f32[2, 512, 512]",
+        **COMPILED,
     )
     line = LineTime(origin=LINE, eager_s=0.05, compiled_s=0.3)
     facts = {"fused_attention": {("In [2]", 7): "flash_attention"}}
