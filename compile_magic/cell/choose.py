@@ -213,8 +213,10 @@ class Chooser:
         end = min((i for i in outside if i > places[-1]), default=len(self._ran))
 
         passes = [statement for statement in core if _with_role(statement, "backward")]
-        if (trains := bool(passes)) and not any(map(self._loop_of, passes)):
-            loops = []  # they are within one step, as that over a recurrent cell's inputs is
+        updates = (s for s in self._ran if optimizes(s) or updates_by_hand(s))
+        only_accumulates = not any(self._loop_of(statement) in loops for statement in updates)
+        if (trains := bool(passes)) and (only_accumulates or not any(map(self._loop_of, passes))):
+            loops = []  # they are within one step, as one over time or over micro-batches is
 
         def belongs(index: int, statement: Statement) -> bool:
             if index in places:

@@ -69,6 +69,16 @@ def closure():
         """,
         "opt.step(closure)",
     ),
+    "accumulation over micro-batches": (
+        "",
+        """
+        for part, labels in zip(x.chunk(2), y.chunk(2)):
+            (criterion(model(part), labels) / 2).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        opt.step()
+        opt.zero_grad()
+        """,
+    ),
     "accumulation over a loader": (
         """
 from torch.utils.data import DataLoader, TensorDataset
