@@ -20,7 +20,9 @@ from compile_magic.cell.instrument import (
     own_parts,
 )
 from compile_magic.cell.recorder import Recorder, is_users_code
+from compile_magic.cell.shared import SharedGlobals
 from compile_magic.state.nested import holds_tensor
+from compile_magic.step.scopes import assigned_by
 from compile_magic.step.surroundings import called_name
 
 WAITS = ("item", "tolist", "cpu", "numpy", "float", "int")
@@ -39,7 +41,8 @@ _NOT_ALWAYS_RUN = (
 class Needs:
     """Works out which statements a repeat must run. Its sets of numbers are of nodes."""
 
-    def __init__(self, recorder: Recorder, choice: Choice) -> None:
+    def __init__(self, recorder: Recorder, choice: Choice, read_as_globals: set[str]) -> None:
+        """``read_as_globals`` are the variables that any of the user's functions reads."""
         self._recorder, self._cell = recorder, recorder.cell
         self.core = {number(statement.node) for statement in choice.statements}
         self.work = {number(site.node) for site in choice.sites}
@@ -48,6 +51,9 @@ class Needs:
         self.top = self._enclosing_block()
         self.span = [s for top in self.top for s in ast.walk(top) if self.ran(s)]
         self.span.sort(key=lambda node: (node.lineno, node.col_offset))
+        assigned = read_as_globals.intersection(assigned_by(self.top))
+        reads = (value for statement in choice.statements for value in statement.reads.values())
+        self.shared = SharedGlobals.among(assigned, reads)
         self._first_written: dict[str, tuple[int, int]] = {}
         for node in self.span:
             for name in names_written(node) | names_changed(node):
@@ -190,6 +196,7 @@ class Needs:
         todo = [
             s for s in self.span if number(s) in self.core or self._switches_mode(s) or has_jump(s)
         ]
+        todo += [maker for name in self.shared.readers for maker in makers.pop(name, ())]
         todo += filter(self._asks_for_a_gradient, after_first_work)
         for key, waits in self.waits.items():
             around = (

@@ -38,6 +38,7 @@ from compile_magic.cell.recorder import (
     arguments_of,
     is_users_code,
 )
+from compile_magic.cell.shared import SHARE
 from compile_magic.compiler.dynamo.frames import original
 from compile_magic.compiler.dynamo.switches import eagerly
 from compile_magic.errors import StepError
@@ -54,6 +55,7 @@ from compile_magic.step.definition import (
 )
 from compile_magic.step.functions import code_of
 from compile_magic.step.names import module_names
+from compile_magic.step.scopes import globals_read_by
 from compile_magic.step.source import Source, free_name
 from compile_magic.step.surroundings import called_name
 
@@ -73,7 +75,10 @@ class Replay(ast.NodeTransformer):
         self._names = {name: value for name, value in names.items() if name not in passing}
         self._recorder, self._cell, self._choice = recorder, recorder.cell, choice
         self._sites = {number(site.node): site for site in choice.sites}
-        self._needs = Needs(recorder, choice)
+        are_globals = isinstance(self._cell.around, ast.Module | None)
+        self._needs = Needs(
+            recorder, choice, globals_read_by(names.values() if are_globals else ())
+        )
         recorder.forget(self._needs.is_live)
         self._calls: list[Call] = []
         self._values: dict[str, Any] = {}
@@ -436,8 +441,10 @@ class Replay(ast.NodeTransformer):
 
     def _binder(self, body: list[ast.stmt], values: Mapping[str, Any], calls: int) -> Bind:
         stand_ins = list(map(stand_in_name, range(calls)))
+        shared = self._needs.shared
+        body = shared.handed_on_in(body)
         code = code_of("step", [*stand_ins, *values], body, self._cell.filename)
-        scope = {"__builtins__": builtins, "__cycle__": itertools.cycle}
+        scope = {"__builtins__": builtins, "__cycle__": itertools.cycle, SHARE: shared.set}
 
         def bind(callees: Sequence[Callable[..., Any]]) -> RunStep:
             return types.FunctionType(code, scope, "step", (*callees, *values.values()))
