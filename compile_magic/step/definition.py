@@ -64,7 +64,7 @@ class InAGraph:
     source: Source | None = None
     """The step's lines with a call of the new function, if its body was cut from those."""
     caller: str | None = None
-    """If it was cut from a user's function, that one's definition with a call of the new one."""
+    """If it was cut from a function elsewhere, that one's definition with a call of the new one."""
     bind: Bind
     """With one more stand-in at the end, for the new function."""
     varying: tuple[str, ...] = ()
@@ -79,7 +79,7 @@ class WithLoss:
     source: Source | None = None
     """The step's lines with a call of the new function, if its body was cut from those."""
     caller: str | None = None
-    """If it was cut from a user's function, that one's definition with a call of the new one."""
+    """If it was cut from a function elsewhere, that one's definition with a call of the new one."""
     bind: Bind
     """Like ``Step.bind``, with one more stand-in at the end, for the new function."""
     inside: frozenset[int] = frozenset()

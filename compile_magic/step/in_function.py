@@ -25,8 +25,8 @@ from compile_magic.step.definition import (
 )
 from compile_magic.step.functions import code_of
 from compile_magic.step.loss import LossCut, cut_out
-from compile_magic.step.redefinable import class_of, function_with, source_of
-from compile_magic.step.scopes import declared_in
+from compile_magic.step.redefinable import class_of, function_with, is_defined_by, source_of
+from compile_magic.step.scopes import assigned_by, declared_in
 from compile_magic.step.source import Source, free_name
 from compile_magic.step.span import Span
 from compile_magic.step.surroundings import Surroundings
@@ -73,6 +73,9 @@ class StepFunction:
         self._owner = getattr(callee, "__self__", None)
         self._code = code = self._function.__code__
         self._assigned = {*code.co_varnames, *code.co_cellvars, *declared_in(tree)}
+        self._typed_in = step.source if is_defined_by(step, code) else None
+        """The step's lines, if they define it. What they assign is new at each pass."""
+        self._assigned.update(assigned_by(ast.parse(str(self._typed_in or "")).body))
         passed = (part.arg for part in ast.walk(tree.args) if isinstance(part, ast.arg))
         self._models = {*models, *passed}
         owner = {"self": self._owner} if self._class and code.co_varnames[0] == "self" else {}
@@ -192,8 +195,18 @@ class StepFunction:
         comments = (span or self._around.source).comments()
         return cut.call(self._function.__globals__, self._code.co_filename, comments)
 
-    def _redefined(self, source: Source) -> str:
+    def _step_with(self, source: Source) -> Source | None:
+        """The step's lines with a new definition, if they hold the old one."""
+        if (typed := self._typed_in) is None:
+            return None
+        rows = self._around.source.numbers
+        text = textwrap.indent(str(source), typed.between(rows[0], rows[-1]).indent)
+        return typed.with_rows(rows[0], rows[-1], [Source(text)])
+
+    def _redefined(self, source: Source) -> str | None:
         """A method is defined as a function, and put in its class."""
+        if self._typed_in is not None:
+            return None
         if self._class is None:
             return str(source)
         own, name = self._tree.name, free_name(self._tree.name, self._step.names)
@@ -206,12 +219,13 @@ class StepFunction:
             made = self._cut_loss(node := copy.deepcopy(self._tree), span := None)
         if made is None:
             return None
-        whole = self._step.in_a_graph
+        whole = None if self._typed_in else self._step.in_a_graph
         around = whole and replace(whole, bind=self._binder(node, [_LOSS], whole.bind, 1))
         if self.in_a_graph():
             around = self.in_a_graph(with_loss=True) if span else None
         return WithLoss(
             call=self._call_of(made.cut, span),
+            source=self._step_with(made.source),
             caller=self._redefined(made.source),
             bind=self._binder(node, [_LOSS], self._step.bind, 0),
             inside=frozenset([] if self._index is None else [self._index]),
@@ -224,6 +238,7 @@ class StepFunction:
         if span is None or span.unsettling_line:
             return None
         is_whole = all(own in span.lines or _needs_no_host(own) for own in node.body)
+        is_whole &= self._typed_in is None
         is_whole &= self._index is not None or self._step.in_a_graph is not None
         if is_whole and span.is_as_typed and not span.coefficients_among(self._assigned):
             return None
@@ -232,9 +247,11 @@ class StepFunction:
         cut = span.cut(_GRAPH, lambda part: names.get(getattr(part, "id", "")) or self._typed(part))
         if cut is None:
             return None
+        edited = span.with_lines(span.first, span.last, [cut.usage])
         return InAGraph(
             call=self._call_of(cut, span),
-            caller=self._redefined(span.with_lines(span.first, span.last, [cut.usage])),
+            source=self._step_with(edited),
+            caller=self._redefined(edited),
             bind=self._binder(node, [*names, _GRAPH], self._step.bind, 0),
             varying=span.coefficients_among(cut.parameters),
         )

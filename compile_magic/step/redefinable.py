@@ -46,6 +46,12 @@ def class_of(method: Any) -> type | None:
     return None if is_private or name.startswith("__") else kind
 
 
+def is_defined_by(step: Step, code: types.CodeType) -> bool:
+    """Whether its ``def`` is among the step's own lines, as a closure's in a loop is."""
+    is_same_file = any(line.filename == code.co_filename for line in step.lines)
+    return is_same_file and step.source is not None and code.co_firstlineno in step.source.numbers
+
+
 def _is_found_only_by_name(
     function: types.FunctionType, step: Step, objects: Sequence[Any]
 ) -> bool:
@@ -68,6 +74,8 @@ def function_with(code: types.CodeType, step: Step, objects: Sequence[Any]) -> A
     if not (function and source_of(function) and _is_found_only_by_name(function, step, objects)):
         return None
     name = function.__name__
+    if function.__qualname__ == name and is_defined_by(step, code):
+        return function
     if function.__globals__.get(name) is function:  # unless a loop defines it again at each pass
         return function if inspect.getsource(code).startswith("def ") else None
     owners = (own for own in objects if inspect.getattr_static(type(own), name, None) is function)

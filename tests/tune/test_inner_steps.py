@@ -57,6 +57,14 @@ STEPS = {
     "in a function": "total = epoch()",
     "a closure": "quasi.step(closure)",
     "a method that is a closure": "solver.fit()",
+    "a closure that each pass defines": """
+for rows in x.chunk(2):
+    def fit_rows():
+        quasi.zero_grad()
+        loss = (net(rows) - rows[:, :1]).square().mean()  # the error
+        loss.backward()
+        return loss
+    quasi.step(fit_rows)""",
 }
 
 
@@ -81,6 +89,7 @@ def test_its_loss_is_compiled_and_the_function_is_left_as_it_was(shell, device, 
     report, trials = search(STEPS[kind], start=WITH_LOSS)
     variant = report.variants[0]
     assert "forward_and_loss" in variant.snippet, trials
+    assert ("forward_and_loss(rows)" in (variant.step or "")) == ("each pass" in kind)
     assert (variant.status, variant.accuracy.passed) == ("ok", True)
     assert [(own.__code__, own.__kwdefaults__) for own in functions] == before
     assert_lives_alike(shell, variant, STEPS[kind])
@@ -89,7 +98,7 @@ def test_its_loss_is_compiled_and_the_function_is_left_as_it_was(shell, device, 
 @pytest.mark.parametrize("kind", STEPS)
 def test_its_lines_are_one_graph(shell, graph_wins, kind):
     shell.run(SET_UP)
-    report, trials = graph_wins(STEPS[kind], compiled=kind == "a closure")
+    report, trials = graph_wins(STEPS[kind], compiled=kind.startswith("a closure"))
     assert "one CUDA graph" in report.variants[0].label, trials
     assert_lives_alike(shell, report.variants[0], STEPS[kind])
     assert shell["graphed_step"].call.replays >= 10
@@ -101,14 +110,8 @@ def test_its_lines_are_one_graph(shell, graph_wins, kind):
         "quasi.step(held)",
         "quasi.step(alias)",
         "quasi.step(listed[0])",
-        "for _ in range(2):\n"
-        "    def closure():\n"
-        "        loss = net(x).square().mean()\n"
-        "        loss.backward()\n"
-        "        return loss\n"
-        "    opt.step(closure)",
     ],
-    ids=["in a partial", "under another name", "in a list", "defined at each pass"],
+    ids=["in a partial", "under another name", "in a list"],
 )
 def test_one_that_a_new_definition_would_not_replace_is_not_cut(shell, device, search, step):
     shell.run(SET_UP)
