@@ -22,6 +22,12 @@ def convolution_weights(model: torch.nn.Module) -> list[dict[str, Any]]:
     return [t for t in plain if not t["weight"].is_contiguous(memory_format=torch.channels_last)]
 
 
+def hook_tables(model: torch.nn.Module) -> list[dict[int, Any]]:
+    """Those of the hooks that are shown a layer's values or gradients, which they may ``view``."""
+    names = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return [vars(module)[name] for module in model.modules() for name in names]
+
+
 def _in_channels_last(model: torch.nn.Module) -> Replacements:
     for table in convolution_weights(model):
         copy = table["weight"].to(memory_format=torch.channels_last)
@@ -74,12 +80,19 @@ def channels_last(model: Any) -> Any:
     """Run a model's 2-D convolutions channels-last. Its weights keep their own layout.
 
     With gradients off it uses copies of the weights, which follow changes to them. With gradients
-    on it lays out a copy of the first image among the arguments.
+    on it lays out a copy of the first image among the arguments. While a layer has a hook, the
+    model runs in its usual layout.
     """
     copies = Copies(faster := faster_for(model), _in_channels_last)
+    hooks = hook_tables(faster.owner)
 
     def layer(function: Function) -> Function:
-        return _with_usual_outputs(_with_image_in_training(copies.unless_training(function)))
+        laid_out = _with_usual_outputs(_with_image_in_training(copies.unless_training(function)))
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return (function if any(hooks) else laid_out)(*args, **kwargs)
+
+        return call
 
     faster.add(Stage.LAYOUT, layer)
     return result_for(faster)

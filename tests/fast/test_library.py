@@ -236,6 +236,21 @@ def test_a_model_that_is_unfit_for_a_static_cache_keeps_its_own(graphs):
     assert not graphs
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_hook_can_view_its_activation_under_channels_last(trains):
+    class Notes(nn.Identity):
+        def forward(self, x):
+            seen.append(x.is_contiguous())
+            return x
+
+    model, seen = fast.channels_last(nn.Sequential(nn.Conv2d(3, 4, 3), Notes())), []
+    with torch.set_grad_enabled(trains):
+        with model[0].register_forward_hook(lambda _, given, out: out.view(2, -1).view_as(out)):
+            model(torch.ones(2, 3, 5, 5))
+        model(torch.ones(2, 3, 5, 5))
+    assert seen == [True, False]
+
+
 def test_channels_last_in_training_hands_on_a_write_to_its_image():
     class Centres(nn.Conv2d):
         def forward(self, x):

@@ -43,6 +43,13 @@ def test_channels_last_trains_as_the_cell_does(shell, device, alone):
     assert "no compiler here" in trials["broken"].reason
 
 
+def test_channels_last_is_not_tried_where_a_hook_would_see_it(shell, device, alone):
+    shell.run(CONVOLUTIONS)
+    shell.run("model[0].register_forward_hook(lambda *_: None);")
+    _, trials = alone("model(x).square().mean().backward()", only=["channels-last"])
+    assert "hooks" in trials["channels-last"].reason
+
+
 def test_16_bit_weights_count_their_error_and_their_memory(shell, device, alone):
     shell.run("model, x = nn.Linear(512, 512).to(device), torch.randn(2, 512, device=device)")
     cell = "with torch.no_grad():\n    out = model(x)"

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from compile_magic.backends.config import Config
 from compile_magic.backends.rewrites import AppliesTo, Technique
-from compile_magic.fast.layout import convolution_weights
+from compile_magic.fast.layout import convolution_weights, hook_tables
 from compile_magic.fast.quantizing import quantizable
 from compile_magic.fast.vocabulary import misaligned_layers
 from compile_magic.measure.step_facts import abilities_of
@@ -39,8 +39,10 @@ def _needs_no_cache(prepared: PreparedStep, settings: Settings) -> str | None:
 
 
 def _needs_convolutions(prepared: PreparedStep, settings: Settings) -> str | None:
-    has_any = any(map(convolution_weights, prepared.models))
-    return None if has_any else "The model has no convolution weights to convert."
+    if not (models := list(filter(convolution_weights, prepared.models))):
+        return "The model has no convolution weights to convert."
+    have_hooks = all(any(hook_tables(model)) for model in models)
+    return "The model's hooks would be shown the other layout." if have_hooks else None
 
 
 def _quantizing(kind: str, saving: float, *, in_decoding: float) -> Move:
