@@ -51,9 +51,6 @@ class Needs:
         self.top = self._enclosing_block()
         self.span = [s for top in self.top for s in ast.walk(top) if self.ran(s)]
         self.span.sort(key=lambda node: (node.lineno, node.col_offset))
-        assigned = read_as_globals.intersection(assigned_by(self.top))
-        reads = (value for statement in choice.statements for value in statement.reads.values())
-        self.shared = SharedGlobals.among(assigned, reads)
         self._first_written: dict[str, tuple[int, int]] = {}
         for node in self.span:
             for name in names_written(node) | names_changed(node):
@@ -70,13 +67,24 @@ class Needs:
         self._find_live_names()
         self.waits = {number(node): waits for node in after if (waits := self._waits_in(node))}
         """By statement, what stays of it if it only logs or saves: its waits for the device."""
+        self.shared: set[str] = set()
+        """The variables that the step sets, and its functions read as globals."""
         self.whole = self._needed(after)
         """The statements that a repeat runs whole."""
+        assigned = read_as_globals.intersection(assigned_by(self.top))
+        while more := self._read_by_functions(assigned - self.shared):
+            self.shared |= more
+            self.whole = self._needed(after)
         self.kept = self.whole | self.waits.keys()
         self.around_kept = self._cell.holders(self.kept)
 
     def ran(self, node: ast.AST) -> TypeGuard[ast.stmt]:
         return isinstance(node, ast.stmt) and number(node) in self._recorder.statements
+
+    def _read_by_functions(self, names: set[str]) -> set[str]:
+        statements = (self._recorder.statements[key] for key in self.whole)
+        reads = (value for statement in statements for value in statement.reads.values())
+        return set(SharedGlobals.among(names, reads).readers)
 
     def _enclosing_block(self) -> list[ast.stmt]:
         """The shortest run of statements that holds the core, and any loop around it."""
@@ -196,7 +204,7 @@ class Needs:
         todo = [
             s for s in self.span if number(s) in self.core or self._switches_mode(s) or has_jump(s)
         ]
-        todo += [maker for name in self.shared.readers for maker in makers.pop(name, ())]
+        todo += [maker for name in self.shared for maker in makers.pop(name, ())]
         todo += filter(self._asks_for_a_gradient, after_first_work)
         for key, waits in self.waits.items():
             around = (

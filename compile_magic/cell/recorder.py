@@ -37,6 +37,7 @@ from compile_magic.state.reach import reachable
 from compile_magic.state.snapshot import Snapshot, snapshot_inputs
 from compile_magic.state.stand_ins import Noting, Taken
 from compile_magic.step.definition import is_state
+from compile_magic.step.scopes import globals_read_by
 from compile_magic.step.surroundings import called_name
 
 MOST_LOOP_BYTES = 2**30
@@ -178,6 +179,7 @@ class Recorder:
             self.listener.follow_imports()
             read = names_read(node)
             reads = {name: self._names[name] for name in read if name in self._names}
+            read |= globals_read_by(reads.values())
             sources = [self._writers[name] for name in read if name in self._writers]
             statement = self.statements[key] = Statement(node, reads, Modes.current(), sources)
             if not self._has_work:

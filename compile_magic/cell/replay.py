@@ -38,7 +38,7 @@ from compile_magic.cell.recorder import (
     arguments_of,
     is_users_code,
 )
-from compile_magic.cell.shared import SHARE
+from compile_magic.cell.shared import SHARE, SharedGlobals
 from compile_magic.compiler.dynamo.frames import original
 from compile_magic.compiler.dynamo.switches import eagerly
 from compile_magic.errors import StepError
@@ -441,7 +441,8 @@ class Replay(ast.NodeTransformer):
 
     def _binder(self, body: list[ast.stmt], values: Mapping[str, Any], calls: int) -> Bind:
         stand_ins = list(map(stand_in_name, range(calls)))
-        shared = self._needs.shared
+        callees = (call.callee for call in self._calls)
+        shared = SharedGlobals.among(self._needs.shared, [*values.values(), *callees])
         body = shared.handed_on_in(body)
         code = code_of("step", [*stand_ins, *values], body, self._cell.filename)
         scope = {"__builtins__": builtins, "__cycle__": itertools.cycle, SHARE: shared.set}

@@ -28,7 +28,7 @@ class SharedGlobals:
 
     @classmethod
     def among(cls, assigned: set[str], roots: Iterable[Any]) -> SharedGlobals:
-        """``roots`` are what the step reads."""
+        """``roots`` are what the step reads. Only globals that those lead to are put back."""
         functions = (own for own in reachable(roots if assigned else ()) if _is_of_the_cell(own))
         return cls({name: own for own in functions for name in assigned & globals_read_by([own])})
 

@@ -56,6 +56,15 @@ def test_each_batch_reaches_the_model_and_the_last_is_left(shell, compiled_for, 
     assert len(shell["rows"]) == 3
 
 
+@pytest.mark.parametrize("loss", ["error()", "out.sum() + error()"])
+def test_a_loss_that_reads_the_models_output_as_a_global_is_part_of_the_step(shell, loss):
+    set_up = f"{SET_UP}\ndef error(): return out.square().mean()"
+    cell = f"opt.zero_grad()\nout = net(data)\nloss = {loss}\nloss.backward()\nopt.step()"
+    ran = bench_like_a_plain_run(shell, set_up, cell)
+    assert (ran.report.step.code, ran.variant.accuracy.passed) == (cell, True)
+    assert "net.weight.grad" in {value.name for value in ran.variant.accuracy.outputs}
+
+
 def test_a_local_variable_of_the_same_name_is_not_handed_on(shell, compiled_for):
     shell.run(f"{SET_UP}\nrows = data")
     shell.run("""
