@@ -72,11 +72,6 @@ def _is_torchs_own_compile(entry: FrameType) -> bool:
     return bool(caller.startswith(("torch.nn.attention", "torch._higher_order_ops")))
 
 
-def _is_func_transform(frame: FrameType) -> bool:
-    """Whether a frame is of ``torch.func``, whose backward pass is no training."""
-    return frame.f_globals.get("__name__") == "torch._functorch.eager_transforms"
-
-
 class _Watcher(EagerMode):
     def run(self, work: Callable[[], Any]) -> Any:
         """Run ``work`` under this mode, with the backward pass on this thread."""
@@ -86,6 +81,13 @@ class _Watcher(EagerMode):
                 return work()
         finally:
             self.outer = None
+
+    def _in_training_pass(self) -> bool:
+        """Whether an op is of a backward pass other than ``torch.func``'s, which is no training."""
+        return in_backward() and not any(
+            frame.f_globals.get("__name__") == "torch._functorch.eager_transforms"
+            for frame in _callers(self.outer)
+        )
 
 
 @dataclass
@@ -242,10 +244,10 @@ class EagerRun(_Watcher):
                 generator = module
         if in_forward is not None:
             self.forwards_called.add(id(in_forward))
-        is_transformed = backward and any(map(_is_func_transform, _callers(self.outer)))
+        is_training = self._in_training_pass()
         for activity in self._open:
             activity.ops += 1
-            activity.has_backward |= backward and not is_transformed
+            activity.has_backward |= is_training
             if generator is not None:
                 activity.generator = generator
             if outermost is not None and id(outermost) not in map(id, activity.outermost):
@@ -270,8 +272,7 @@ class OpTrace(_Watcher):
             return op(*args, **(kwargs or {}))
         backward = in_backward()
         # The compiler gives the backward pass of torch.func to the line that asks for it.
-        is_training = backward and not any(map(_is_func_transform, _callers(self.outer)))
-        place = self._place_of_forward() if is_training else self._place()
+        place = self._place_of_forward() if self._in_training_pass() else self._place()
         if not backward or torch.is_grad_enabled():  # as it is under create_graph
             # Autograd has just made this op's node, if it needs one.
             self._forward.setdefault(torch._C._autograd._get_sequence_nr() - 1, place)
