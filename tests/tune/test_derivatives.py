@@ -7,6 +7,7 @@ import torch
 
 from compile_magic.backends.config import Config
 from compile_magic.fast.derivatives import can_trace_derivatives
+from compile_magic.fast.inner_leaves import _DYNAMOS_CHECK
 from compile_magic.runtime.deadline import OutOfTime
 
 pytestmark = [
@@ -59,7 +60,8 @@ def test_the_pasted_code_trains_as_the_cell_does_on_other_sizes_and_values(
     report, trials = search(cell, only=["derivatives"])
     variant, start = report.variants[0], copy.deepcopy(shell["net"].state_dict())
     assert variant.accuracy.passed, trials
-    assert variant.status == "ok" or ("penalty" in kind and torch.__version__ < "2.16")
+    makes_leaves = hasattr(torch._dynamo.output_graph.OutputGraph, _DYNAMOS_CHECK)
+    assert (variant.status == "ok") == ("penalty" not in kind or makes_leaves)
     assert all("made to require a gradient" in own.reason for own in variant.graph_breaks)
     assert "derivatives=True" in variant.snippet
 
