@@ -83,9 +83,12 @@ class Search:
         best = best_of(self.attempts)
         return best is not None and best.config.label in seat.held
 
-    def _left_s(self, seat: Seat) -> float:
-        """If a worker that holds the best is ended, another must make that one again."""
-        left_s = self._budget.for_trials_s()
+    def _left_s(self, seat: Seat, **kept: bool) -> float:
+        """If a worker that holds the best is ended, another must make that one again.
+
+        ``kept`` is for ``Budget.for_trials_s``.
+        """
+        left_s = self._budget.for_trials_s(**kept)
         if self._holds_the_best(seat) and self._seats.is_protected:
             return left_s - self._seats.start_s - _FROM_THE_CACHE * self._budget.best_s
         return left_s
@@ -243,16 +246,16 @@ class Search:
             own = self._running.get(seat)
             is_promising = own is not None and own[0].is_all_at_once
             is_timing = seat.stage is RunStage.TIMING and not seat.is_idle
-            if not (is_timing or (is_promising and self._budget.for_trials_s() <= 0)):
+            if not (is_timing or (is_promising and self._left_s(seat) <= 0)):
                 return False
             kept = {"with_profiles": not is_timing, "with_long_timing": not is_promising}
-            return self._budget.for_trials_s(**kept) > 0
+            return self._left_s(seat, **kept) > 0
 
         return list(filter(may_go_on, self._seats.seats))
 
     def _is_time_to_end(self) -> bool:
         """Early, if a worker that holds the best must be ended: making that again takes time."""
-        holders = filter(self._holds_the_best, self._running)
+        holders = filter(self._holds_the_best, self._running.keys() - self._in_overtime())
         return self._budget.left_s() < 0 or any(self._left_s(seat) < 0 for seat in holders)
 
     def climb(self) -> None:

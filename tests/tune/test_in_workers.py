@@ -253,8 +253,9 @@ def test_a_trial_that_is_being_timed_may_end_in_the_time_kept_for_profiles(
     assert report.variants[0].accuracy.passed
 
 
+@pytest.mark.parametrize("cores", [1, 2], ids=["where the best is held", "beside another"])
 def test_a_trial_of_all_moves_at_once_may_end_in_the_time_kept_for_a_long_timing(
-    shell, search, monkeypatch
+    shell, search, monkeypatch, cores
 ):
     start, for_trials_s, started = Search._start, Budget.for_trials_s, []
 
@@ -267,6 +268,7 @@ def test_a_trial_of_all_moves_at_once_may_end_in_the_time_kept_for_a_long_timing
 
     monkeypatch.setattr(Search, "_start", noting)
     monkeypatch.setattr(Budget, "for_trials_s", spent_once_started)
+    monkeypatch.setattr("compile_magic.tune.tuning.cores", lambda: cores)
     shell.run("model, x = nn.Linear(4, 4), torch.ones(4)")
     customary = [replace(to(name, 0.1), is_customary=True) for name in ("aot_eager", "eager")]
     _, trials = search("model(x)", more=customary, in_workers=True)
