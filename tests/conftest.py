@@ -60,3 +60,13 @@ def graphing(device, monkeypatch):
         # transformers asks this, and then does not wait for the device.
         monkeypatch.setattr("torch.cuda.is_current_stream_capturing", RecordedGraphs.is_capturing)
     return device
+
+
+@pytest.fixture
+def _fresh_accelerate():
+    """Accelerate keeps its settings for the whole process."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()

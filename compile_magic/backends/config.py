@@ -94,7 +94,7 @@ class Config:
     def warm_up_calls(self) -> int:
         """How many calls after its last compile it may take to reach its speed."""
         if self.rewrites.is_graphed:
-            return 8  # watched, warmed up and captured, perhaps at a second try
+            return 10  # watched, warmed up and captured, perhaps at a second try
         return RECORDING_CALLS if self.wants_cuda_graphs else 1
 
     @property

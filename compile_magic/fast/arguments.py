@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from compile_magic.fast.code_run import CodeRun
 from compile_magic.fast.installing import Function
-from compile_magic.fast.reads import CodeRun, is_constant
+from compile_magic.fast.reads import is_constant
 from compile_magic.fast.tensors import is_dense_tensor
 
 Fields = dict[tuple[bool, Any], Any]

@@ -22,10 +22,12 @@ import torch
 
 from compile_magic.fast.arguments import Arguments, Passing
 from compile_magic.fast.capturing import CudaGraphs, without_waits
+from compile_magic.fast.carrying import CarryingArguments, Replaced
+from compile_magic.fast.code_run import CodeRun, is_trusted
 from compile_magic.fast.coefficients import Coefficients
 from compile_magic.fast.inputs import Inputs
 from compile_magic.fast.installing import Function, Stage, faster_for, holding, result_for
-from compile_magic.fast.reads import CannotGraph, CodeRun, Snapshot, is_trusted
+from compile_magic.fast.reads import CannotGraph, Snapshot
 from compile_magic.fast.replaying import Replay
 from compile_magic.fast.tensors import is_dense_tensor, memory_id
 from compile_magic.fast.watching import Label, Watch, line_among, obstacle_in
@@ -96,8 +98,13 @@ class Graphed:
         name: str,
         device: torch.device | None = None,
         coefficients: Coefficients | None = None,
+        *,
+        carries: bool = False,
     ) -> None:
-        """Name the ``device`` if it is known, to spare one with no graphs the watching."""
+        """Name the ``device`` if it is known, to spare one with no graphs the watching.
+
+        Unless it ``carries`` them, tensors that are replaced at each call rule a graph out.
+        """
         self.function, self._name = function, name
         self.replays = 0
         self.refusal: str | None = None
@@ -105,16 +112,19 @@ class Graphed:
         self._graphs, self._lock = CudaGraphs(), threading.Lock()
         self._run = CodeRun()
         self._passing, self._coefficients = Passing(self._run), coefficients
+        self._replaced, self._carries = Replaced(self._graphs.device_type), carries
         self._device: torch.device | None = None
         """Where the latest watched call ran."""
         self._state: Snapshot | None = None
+        self._is_stale = False
+        """Whether more has been learnt about the function since that was taken."""
         self._key: frozenset[Any] = frozenset()
         """The state's values. A frozenset is hashed only once."""
         self.changed: str | None = None
         """A part of the state that the latest change of it changed."""
         self._kinds: dict[tuple[Any, ...], _Kind] = {}
         """The one used last comes last."""
-        self._patience = self._new_in_a_row = 0
+        self._calls = self._patience = self._new_in_a_row = 0
         self.is_on = device is None or device.type == self._graphs.device_type
         self.latest: Replay | None = None
         """What the latest replay was made by."""
@@ -148,10 +158,10 @@ class Graphed:
 
     def _present_state(self, arguments: Arguments) -> Snapshot:
         state, roots = self._state, [self.function, *arguments.objects]
-        is_alike = state is not None and len(roots) == len(state.roots)
+        is_alike = state is not None and not self._is_stale and len(roots) == len(state.roots)
         if state and is_alike and all(map(operator.is_, roots, state.roots)) and state.is_current():
             return state
-        self._state = Snapshot(self._run, roots)
+        self._state, self._is_stale = Snapshot(self._run, roots, self._replaced.to_carry), False
         self.changed = state.first_difference(self._state) if state else None
         if state is None or self.changed:
             key = frozenset(self._state.values.items())
@@ -189,10 +199,10 @@ class Graphed:
         kind.watches += 1
         kind.is_refused = kind.watches > _MOST_WATCHES
         if self._run.size > known:  # it may read more than was known
-            self._state = None
+            self._is_stale = True
         elif all(steps.counts for steps in watch.steps.values()):  # a scaler may skip a step
             try:
-                self._judge(kind, watch, arguments, inputs, result)
+                self._judge(kind, watch, arguments, inputs, result, state)
             except CannotGraph as error:
                 self._switch_off(error)
         return result
@@ -201,9 +211,18 @@ class Graphed:
         return None if self._key is key else f"it changes `{self.changed}`, and a graph would not"
 
     def _judge(
-        self, kind: _Kind, watch: Watch, arguments: Arguments, inputs: Inputs, result: Any
+        self,
+        kind: _Kind,
+        watch: Watch,
+        arguments: Arguments,
+        inputs: Inputs,
+        result: Any,
+        before: Snapshot,
     ) -> None:
         key, state = self._key, self._present_state(arguments)
+        if self._carries and state is not before and self._replaced.by_a_call(before, state):
+            self._is_stale, self._new_in_a_row = True, 0
+            return
         obstacle = self._change_since(key) or obstacle_in(watch, arguments, result)
         if not (obstacle or inputs.can_stand_in_for(arguments.tensors)):
             obstacle = "it changes an argument that shares its memory"
@@ -249,14 +268,29 @@ class Graphed:
         self.is_on, self._kinds, self._state, self.latest = False, {}, None, None
         self._refuse(self.refusal or str(error))
 
+    def _learns_from(self, before: Snapshot, state: Snapshot) -> bool:
+        """Whether a change between two calls shows that a part of the state is really data."""
+        if self._carries and self._replaced.before_call(self._calls, before, state):
+            self._is_stale, self._new_in_a_row = True, 0
+            return True
+        return self._passing.learns_from(before.roots, state.roots)
+
     def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function | None:
         """What is to make this call, unless the function itself."""
         if self._coefficients is not None:
             args, kwargs = self._coefficients.put_in(args, kwargs, self._device)
         arguments, before = Arguments(args, kwargs, self._passing), self._state
         state = self._present_state(arguments)
-        if before and state is not before and self._passing.learns_from(before.roots, state.roots):
+        if before and state is not before and self._learns_from(before, state):
             return self._plan(args, kwargs)
+        self._calls += 1
+        if not state.carried:
+            return self._work_for(arguments, state)
+        carrying = CarryingArguments(args, kwargs, self._passing, state.carried)
+        work = self._work_for(carrying, state)
+        return work and functools.partial(carrying.stored, work)
+
+    def _work_for(self, arguments: Arguments, state: Snapshot) -> Function | None:
         kind = self._kind_of(arguments, state)
         if kind.replay is None:
             can_watch = callable(sys.getprofile() or print)  # cProfile could not be put back
@@ -332,6 +366,8 @@ def graphed(target: Any, *, varying: Collection[str] = ()) -> Any:
     name = getattr(target, "__name__", type(target).__name__)
     faster.add(
         Stage.GRAPH,
-        lambda function: Graphed(function, f"`{name}`", None, coefficients() if varying else None),
+        lambda function: Graphed(
+            function, f"`{name}`", None, coefficients() if varying else None, carries=True
+        ),
     )
     return result_for(faster)

@@ -128,7 +128,7 @@ class Installed:
     def take_out_of(self, attributes: dict[str, Any], names: Iterable[str]) -> None:
         for name in (names := set(names)):
             if attributes.get(name) is (faster := self.methods[name]):
-                _put(attributes, name, faster.replaces)
+                put(attributes, name, faster.replaces)
         if names == set(self.methods):
             attributes.pop("__getstate__", None)
 
@@ -156,8 +156,9 @@ def installed_on(owner: Any) -> Installed | None:
     return found if is_from_fast(found) else None
 
 
-def _put(table: MutableMapping[str, Any], name: str, value: Any) -> None:
-    if type(value) is object:  # MISSING, also that of an exported copy of this library
+def put(table: MutableMapping[str, Any], name: str, value: Any) -> None:
+    """Set an entry, or for ``MISSING`` remove it."""
+    if type(value) is object:  # also the MISSING of an exported copy of this library
         table.pop(name, None)
     else:
         table[name] = value
@@ -170,11 +171,11 @@ def holding(entries: Iterable[tuple[MutableMapping[str, Any], str, Any]]) -> Ite
     try:
         for table, name, value in entries:
             before.append((table, name, table.get(name, MISSING)))
-            _put(table, name, value)
+            put(table, name, value)
         yield
     finally:
         for entry in reversed(before):
-            _put(*entry)
+            put(*entry)
 
 
 def _without_torch_compile(target: Any) -> Any:

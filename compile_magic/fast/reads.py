@@ -8,32 +8,33 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
-import dis
 import enum
 import functools
 import itertools
 import numbers
 import operator
-import sys
+import re
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from compile_magic.fast.code_run import CodeRun, is_trusted
 from compile_magic.fast.graph_optimizers import is_served_optimizer
 from compile_magic.fast.installing import is_from_fast
-from compile_magic.fast.tensors import is_dense_tensor
+from compile_magic.fast.tensors import can_be_carried, is_dense_tensor
 
-_THIS_LIBRARY = __name__.removesuffix(".reads")
 _MOST_VALUES = 200_000
 _MOST_ARRAY_BYTES = 4096
-_LOOK_UP_ANY_NAME = frozenset(("getattr", "vars", "__dict__", "__getattribute__", "attrgetter"))
 _SEQUENCES = list, set, collections.deque
 _RECORDS = torch.nn.Module, types.SimpleNamespace, argparse.Namespace, collections.UserDict
 _CONSTANTS = numbers.Number, str, bytes, range, enum.Enum, type(None), type(Ellipsis)
 _SETTINGS = torch.dtype, torch.device, torch.layout, torch.memory_format
 _HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+_IN_A_MODULES_TABLE = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
+Slot = tuple[dict[str, Any], str]
+"""A table of attributes or variables, and a name in it."""
 
 
 class CannotGraph(Exception):
@@ -42,13 +43,6 @@ class CannotGraph(Exception):
 
 def is_constant(value: Any) -> bool:
     return isinstance(value, (*_CONSTANTS, *_SETTINGS))
-
-
-def is_trusted(module: Any) -> bool:
-    """Whether a module of this name is torch's, Python's or ours, whose own state is no input."""
-    top = str(module).partition(".")[0]
-    is_ours = f"{module}.".startswith(f"{_THIS_LIBRARY}.")
-    return is_ours or top == "torch" or (top in sys.stdlib_module_names and top != "__main__")
 
 
 def _form_of_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -75,67 +69,15 @@ class _TensorForms:
         return is_same
 
 
-def _strings_in(constants: Iterable[Any]) -> Iterator[str]:
-    for value in constants:
-        if isinstance(value, str):
-            yield value
-        elif isinstance(value, tuple | frozenset):
-            yield from _strings_in(value)
-
-
-def _globals_used_by(code: types.CodeType) -> set[str]:
-    """Not its attributes' names: ``outputs.loss`` does not read a global that is called so."""
-    if "globals" in code.co_names:
-        return {*code.co_names, *_strings_in(code.co_consts)}
-    steps = dis.get_instructions(code)
-    return {step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_NAME"))}
-
-
-class CodeRun:
-    """The code that a function has been seen to run, and so the names that it may look up."""
-
-    def __init__(self) -> None:
-        self.codes: dict[int, types.CodeType] = {}
-        self.names: set[str] = set()
-        self.own_names: set[str] = set()
-        """Those in code that is not trusted."""
-        self.scopes: dict[int, tuple[dict[str, Any], set[str]]] = {}
-        """Each module's variables, and those of them that are named."""
-        self.whole_kinds: set[type] = set()
-        """The types of which any attribute may be read, by a name that is worked out."""
-        self._looking_up: set[int] = set()
-
-    @property
-    def size(self) -> int:
-        return len(self.codes) + len(self.whole_kinds)
-
-    @property
-    def reads_rates(self) -> bool:
-        """Whether it may look at a learning rate, other than in an optimizer of torch's."""
-        return "lr" in self.own_names
-
-    def add(self, frame: types.FrameType) -> None:
-        code, scope = frame.f_code, frame.f_globals
-        if id(code) not in self.codes:
-            self.codes[id(code)] = code
-            self.names |= (names := {*code.co_names, *_strings_in(code.co_consts)})
-            if is_trusted(scope.get("__name__")):
-                read = {name for name in code.co_names if name.startswith("_global_")}  # hooks
-            else:
-                read, self.own_names = _globals_used_by(code), self.own_names | names
-                self._looking_up.update([id(code)] if _LOOK_UP_ANY_NAME & {*code.co_names} else [])
-            if read:
-                self.scopes.setdefault(id(scope), (scope, set()))[1].update(read)
-        if id(code) in self._looking_up:
-            at_hand = (*frame.f_locals.values(), *map(scope.get, code.co_names))
-            self.whole_kinds.update(map(type, at_hand))
-
-
 class Snapshot:
     """All that some code can reach from some values by the names that it has, as it is now."""
 
-    def __init__(self, run: CodeRun, roots: Sequence[Any]) -> None:
-        self._run, self.roots = run, roots
+    def __init__(self, run: CodeRun, roots: Sequence[Any], to_carry: Collection[str]) -> None:
+        """It leaves out the tensors at the paths ``to_carry``, which are passed as arguments."""
+        self._run, self.roots, self._to_carry = run, roots, to_carry
+        self.carried: list[Slot] = []
+        self.slots: dict[str, tuple[dict[str, Any], Any]] = {}
+        """By path, each other tensor or tuple that lies under a name, after its table."""
         self._followed: set[int] = set()
         """The ids of the parameter groups whose learning rate may change."""
         self._attributes: list[tuple[Any, str]] = []
@@ -147,7 +89,7 @@ class Snapshot:
         self.values: dict[str, Any] = {}
         """By its path, what stands for each value. Equal snapshots have equal ones."""
         self._seen: dict[int, tuple[str, Any]] = {}
-        self._waiting = collections.deque((f"<{n}>", root) for n, root in enumerate(roots))
+        self._waiting = collections.deque((f"<{type(root).__name__}>", root) for root in roots)
         for scope, names in run.scopes.values():
             prefix = "" if scope.get("__name__") == "__main__" else f"{scope.get('__name__')}."
             self._add_items(prefix, scope, sorted(names & scope.keys()))
@@ -156,7 +98,7 @@ class Snapshot:
             while path in self.values:
                 path += "'"
             self.values[path] = self._visited(path, value)
-        self.weights = [t for t in self.tensors if t.requires_grad and t.is_leaf]
+        self.weights = [t for t in self.tensors if self._may_take_gradient(t) and t.is_leaf]
         self._empty = [own for own in self._containers if not own]
         self._sized = [*filter(None, self._containers), *self._tables]
         self._views = [
@@ -167,11 +109,26 @@ class Snapshot:
         self._objects, self._marks = self._present_objects(), self._present_marks()
         self._forms = _TensorForms(self.tensors)
 
+    def _may_take_gradient(self, tensor: torch.Tensor) -> bool:
+        is_weight = type(tensor) is torch.nn.Parameter and tensor.is_floating_point()
+        return tensor.requires_grad or (is_weight and self._run.may_thaw_weights)
+
+    def _carries(self, path: str, table: Any, name: Any, value: Any) -> bool:
+        """Note a slot. Says whether its value is carried, and so is no part of the state."""
+        if type(value) in (torch.Tensor, tuple) and isinstance(table, dict):
+            if path in self._to_carry and can_be_carried(value):
+                self.carried.append((table, name))
+                self.values[f"{path} is carried"] = len(self.carried)
+                return True
+            self.slots[path] = table, value
+        return False
+
     def _add_items(self, prefix: str, table: Any, names: Iterable[str]) -> None:
         self._tables.append(table)
         for name in names:
-            self._items.append((table, name))
-            self._waiting.append((f"{prefix}{name}", table[name]))
+            if not self._carries(path := f"{prefix}{name}", table, name, table[name]):
+                self._items.append((table, name))
+                self._waiting.append((path, table[name]))
 
     def _add_attribute(self, path: str, owner: Any, name: str) -> None:
         with contextlib.suppress(AttributeError, ValueError):  # an empty slot or cell
@@ -180,7 +137,7 @@ class Snapshot:
 
     def _add_named(self, path: str, owner: Any, *, is_whole: bool = False) -> None:
         table = getattr(owner, "__dict__", {})
-        names = (name for name in table if is_whole or name in self._run.names)
+        names = (name for name in table if is_whole or self._run.may_read(owner, name))
         self._add_items(f"{path}.", table, [name for name in names if name != "__getstate__"])
 
     def _visited(self, path: str, value: Any) -> Any:
@@ -203,7 +160,7 @@ class Snapshot:
         if not is_dense_tensor(tensor):
             return id(tensor)
         self.tensors.append(tensor)
-        for name in _HOOKS if tensor.requires_grad else ():
+        for name in _HOOKS if self._may_take_gradient(tensor) else ():
             self._add_attribute(f"{path}.{name}", tensor, name)
         return id(tensor), tensor.data_ptr(), *_form_of_tensor(tensor)
 
@@ -214,15 +171,25 @@ class Snapshot:
             self._add_items(f"{path}.", value, [name for name in value if name != "lr"])
             return id(value)
         if isinstance(value, dict):
-            self._containers.append(value)
-            for index, (key, item) in enumerate(value.items()):
-                label = repr(key) if is_constant(key) else f"<{index}>"
-                self._waiting += [] if is_constant(key) else [(f"{path}.key{label}", key)]
-                self._waiting.append((f"{path}[{label}]", item))
-            return type(value), len(value), *filter(is_constant, value)
+            return self._of_dict(path, value)
         self._containers += [value] if isinstance(value, _SEQUENCES) else []
         self._waiting += ((f"{path}[{index}]", item) for index, item in enumerate(value))
         return type(value), len(value)
+
+    def _of_dict(self, path: str, table: dict[Any, Any]) -> Any:
+        kept = []
+        for index, (key, item) in enumerate(table.items()):
+            label = repr(key) if is_constant(key) else f"<{index}>"
+            self._waiting += [] if is_constant(key) else [(f"{path}.key{label}", key)]
+            if not self._carries(f"{path}[{label}]", table, key, item):
+                self._waiting.append((f"{path}[{label}]", item))
+                kept.append((table, key))
+        if len(kept) == len(table):
+            self._containers.append(table)
+        else:
+            self._tables.append(table)
+            self._items += kept
+        return type(table), len(table), *filter(is_constant, table)
 
     def _of_function(self, path: str, value: Any) -> Any:
         if isinstance(value, types.MethodType):
@@ -293,15 +260,18 @@ class Snapshot:
         """A quick test. After False, a new snapshot may still have equal ``values``."""
         if self._present_marks() != self._marks or not self._forms.are_current():
             return False
+        if self.carried and not all(can_be_carried(own.get(name)) for own, name in self.carried):
+            return False
         try:
             return all(map(operator.is_, self._present_objects(), self._objects))
         except (KeyError, AttributeError, ValueError):  # it was deleted
             return False
 
     def first_difference(self, other: Snapshot) -> str | None:
-        """The path of a value that is not the same in both."""
+        """A value that is not the same in both, by its path as a user would write it."""
         paths = itertools.chain(self.values, other.values)
-        return next((p for p in paths if self.values.get(p) != other.values.get(p)), None)
+        path = next((p for p in paths if self.values.get(p) != other.values.get(p)), None)
+        return path and _IN_A_MODULES_TABLE.sub(r".\1", path)
 
     @contextlib.contextmanager
     def put_back_after_an_error(self) -> Iterator[None]:

@@ -6,11 +6,24 @@ from typing import Any
 
 import torch
 
+from compile_magic.fast.backward import can_be_differentiated
+
 
 def is_dense_tensor(value: Any) -> bool:
     """Whether it is an ordinary tensor or parameter: not sparse, nested or of another class."""
     is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_nested
     return is_plain and value.layout == torch.strided
+
+
+def parts_of(value: Any) -> tuple[Any, ...]:
+    """A tuple's items, or else the value alone."""
+    return value if type(value) is tuple else (value,)
+
+
+def can_be_carried(value: Any) -> bool:
+    """Whether it is a tensor, or a tuple of them, for which a copy would do: mere data."""
+    is_plain = all(type(own) is torch.Tensor and is_dense_tensor(own) for own in parts_of(value))
+    return is_plain and not any(vars(own) or can_be_differentiated(own) for own in parts_of(value))
 
 
 def memory_id(tensor: torch.Tensor) -> int:

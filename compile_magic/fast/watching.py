@@ -16,9 +16,10 @@ from torch.utils._pytree import tree_leaves
 from compile_magic.fast.arguments import Arguments
 from compile_magic.fast.backward import can_be_differentiated
 from compile_magic.fast.capturing import no_garbage_collected
+from compile_magic.fast.code_run import CodeRun, is_trusted
 from compile_magic.fast.graph_optimizers import Steps, is_served_optimizer
 from compile_magic.fast.installing import is_from_fast
-from compile_magic.fast.reads import CodeRun, is_constant, is_trusted
+from compile_magic.fast.reads import is_constant
 from compile_magic.fast.tensors import is_dense_tensor, memory_id
 
 _OUTSIDE = ("time", "datetime", "random", "posix", "nt", "io", "socket", "queue", "sqlite3")
@@ -64,6 +65,8 @@ class Watch(TorchDispatchMode):
         self._made: set[int] = set()
         self._stepping: types.FrameType | None = None
         """The frame of an optimizer's step. A graph makes that step in another way."""
+        self._importing: types.FrameType | None = None
+        """The outermost frame of Python's search for a module, which reads files, to no effect."""
         self.ops: list[tuple[Any, ...]] = []
         """With their arguments, so that they are equal for two calls that do the same."""
         self.read: set[Label] = set()
@@ -151,12 +154,16 @@ class Watch(TorchDispatchMode):
     def _on_event(self, frame: types.FrameType, event: str, function: Any) -> None:
         if event == "call":
             self._run.add(frame)
+            if self._importing is None and frame.f_globals.get("__package__") == "importlib":
+                self._importing = frame
             is_step = frame.f_code.co_name in ("step", "__call__", "_maybe_opt_step")
             if is_step and is_trusted(frame.f_globals.get("__name__")):
                 self._entered(frame)
         elif event == "return" and frame is self._stepping:
             self._stepping = None
-        elif event == "c_call" and function.__name__ not in _HARMLESS:
+        elif event == "return" and frame is self._importing:
+            self._importing = None
+        elif event == "c_call" and not (self._importing or function.__name__ in _HARMLESS):
             owner = function.__self__
             home = function.__module__ or getattr(owner, "__module__", type(owner).__module__)
             if str(home).lstrip("_") in _OUTSIDE or function.__name__ in _EFFECTS:
@@ -194,7 +201,8 @@ def obstacle_in(watch: Watch, arguments: Arguments, result: Any) -> str | None:
     given = set(map(id, arguments.tensors))
     for value in (v for v in tree_leaves(result) if not (is_constant(v) or id(v) in given)):
         if not watch.is_made(value):
-            return f"it returns a {type(value).__name__} that is not a tensor of its own making"
+            kind = type(value).__name__
+            return f"it returns or stores a {kind} that is not a tensor of its own making"
         if can_be_differentiated(value):
-            return "it returns a tensor whose backward pass is yet to come"
+            return "it returns or stores a tensor whose backward pass is yet to come"
     return None

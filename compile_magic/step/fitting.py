@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
 
 import torch
 
 from compile_magic.state.iterators import is_consumable
 from compile_magic.state.nested import holds_tensor
+from compile_magic.step.arithmetic import operands_in
 from compile_magic.step.cutting import Place, backward_in, names_in, place_of
-from compile_magic.step.host import Host
+from compile_magic.step.host import Host, comes_from_the_host, draws_on_the_host, is_copy
 from compile_magic.step.reordering import Effects
 from compile_magic.step.scopes import assigned_by
 from compile_magic.step.surroundings import (
@@ -26,11 +26,9 @@ from compile_magic.step.surroundings import (
 
 _WAITING = ("item", "tolist", "cpu", "numpy", "synchronize", "print", "next")
 _CONVERTING = ("float", "int", "bool")
-_FROM_THE_HOST = ("tensor", "as_tensor", "from_numpy", "Tensor", "FloatTensor", "LongTensor")
 _TRAINING = ("backward", "zero_grad", "step", "unscale_", "train", "eval", "retain_grad")
 _MOST_TO_COPY = 1 << 22
 """Of a larger tensor, such as a data set, a graph is passed only the part that it reads."""
-_ARITHMETIC = ast.Add | ast.Sub | ast.Mult | ast.Div | ast.USub
 _NOT_ALWAYS_ONCE = (
     *(ast.IfExp, ast.BoolOp, ast.Lambda),
     *(ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
@@ -66,21 +64,6 @@ class Fit:
     """The variables from outside that the rest of it reads."""
 
 
-def _is_copy(call: ast.Call) -> bool:
-    text = ", ".join(map(ast.unparse, [*call.args, *call.keywords])).lower()
-    is_move = called_name(call) == "to" and any(word in text for word in ("dev", "cuda", "gpu"))
-    return is_move or called_name(call) == "cuda"
-
-
-def _operands_of(node: ast.AST) -> Iterator[ast.AST]:
-    """Those of a sum or a product, at any depth; for anything else, the node itself."""
-    if isinstance(node, ast.BinOp | ast.UnaryOp) and isinstance(node.op, _ARITHMETIC):
-        for part in ast.iter_child_nodes(node):
-            yield from _operands_of(part)
-    else:
-        yield node
-
-
 class _Reading:
     """Goes through one statement, and raises NeedsTheHost at the first part that does.
 
@@ -105,8 +88,7 @@ class _Reading:
 
     def _is_made_on_the_host(self, node: ast.expr) -> bool:
         if isinstance(node, ast.Call):
-            is_constant = all(isinstance(own, ast.Constant) for own in node.args)
-            return _is_copy(node) or (called_name(node) in _FROM_THE_HOST and not is_constant)
+            return comes_from_the_host(node)
         if not isinstance(node, ast.Subscript) or not isinstance(node.ctx, ast.Load):
             return False
         whole = self._around.value(node.value)
@@ -140,11 +122,13 @@ class _Reading:
     def _call(self, call: ast.Call) -> None:
         name, is_function = called_name(call), isinstance(call.func, ast.Name)
         is_wait = is_function and name in _CONVERTING and any(map(self._reads_a_tensor, call.args))
-        is_copy = _is_copy(call) and not self._reads_own(call)
-        self.fit.copies |= _is_copy(call)
-        if "random" in ast.unparse(call.func).split(".")[:2] and not self._reads_own(call.func):
-            raise NeedsTheHost  # Python's or NumPy's
-        if name in _WAITING or is_wait or is_copy or self._host.steps_on_the_host(call):
+        is_copied_in = is_copy(call) and not self._reads_own(call)
+        self.fit.copies |= is_copy(call)
+        if draws_on_the_host(call) and not self._reads_own(call.func):
+            raise NeedsTheHost
+        if not self._reads_own(call) and self._host.loads_data(call):
+            raise NeedsTheHost
+        if name in _WAITING or is_wait or is_copied_in or self._host.steps_on_the_host(call):
             raise NeedsTheHost
 
     def _must_be_harmless(self, node: ast.AST) -> None:
@@ -159,17 +143,10 @@ class _Reading:
                 raise NeedsTheHost
 
     def _note_uses_in(self, node: ast.AST) -> None:
-        """In arithmetic with a tensor, or as the bound of one, a tensor would do for a number."""
-        terms: list[Any] = []
-        if isinstance(node, ast.Call) and called_name(node) in ("clamp", "clip"):
-            terms = [*node.args, *(keyword.value for keyword in node.keywords)]
-        elif isinstance(node, ast.BinOp) and not self._host.is_only_numbers(node):
-            terms = [node]
-        elif isinstance(node, ast.AugAssign) and isinstance(node.op, _ARITHMETIC):
-            terms = [node.value]
-        elif isinstance(node, ast.Subscript):
+        if isinstance(node, ast.Subscript):
             self._uses[node.slice] = Use.INDEX
-        self._uses |= {part: Use.ARITHMETIC for term in terms for part in _operands_of(term)}
+        operands = operands_in(node, self._around.values, self._host.is_only_numbers)
+        self._uses |= dict.fromkeys(operands, Use.ARITHMETIC)
 
     def expression(self, node: ast.AST, *, is_once: bool, parent: ast.AST | None = None) -> None:
         if isinstance(node, ast.expr) and is_once:

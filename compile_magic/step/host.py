@@ -13,6 +13,7 @@ import torch
 from compile_magic.fast.graph_optimizers import is_served_optimizer
 from compile_magic.state.reach import is_array
 from compile_magic.step.cutting import names_in
+from compile_magic.step.redefinable import source_of
 from compile_magic.step.surroundings import (
     Surroundings,
     called_name,
@@ -21,6 +22,50 @@ from compile_magic.step.surroundings import (
 )
 
 _FOR_NUMBERS = id(min), id(max), id(abs), id(int), id(float), id(math)
+_FROM_THE_HOST = ("tensor", "as_tensor", "from_numpy", "Tensor", "FloatTensor", "LongTensor")
+
+
+def is_copy(call: ast.Call) -> bool:
+    """Whether it moves a tensor to a device."""
+    text = ", ".join(map(ast.unparse, [*call.args, *call.keywords])).lower()
+    is_move = called_name(call) == "to" and any(word in text for word in ("dev", "cuda", "gpu"))
+    return is_move or called_name(call) == "cuda"
+
+
+def comes_from_the_host(call: ast.Call) -> bool:
+    """Whether it gives a tensor of the host's values."""
+    is_constant = all(isinstance(own, ast.Constant) for own in call.args)
+    return is_copy(call) or (called_name(call) in _FROM_THE_HOST and not is_constant)
+
+
+def draws_on_the_host(call: ast.Call) -> bool:
+    """Whether it draws Python's or NumPy's random numbers."""
+    return "random" in ast.unparse(call.func).split(".")[:2]
+
+
+def _draws_rows(call: ast.Call) -> bool:
+    """Whether it draws indexes with torch, and names no device for them."""
+    has_device = any(keyword.arg == "device" for keyword in call.keywords)
+    return called_name(call) in ("randint", "randperm") and not has_device
+
+
+def _calls_in(node: ast.AST) -> Iterator[ast.Call]:
+    return (part for part in ast.walk(node) if isinstance(part, ast.Call))
+
+
+def _counts_on_the_host(optimizer: torch.optim.Optimizer) -> bool:
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    devices = {weight.device for weight in weights}
+    states = (own for own in optimizer.state.values() if isinstance(own, dict))
+    counts = [group.get("step") for group in optimizer.param_groups]
+    return any(
+        own.device not in devices if isinstance(own, torch.Tensor) else isinstance(own, int | float)
+        for own in (*counts, *(value for state in states for value in state.values()))
+    )
+
+
+def _is_a_scheduler(value: Any) -> bool:
+    return any(kind.__name__.endswith("Scheduler") for kind in type(value).__mro__)
 
 
 def _changing_numbers(nodes: Iterator[ast.AST]) -> set[str]:
@@ -39,12 +84,36 @@ class Host:
         self.around = around
         loops = (node for node in ast.walk(around.code) if isinstance(node, ast.For | ast.While))
         changing = _changing_numbers(part for loop in loops for part in ast.walk(loop))
+        nodes = list(ast.walk(around.code))
+        changing |= _changing_numbers(node for node in nodes if isinstance(node, ast.AugAssign))
+        self._drawn = _changing_numbers(filter(self._may_draw, nodes))
+        changing |= {name for name in self._drawn if isinstance(around.values.get(name), float)}
         self.counters = {n for n in changing if isinstance(around.values.get(n), int | float)}
-        """The numbers that a loop changes. Each new value would need a graph of its own."""
+        """The numbers that change from step to step. Each value would need a graph of its own."""
         self._worked_out: set[str] = set()
         """A function's own variables that it sets to such numbers."""
-        for node in filter(self.only_works_out_a_number, ast.walk(around.code)):
+        for node in filter(self.only_works_out_a_number, nodes):
             self._worked_out |= set(names_in([node], ast.Store)).intersection(around.unknown)
+
+    def _calls_made_by(self, call: ast.Call) -> list[ast.Call]:
+        """Those in the function that it calls, if that is the user's and has no weights."""
+        tree = source_of(callee := self.around.value(call.func))
+        return list(_calls_in(tree)) if tree and not self.around.has_weights(callee) else []
+
+    def loads_data(self, call: ast.Call) -> bool:
+        """Whether it is of a function such as ``get_batch``, which brings data from the host."""
+        if any(map(self.around.leads_to_weights, call.args)):
+            return False
+        inner = self._calls_made_by(call)
+        return any(
+            comes_from_the_host(own) or draws_on_the_host(own) or _draws_rows(own) for own in inner
+        )
+
+    def _may_draw(self, node: ast.AST) -> bool:
+        """Whether it assigns what comes of the host's random numbers."""
+        calls = list(_calls_in(node)) if isinstance(node, ast.Assign) else []
+        inner = (own for call in calls for own in self._calls_made_by(call))
+        return any(map(draws_on_the_host, (*calls, *inner)))
 
     def _is_number(self, variable: ast.expr) -> bool:
         is_known = type(self.around.value(variable)) in (int, float)
@@ -61,7 +130,8 @@ class Host:
 
     def is_coefficient(self, name: str) -> bool:
         """Whether a variable holds a float, as far as can be told."""
-        return isinstance(self.around.values.get(name), float) or name in self._worked_out
+        is_own = name in self._worked_out or (name in self._drawn and name in self.around.unknown)
+        return is_own or isinstance(self.around.values.get(name), float)
 
     def is_array_on_the_host(self, name: str) -> bool:
         value = self.around.values.get(name)
@@ -75,10 +145,25 @@ class Host:
         found = (own for own in self.around.values.values() if issubclass(type(own), kinds))
         return [own.optimizer for own in found if own.cycle_momentum]
 
+    def _is_scheduled(self, optimizer: torch.optim.Optimizer) -> bool:
+        """By a scheduler of any library, or by a line that sets its rate."""
+        schedulers = filter(_is_a_scheduler, self.around.values.values())
+        stored = (own for own in ast.walk(self.around.code) if isinstance(own, ast.Subscript))
+        return any(getattr(own, "optimizer", None) is optimizer for own in schedulers) or any(
+            getattr(own.slice, "value", None) == "lr" and isinstance(own.ctx, ast.Store)
+            for own in stored
+        )
+
+    def _cannot_be_followed(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Another library's goes into a graph as any code does, with its rate as a constant."""
+        optimizer = vars(optimizer).get("optimizer", optimizer)  # accelerate wraps it
+        if type(optimizer).__module__.startswith("torch."):
+            return optimizer in self._cycled or not is_served_optimizer(optimizer)
+        return _counts_on_the_host(optimizer) or self._is_scheduled(optimizer)
+
     def _keeps_state_on_the_host(self, value: Any) -> bool:
         if isinstance(value, torch.optim.Optimizer):
-            is_torchs = type(value).__module__.startswith("torch.")
-            return value in self._cycled or (is_torchs and not is_served_optimizer(value))
+            return self._cannot_be_followed(value)
         kinds = torch.optim.lr_scheduler.LRScheduler, torch.optim.swa_utils.AveragedModel
         return isinstance(value, kinds)
 

@@ -92,7 +92,14 @@ class Effects:
         if backward_in(self._statement):
             return set()
         given = (own for call in self._open_calls for own in (*call.args, *call.keywords))
-        return self._around.with_views(names_of(root for own in given for root in _roots_in(own)))
+        parts = (part for own in given for part in _parts_of(own) if not self._is_a_setting(part))
+        return self._around.with_views(names_of(map(root_of, parts)))
+
+    def _is_a_setting(self, node: ast.expr) -> bool:
+        """Such as ``args.max_norm``: a number, by way of which nothing can be changed."""
+        root = root_of(node)
+        is_known = self._around.is_known(root) and variable_of(root) not in self._own
+        return is_known and type(self._around.value(node)) in (bool, int, float, str)
 
     @functools.cached_property
     def _open_containers(self) -> set[int]:
@@ -224,13 +231,13 @@ def _containers_among(values: Iterable[object]) -> set[int]:
     return {id(own) for own in values if issubclass(type(own), dict | list | set | deque)}
 
 
-def _roots_in(argument: ast.AST) -> Iterator[ast.expr]:
-    """What an argument may be a view of."""
+def _parts_of(argument: ast.AST) -> Iterator[ast.expr]:
+    """The values that an argument passes."""
     if isinstance(argument, ast.keyword | ast.Starred | ast.Tuple | ast.List | ast.Dict):
         for part in ast.iter_child_nodes(argument):
-            yield from _roots_in(part)
+            yield from _parts_of(part)
     elif isinstance(argument, ast.expr):
-        yield root_of(argument)
+        yield argument
 
 
 def _clears_gradients(statement: ast.stmt) -> bool:

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import gc
+import importlib.util
 import itertools
 import random
 import re
@@ -179,6 +180,24 @@ def test_what_it_does_not_read_may_change(graphing):
     twins = Twins(graphing)
     twins.run()
     assert twins.run(change=lambda side: setattr(side, "visits", side.visits + 1)) == SETTLED
+
+
+def test_a_count_of_steps_is_guarded_only_if_it_is_read(graphing):
+    twins, x = Twins(graphing), torch.ones(2, device=graphing)
+    twins.both(count := lambda side: setattr(side, "step", getattr(side, "step", 0) + 1))
+    twins.run(change=count)
+    assert twins.run(change=count) == SETTLED
+    ours = twins.sides[0]
+    scaled = fast.graphed(lambda x: (ours.opt.step(), x * ours.step)[1])
+    for ours.step in [1] * SETTLED + [2]:
+        assert scaled(x)[0] == ours.step
+    assert replays(scaled)
+
+
+def test_a_search_for_a_package_is_no_effect(graphing):
+    shifted = fast.graphed(lambda x: x + (importlib.util.find_spec("no_such_package") is None))
+    assert {int(shifted(torch.ones((), device=graphing))) for _ in range(SETTLED)} == {2}
+    assert replays(shifted)
 
 
 def test_an_attribute_is_not_taken_for_the_global_of_its_name(graphing):
@@ -472,7 +491,12 @@ def unfit(device):
         net.train()
         return x * size
 
+    def moves_a_weight(x):
+        net.bias.data = net.bias.data + 1
+        return x + net.bias.detach()
+
     return {
+        "moves a weight": (moves_a_weight, r"changes `net\.bias`"),
         "appends": (lambda x: log.append(1) or x * len(log), "changes `log`"),
         "flips": (flips, r"changes `state\['on'\]`"),
         "counts": (lambda x: x * next(numbers), "from `numbers`"),

@@ -20,13 +20,28 @@ def network(inputs, outputs):
     return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs)).to(device)
 net, judge, criterion = network(5, 3), network(3, 1), nn.MSELoss()
 opt, judge_opt = (torch.optim.Adam(own.parameters(), 0.01) for own in (net, judge))
-log, turn, options = [], 0, types.SimpleNamespace(clips=True, heat=1.0)
+log, turn, options = [], 0, types.SimpleNamespace(clips=True, heat=1.0, most=0.1)
 data, goals = torch.randn(64, 5).to(device), torch.randn(64, 3).to(device)
 weights, Batch = net.state_dict(), collections.namedtuple("Batch", "x y")
 def accuracy(out, y):
     return (out.argmax(1) == y.argmax(1)).float().mean().item()
 def penalty(out):
     return (out * options.heat).square().mean()
+def blend(first, second, weight):
+    return weight * first + (1 - weight) * second
+def mixed_loss(out, y, lam):
+    return blend(criterion(out, y), criterion(out, y.flip(0)), weight=lam)
+def mixed_up(x):
+    lam = np.random.beta(1, 1)
+    return blend(x, x.flip(0), lam), lam
+def get_batch():
+    rows = torch.randint(64, (16,))
+    return data[rows].to(device), goals[rows].to(device)
+class Smoothed(nn.Module):
+    def forward(self, out):
+        self.mean = 0.9 * getattr(self, "mean", 0) + 0.1 * out.detach().mean(0)
+        return out - self.mean
+smoothed = Smoothed()
 class Learner:
     def __init__(self):
         self.net, self.opt, self.steps = net, opt, 0
@@ -65,6 +80,15 @@ GRAPHED = {
     ),
     "a branch that is taken later": f"{FORWARD}if turn > 8:\n    loss = loss * 2\n{UPDATE}",
     "a coefficient": f"{FORWARD}loss = share * loss + (1 - share) * out.mean()\n{UPDATE}",
+    "a coefficient that is drawn and passed on": (
+        f"opt.zero_grad()\nx, lam = mixed_up(x)\nloss = mixed_loss(net(x), y, lam)\n{UPDATE}"
+    ),
+    "the next batch": f"{FORWARD}x, y = get_batch()\nlog.append(x.sum().item())\n{UPDATE}",
+    "a setting that two lines read": (
+        f"{FORWARD}log.append(loss.item() > options.most)\nopt.zero_grad()\nloss.backward()\n"
+        "nn.utils.clip_grad_norm_(net.parameters(), options.most)\nopt.step()"
+    ),
+    "a running mean that is assigned anew": f"loss = criterion(smoothed(net(x)), y)\n{UPDATE}",
     "a batch object": f"loss = criterion(net(batch.x), batch.y)\n{UPDATE}",
     "a batch with text": f"loss = criterion(net(named['x']), named['y'])\n{UPDATE}",
     "a loop over time": (
@@ -87,6 +111,18 @@ FIXED = {
     "feeds the loss": "size = loss.item()\nloss = loss / size",
     "guards the update": "assert not loss.isnan()",
 }
+
+OWN_OPTIMIZER = """
+class Signs(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        if "step" in group:
+            group["step"] += 1
+        for weight in group["params"]:
+            weight.sub_(weight.grad.tanh(), alpha=group["lr"] / group.get("step", 1))
+rates = types.SimpleNamespace()
+"""
 
 
 def life(shell, snippet, step, more=""):
@@ -120,8 +156,11 @@ def test_the_pasted_graph_is_replayed_and_leaves_the_same_log(shell, graph_wins,
     [
         "opt = torch.optim.NAdam(net.parameters())\nrates = types.SimpleNamespace(step=int)",
         "rates = torch.optim.lr_scheduler.OneCycleLR(opt, 0.01, total_steps=99)",
+        f"{OWN_OPTIMIZER}opt = Signs(net.parameters(), dict(lr=0.01, step=0))\nrates.step = int",
+        f"{OWN_OPTIMIZER}opt = Signs(net.parameters(), dict(lr=0.01))\n"
+        "rates = torch.optim.lr_scheduler.ExponentialLR(opt, 0.9)",
     ],
-    ids=["state on the host", "a momentum that cycles"],
+    ids=["state on the host", "a momentum that cycles", "a count of its own", "its own, scheduled"],
 )
 def test_an_optimizer_that_a_graph_cannot_follow_stays_outside(shell, graph_wins, more):
     shell.run(f"{SET_UP}{BATCH}{more}")
@@ -131,6 +170,27 @@ def test_an_optimizer_that_a_graph_cannot_follow_stays_outside(shell, graph_wins
     got = life(shell, best.snippet, f"{best.step}\nrates.step()", more)
     torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
     assert shell["graphed_step"].call.replays >= STEPS / 2
+
+
+@pytest.mark.usefixtures("_fresh_accelerate")
+def test_a_step_of_accelerate_that_accumulates(shell, graph_wins):
+    more = textwrap.dedent("""
+        from accelerate import Accelerator
+        accelerator = Accelerator(gradient_accumulation_steps=2, cpu=device == "cpu")
+        net, opt = accelerator.prepare(net, opt)
+    """)
+    lines = f"{FORWARD}accelerator.backward(loss)\nopt.step()\nopt.zero_grad()"
+    cell = f"with accelerator.accumulate(net):\n{textwrap.indent(lines, '    ')}"
+    shell.run(SET_UP + BATCH + more)
+    assert_lives_alike(shell, graph_wins(cell)[0].variants[0], cell, more)
+    assert shell["graphed_step"].call.replays >= STEPS / 4
+
+
+def test_a_drawn_number_that_cannot_be_a_tensor_is_named(shell, graph_wins):
+    shell.run(SET_UP + BATCH)
+    loss = "loss = nn.functional.huber_loss(out, y, delta=reach)"
+    _, trials = graph_wins(f"reach = np.random.uniform(1, 2)\nout = net(x)\n{loss}\n{UPDATE}")
+    assert "line 4 needs the host" in trials["one CUDA graph"].reason
 
 
 @pytest.mark.parametrize("kind", FIXED)
