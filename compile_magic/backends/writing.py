@@ -129,7 +129,9 @@ class Writer:
         is_apart = has_own_call or isinstance(callee, torch.nn.RNNBase)
         is_apart &= target.call is not None and typed in self._prepared.step.code
         if isinstance(callee, torch.nn.Module) and not is_apart:
-            if typed != target.name and not self.variables.path_to(callee, target.name):
+            is_made_in_the_step = typed.endswith((")", "]")) and typed in self._prepared.step.code
+            needs_a_name = is_made_in_the_step or typed != target.name
+            if needs_a_name and not self.variables.path_to(callee, target.name):
                 return self.under_new_name(target, typed)
             handle = self._of_module(target)
         elif attribute_of(callee) == last and holder:

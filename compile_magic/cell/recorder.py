@@ -285,6 +285,8 @@ class Recorder:
         values = [self._arguments.pop(number(node), None) for node in nodes]
         if called_name(site.node) in ("backward", "grad"):
             site.role = "backward"
+        elif _is_a_layer_used_once(site):
+            site.role = "function"
         elif (module := _model_of(site.callee)) is not None:
             site.role, site.module = "model", original(module)
         elif not _may_work(site.callee):
@@ -502,6 +504,15 @@ def arguments_of(call: ast.Call) -> list[ast.expr]:
 def _same_method(left: Any, right: Any) -> bool:
     methods = types.MethodType | types.BuiltinMethodType
     return isinstance(left, methods) and isinstance(right, methods) and left == right
+
+
+def _is_a_layer_used_once(site: CallSite) -> bool:
+    """Such as ``nn.Softmax(dim=1)(x)``: it has no weights and no name, and so is no model."""
+    layer = site.callee
+    if not (isinstance(site.node.func, ast.Call) and isinstance(layer, torch.nn.Module)):
+        return False
+    is_torchs = type(layer).__module__.startswith("torch.nn.modules.")
+    return is_torchs and not [*layer.children(), *layer.parameters(), *layer.buffers()]
 
 
 def _model_of(callee: Any) -> torch.nn.Module | None:

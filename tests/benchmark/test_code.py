@@ -27,6 +27,7 @@ SETUP = """
             return x.cos()
     net, x, calls = Net(), torch.randn(3, 4), Calls()
     nets, box = {"a": Net()}, SimpleNamespace(net=torch.compile(Net(), backend="eager"))
+    stack = nn.Sequential(Net(), Net())
     def double(x):
         return 2 * x
     def train():
@@ -55,6 +56,12 @@ def bench(shell):
         ("y = net.forward(x)", "fast.compile(net.forward, backend=counting)", None),
         ("y = net.layer(x)", "fast.compile(net.layer, backend=counting)", None),
         ("y = box.net(x)", "fast.compile(box.net, backend=counting)", None),
+        ("y = nn.Softmax(1)(net(x))", "net.compile(backend=counting)", None),
+        (
+            "y = stack[:1](x)",
+            "torch.compile(compiled_step, backend=counting)",
+            "y = compiled_step(x)",
+        ),
         ("y = double(x)", "double = torch.compile(double, backend=counting)", None),
         (
             "y = calls(x)",
