@@ -121,6 +121,7 @@ def _facts(
         can_fuse_optimizer=step.can_fuse_optimizer,
         can_locate=can_be_located(run.variants[0]) and run.environment.world_size == 1,
         second_derivative=step.second_derivative,
+        can_compile_loss=step.can_compile_loss,
         others=others,
         stopped_at_break=bool(failure and failure.stop is Stop.GRAPH_BREAK),
         is_right_as_typed=_is_right_as_typed(run),

@@ -49,6 +49,7 @@ class Facts:
     can_fuse_optimizer: bool = True
     can_locate: bool = False
     second_derivative: bool = False
+    can_compile_loss: bool = False
     stopped_at_break: bool = False
     """Whether a graph break under ``fullgraph`` is why the compile failed."""
     is_right_as_typed: bool = False
@@ -110,7 +111,8 @@ def _failure(facts: Facts) -> Finding | None:
     variant = facts.variant
     if variant.status == "failed" and facts.is_right_as_typed:
         return Finding(text="The compile failed.", suggestion=_KEEP_AS_TYPED)
-    if variant.status == "failed" and facts.second_derivative:
+    was_tried_with_loss = facts.tuned and facts.can_compile_loss
+    if variant.status == "failed" and facts.second_derivative and not was_tried_with_loss:
         return Finding(
             text="The step takes a second derivative, which a model compiled alone does not have.",
             suggestion="To be compiled with it, the loss must be worked out in the cell, or in a "

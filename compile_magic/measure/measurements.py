@@ -206,6 +206,7 @@ class StepFacts:
     builds_autograd_graph: bool = False
     second_derivative: bool = False
     """Whether it takes one, and this torch could compile that."""
+    can_compile_loss: bool = False
     added_backward: bool = False
     layers_in_training: Sequence[str] = ()
     scaler_skips: bool = False

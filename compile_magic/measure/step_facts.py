@@ -72,6 +72,7 @@ def facts_of(prepared: PreparedStep) -> StepFacts:
         grad=step.modes.grad,
         builds_autograd_graph=eager_run.builds_autograd_graph,
         second_derivative=eager_run.has_second_derivative and can_trace_derivatives(),
+        can_compile_loss=step.with_loss is not None,
         added_backward=prepared.added_backward,
         layers_in_training=tuple(prepared.layers_in_training),
         scaler_skips=prepared.scaler_skips,
