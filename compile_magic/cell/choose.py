@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from compile_magic.cell.instrument import (
     names_written,
     own_parts,
 )
+from compile_magic.cell.model_changes import ModelChanges
 from compile_magic.cell.recorder import CallSite, Recorder, Statement, is_users_code
 from compile_magic.compiler.dynamo.frames import original
 from compile_magic.errors import StepError
@@ -101,6 +102,29 @@ def _ancestry(statement: Statement) -> set[Statement]:
     return found
 
 
+def buffers_among(statements: Sequence[Statement]) -> set[Statement]:
+    """The makers of the tensors that a model's results are written into on the way to a loss.
+
+    ``outputs = torch.zeros(...)`` is one, before ``outputs[t] = model(x)``. Such a tensor takes on
+    the results' history, so each repeat needs a new one.
+    """
+
+    def is_work(statement: Statement) -> bool:
+        return bool(_with_role(statement, "model"))
+
+    found = set()
+    passes = (statement for statement in statements if _with_role(statement, "backward"))
+    for writer in {source for statement in passes for source in _ancestry(statement)}:
+        changed = names_changed(writer.node)
+        changed |= names_written(writer.node) if isinstance(writer.node, ast.AugAssign) else set()
+        tensors = {name for name in changed if isinstance(writer.reads.get(name), torch.Tensor)}
+        if tensors and any(map(is_work, (writer, *_ancestry(writer)))):
+            makers = (own for own in writer.sources if tensors & names_written(own.node))
+            plain = (own for own in makers if not any(map(is_work, (own, *_ancestry(own)))))
+            found |= {own for own in plain if isinstance(own.node, ast.Assign)}
+    return found
+
+
 def _identities(sites: Iterable[CallSite]) -> set[int]:
     return {id(site.callee if site.module is None else site.module) for site in sites}
 
@@ -139,6 +163,8 @@ class Chooser:
         core = [
             s for s in self._ran if _with_role(s, *roles) or optimizes(s) or _steers_training(s)
         ]
+        needed = {*core, *buffers_among(core)}
+        core = [s for s in self._ran if s in needed]
         if not has_model:
             sites = [site for statement in self._ran for site in _functions(statement)]
             core = [s for s in self._ran if s in core or s.gives_tensor]
@@ -188,6 +214,7 @@ class Chooser:
             # An update by hand fails for a weight whose gradient the step leaves out.
             is_by_hand = any(map(updates_by_hand, self._ran))
             feeds = [s for s in feeding if s in work or (is_by_hand and weights_read_by(s))]
+            feeds += (*buffers_among(backward), *self._resets_for(feeds))
             core = [s for s in self._ran if s in backward or s in feeds]
         else:
             last = work[-1]
@@ -203,6 +230,15 @@ class Chooser:
                 raise self._ambiguous([site for s in (*rivals, *core) for site in own(s)])
         core = self._with_optimizer(core, work, loops)
         return Choice(core, [site for statement in core for site in own(statement)], expression)
+
+    def _resets_for(self, work: list[Statement]) -> list[Statement]:
+        """The lines that rid a model of the history that ``work`` leaves in it, as in an RNN."""
+        left = {key for statement in work for key in statement.model_changes.with_history}
+
+        def is_one(changes: ModelChanges) -> bool:
+            return bool(changes.changed) and changes.changed <= left and not changes.with_history
+
+        return [s for s in self._ran if is_one(s.model_changes) and not _with_role(s, "model")]
 
     def _with_optimizer(
         self, core: list[Statement], work: list[Statement], loops: list[ast.AST]

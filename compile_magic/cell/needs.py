@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 
 import torch
 
-from compile_magic.cell.choose import Choice, updates_by_hand, weights_read_by
+from compile_magic.cell.choose import Choice, buffers_among, updates_by_hand, weights_read_by
 from compile_magic.cell.instrument import (
     LOOPS,
     SIMPLE,
@@ -62,6 +62,8 @@ class Needs:
         """The nodes that read no weight, but are the step's work and so are not recorded."""
         if any(map(updates_by_hand, choice.statements)):
             self._computed.update(self._reading_weights(choice))
+        buffers = buffers_among(choice.statements)
+        self._computed.update(number(part) for own in buffers for part in own_parts(own.node))
         self.live: set[str] = set()
         """The variables that depend on what the step computes."""
         self._find_live_names()
@@ -183,6 +185,14 @@ class Needs:
             for site in self._recorder.statements[number(node)].calls
         )
 
+    def _prepares_the_model(self, node: ast.stmt) -> bool:
+        """Whether it changes a model in each pass of the step's loop, as a reset does."""
+        statement = self._recorder.statements[number(node)]
+        runs_it = any(site.is_work for site in statement.calls)
+        around = self._cell.parents[id(node)]
+        is_in_the_loop = isinstance(around, LOOPS) and number(around) in self.around_work
+        return bool(statement.model_changes.changed) and is_in_the_loop and not runs_it
+
     def _changed_by(self, node: ast.stmt, *, is_after_first_work: bool) -> set[str]:
         """A tensor that is filled anew between two calls of a model must be so in a repeat."""
         if self.is_live(node):
@@ -204,6 +214,7 @@ class Needs:
         todo = [
             s for s in self.span if number(s) in self.core or self._switches_mode(s) or has_jump(s)
         ]
+        todo += filter(self._prepares_the_model, self.span)
         todo += [maker for name in self.shared for maker in makers.pop(name, ())]
         todo += filter(self._asks_for_a_gradient, after_first_work)
         for key, waits in self.waits.items():

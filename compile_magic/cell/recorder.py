@@ -17,6 +17,7 @@ import torch
 
 from compile_magic.barrier.standing import Listener
 from compile_magic.cell.instrument import (
+    SIMPLE,
     Cell,
     names_changed,
     names_read,
@@ -24,6 +25,7 @@ from compile_magic.cell.instrument import (
     number,
     own_parts,
 )
+from compile_magic.cell.model_changes import ModelChanges
 from compile_magic.cell.stopwatch import Stopwatch
 from compile_magic.cell.watch import ModuleCall, Sight, Training, Watch
 from compile_magic.compiler.dynamo.frames import original
@@ -113,6 +115,7 @@ class Statement:
     inputs: Snapshot | None = None
     containers: Snapshot | None = None
     """The containers that it adds to, as they were before it ran."""
+    model_changes: ModelChanges = field(default_factory=lambda: ModelChanges(()))
     outcomes: list[bool] = field(default_factory=list)
     """Each result of its test, if it is an ``if`` or a ``while``."""
 
@@ -172,7 +175,7 @@ class Recorder:
 
     @_hook
     def before(self, key: int) -> None:
-        self._end_call()
+        self._end_statement()
         self.last_result = None
         node: Any = self.cell.nodes[key]
         if key not in self.statements:
@@ -189,7 +192,10 @@ class Recorder:
                 statement.inputs = snapshot_inputs(reads.values(), is_state)
             grown = (reads.get(name) for name in names_changed(node))
             statement.containers = Snapshot.of(v for v in grown if isinstance(v, _CONTAINERS))
+            if isinstance(node, SIMPLE):
+                statement.model_changes = ModelChanges(reads.values())
         self._current = self.statements[key]
+        self._current.model_changes.begin()
         self._writers.update(dict.fromkeys(names_written(node), self._current))
         self._stopwatch.at(node.lineno)
 
@@ -215,9 +221,9 @@ class Recorder:
         if self._is_derived(node):
             self._derived |= names_written(node)
             for name in names_changed(node):  # as in ``losses.append(model(x))``
+                self._writers[name] = statement
                 if isinstance(statement.reads.get(name), _CONTAINERS):
                     self._derived.add(name)
-                    self._writers[name] = statement
         elif not any(
             site.is_work for site in statement.calls
         ):  # set-up, whose temporaries must be freed as usual
@@ -428,6 +434,11 @@ class Recorder:
             kept = site.activations.items()
             site.activations = {k: v for k, v in kept if not is_live(self.cell.nodes[k])}
 
+    def _end_statement(self) -> None:
+        self._end_call()
+        if self._current is not None:
+            self._current.model_changes.end()
+
     def _end_call(self) -> None:
         if self._watch is not None:
             self._watch.stop()
@@ -468,7 +479,7 @@ class Recorder:
 
     def end(self) -> None:
         """Stop recording, however the cell has ended."""
-        self._end_call()
+        self._end_statement()
         self._stopwatch.at(0)
         for taken in self.taken.values():
             taken.is_over = True

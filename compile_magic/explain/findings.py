@@ -411,7 +411,7 @@ def _loss(facts: Facts) -> Finding | None:
     if after_s <= before_s:
         return None
     return Finding(
-        text=f"Most of the loss is {where}: {seconds(before_s)} became {seconds(after_s)}.",
+        text=f"Most of the slowdown is {where}: {seconds(before_s)} became {seconds(after_s)}.",
         suggestion="Keep it eager, or compile a larger piece of the program.",
     )
 

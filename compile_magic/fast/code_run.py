@@ -83,11 +83,11 @@ class CodeRun:
         return "lr" in self.own_names
 
     def may_read(self, owner: Any, name: str) -> bool:
-        """A plain object's count of steps is read neither by ``opt.step()`` nor by torch."""
+        """A plain object's ``step`` or ``eps`` is read neither by ``opt.step()`` nor by torch."""
         if name not in self.names:
             return False
-        is_a_count = type(vars(owner)[name]) is int and name not in self.own_names
-        return not is_a_count or any(is_trusted(own.__module__) for own in type(owner).__mro__[:-1])
+        is_spare = type(vars(owner)[name]) in (int, float) and name not in self.own_names
+        return not is_spare or any(is_trusted(own.__module__) for own in type(owner).__mro__[:-1])
 
     def add(self, frame: types.FrameType) -> None:
         code, scope = frame.f_code, frame.f_globals

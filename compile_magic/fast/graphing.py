@@ -32,7 +32,7 @@ from compile_magic.fast.replaying import Replay
 from compile_magic.fast.tensors import is_dense_tensor, memory_id
 from compile_magic.fast.watching import Label, Watch, line_among, obstacle_in
 
-_MOST_GRAPHS = 8
+MOST_GRAPHS = 8
 _MOST_KINDS = 64
 _MOST_OBSTACLES = 4
 """The watched calls that may show one before a kind is refused. The first often set things up."""
@@ -131,6 +131,11 @@ class Graphed:
 
     def _captured(self) -> dict[tuple[Any, ...], Replay]:
         return {key: own.replay for key, own in self._kinds.items() if own.replay and own.graph}
+
+    @property
+    def has_too_many_shapes(self) -> bool:
+        """Whether its arguments have come in more forms than it keeps graphs."""
+        return len({form for _, form, *_ in self._kinds}) > MOST_GRAPHS
 
     def pools(self) -> set[tuple[int, ...]]:
         """The ids of its graphs' memory pools."""
@@ -261,7 +266,7 @@ class Graphed:
             self._refuse(said if is_ours else f"{line} cannot be captured ({said})")
             return
         self._patience = min(2 * self._patience + 1, _MOST_PATIENCE)
-        for old in list(made)[: max(len(made) + 1 - _MOST_GRAPHS, 0)]:
+        for old in list(made)[: max(len(made) + 1 - MOST_GRAPHS, 0)]:
             del self._kinds[old]
 
     def _switch_off(self, error: CannotGraph) -> None:

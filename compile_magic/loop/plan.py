@@ -23,6 +23,7 @@ from compile_magic.cell.instrument import (
 from compile_magic.cell.needs import WAITS
 from compile_magic.cell.recorder import is_users_code
 from compile_magic.loop.places import spans, statements_in
+from compile_magic.loop.preparing import buffer_makers, model_changers
 from compile_magic.report.model import PartKind
 from compile_magic.state.nested import tensors_in
 from compile_magic.state.reach import names_in
@@ -197,7 +198,14 @@ def plan_of(owner: Any, sighted: Sighted, variables: Mapping[str, Any]) -> Plan 
             work = [*work, node]
     by_hand = [node for node in every if backward and changed_by_their_gradients(node)]
     lines = frozenset(node.lineno for node in (*work, *by_hand))
-    statements = _run_around(owner.body, lines)
+    to_the_loss = _makers(backward, every)
+    writers = [n for n in to_the_loss if n.lineno in lines or live[n] & names_read(n)]
+    more = buffer_makers(to_the_loss, writers)
+    if backward:
+        more += model_changers(
+            owner.body, _run_around(owner.body, lines), sighted.models, variables
+        )
+    statements = _run_around(owner.body, {*lines, *(node.lineno for node in more)})
     inside = list(statements_in(statements))
     feeding = _makers(inside, [node for node in every if isinstance(node, SIMPLE)])
     kinds: dict[int, PartKind] = {}

@@ -64,6 +64,23 @@ def _counts_on_the_host(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
+def _is_over_groups(node: ast.AST) -> bool:
+    """Whether it is a loop over an optimizer's parameter groups, or assigns with them at hand."""
+    head = node.iter if isinstance(node, ast.For) else node
+    is_of_the_kind = isinstance(node, ast.For | ast.Assign | ast.AugAssign)
+    return is_of_the_kind and any(getattr(n, "attr", "") == "param_groups" for n in ast.walk(head))
+
+
+def _set_in(code: ast.AST) -> Iterator[Any]:
+    """The keys of parameter groups to which it assigns more than a constant."""
+    for line in (own for node in filter(_is_over_groups, ast.walk(code)) for own in ast.walk(node)):
+        is_worked_out = isinstance(line, ast.Assign) and any(variables_in(line.value))
+        if is_worked_out or isinstance(line, ast.AugAssign):
+            items = (own for own in ast.walk(line) if isinstance(own, ast.Subscript))
+            stored = (own.slice for own in items if isinstance(own.ctx, ast.Store))
+            yield from (key.value for key in stored if isinstance(key, ast.Constant))
+
+
 def _is_a_scheduler(value: Any) -> bool:
     return any(kind.__name__.endswith("Scheduler") for kind in type(value).__mro__)
 
@@ -145,21 +162,25 @@ class Host:
         found = (own for own in self.around.values.values() if issubclass(type(own), kinds))
         return [own.optimizer for own in found if own.cycle_momentum]
 
+    @functools.cached_property
+    def _set_by_hand(self) -> set[Any]:
+        """The settings of optimizers that the code changes, or a function that it calls."""
+        callees = (self.around.value(call.func) for call in _calls_in(self.around.code))
+        trees = (source_of(getattr(callee, "__func__", callee)) for callee in callees)
+        return {key for tree in (self.around.code, *filter(None, trees)) for key in _set_in(tree)}
+
     def _is_scheduled(self, optimizer: torch.optim.Optimizer) -> bool:
-        """By a scheduler of any library, or by a line that sets its rate."""
         schedulers = filter(_is_a_scheduler, self.around.values.values())
-        stored = (own for own in ast.walk(self.around.code) if isinstance(own, ast.Subscript))
-        return any(getattr(own, "optimizer", None) is optimizer for own in schedulers) or any(
-            getattr(own.slice, "value", None) == "lr" and isinstance(own.ctx, ast.Store)
-            for own in stored
-        )
+        return any(getattr(own, "optimizer", None) is optimizer for own in schedulers)
 
     def _cannot_be_followed(self, optimizer: torch.optim.Optimizer) -> bool:
         """Another library's goes into a graph as any code does, with its rate as a constant."""
         optimizer = vars(optimizer).get("optimizer", optimizer)  # accelerate wraps it
+        changing = self._set_by_hand.intersection(optimizer.defaults)
         if type(optimizer).__module__.startswith("torch."):
-            return optimizer in self._cycled or not is_served_optimizer(optimizer)
-        return _counts_on_the_host(optimizer) or self._is_scheduled(optimizer)
+            is_steady = changing <= {"lr"} and optimizer not in self._cycled
+            return not (is_steady and is_served_optimizer(optimizer))
+        return bool(changing) or _counts_on_the_host(optimizer) or self._is_scheduled(optimizer)
 
     def _keeps_state_on_the_host(self, value: Any) -> bool:
         if isinstance(value, torch.optim.Optimizer):

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 import torch
 
+from compile_magic.fast.tensors import can_be_carried
 from compile_magic.step.cutting import backward_in
 from compile_magic.step.scopes import assigned_by, globals_read_by, globals_set_by
 from compile_magic.step.surroundings import (
@@ -200,13 +201,16 @@ class Effects:
     def unsettles(self, work: Effects) -> bool:
         """Whether it gives a new value to a global or an attribute that some ``work`` reads.
 
-        What the work names itself can be passed to a graph, but not what its functions read.
+        What the work names itself can be passed to a graph, but not what its functions read, unless
+        that is a tensor, which the graph carries.
         """
         if not isinstance(line := self._statement, ast.Assign | ast.AugAssign):
             return False
         if isinstance(line, ast.Assign) and isinstance(line.value, ast.Constant):
             return False
-        set_here = filter(_is_stored, self._parts)
+        set_here = [own for own in self._parts if isinstance(own, ast.expr) and _is_stored(own)]
+        if all(map(can_be_carried, map(self._around.value, set_here))):
+            return False
         functions = (own for own in work._reached if isinstance(own, types.FunctionType))
         read = {name for own in functions for name in own.__code__.co_names}
         read |= {own.attr for own in work._parts if isinstance(own, ast.Attribute)}

@@ -8,6 +8,7 @@ import math
 from compile_magic.accuracy.deviation import Sample, error_beyond_rounding
 from compile_magic.backends.coded import Coded
 from compile_magic.backends.protocol import Runner
+from compile_magic.fast.graphing import MOST_GRAPHS
 from compile_magic.integrations import transformers
 from compile_magic.measure.compiles import rehearse_steps
 from compile_magic.report.units import percent
@@ -99,6 +100,8 @@ def fault_of(runner: Coded) -> str | None:
         for name, error in _errors(actual, expected).items():
             if not error <= max(_SAME, _TIMES_THE_NOISE * noise[name]):
                 return f"In a replay its {name} differs by {percent(min(error, 9.99))}."
+        if runner.config.rewrites.graph and runner.graphed[0].has_too_many_shapes:
+            return f"Its batches have over {MOST_GRAPHS} shapes. Pad them to a few."
         if not runner.config.rewrites.graph or _goes_on_replaying(runner):
             return None
         changed = runner.graphed[0].changed

@@ -145,7 +145,7 @@ def test_a_loss_always_has_a_finding():
     (finding,) = report_of(
         4.0, device="cpu", ops=[op("add", 0.1)] * 9, **profiled(0.1, 0.1, times=9)
     ).findings
-    assert "Most of the loss is outside the kernels" in finding.text
+    assert "Most of the slowdown is outside the kernels" in finding.text
 
 
 def test_a_size_that_is_marked_dynamic_and_then_fixed(shell):

@@ -44,7 +44,7 @@ class Smoothed(nn.Module):
 smoothed = Smoothed()
 class Learner:
     def __init__(self):
-        self.net, self.opt, self.steps = net, opt, 0
+        self.net, self.opt, self.steps, self.eps = net, opt, 0, 1.0
     def update(self, batch):
         x, y = batch
         y = y.to(device)
@@ -54,6 +54,7 @@ class Learner:
         loss.backward()
         self.opt.step()
         self.steps += 1
+        self.eps *= 0.9
         return self.steps
 learner = Learner()
 """
@@ -243,6 +244,40 @@ def test_a_line_that_would_need_a_new_graph_at_each_step_is_named(shell, graph_w
     shell.run(SET_UP + BATCH)
     _, trials = graph_wins(f"{FORWARD}options.heat *= 0.9\nloss = loss + penalty(out)\n{UPDATE}")
     assert "line 4 changes what that reads" in trials["one CUDA graph"].reason
+
+
+def test_an_optimizer_whose_decay_is_scheduled_by_hand_stays_outside(shell, graph_wins):
+    schedule = "for group in opt.param_groups:\n    group['weight_decay'] = share\n"
+    shell.run(SET_UP + BATCH)
+    best = graph_wins(cell := schedule + FORWARD + UPDATE)[0].variants[0]
+    got = life(shell, best.snippet, schedule + best.step)
+    assert shell["graphed_step"].call.replays >= STEPS / 2
+    torch.testing.assert_close(got, life(shell, "", cell), rtol=1e-3, atol=1e-4)
+
+
+NEVER_REPLAYED = {
+    "a method changes the model": (
+        "x, y in [batch] * 10",
+        "cool(net)\n",
+        "changes `<Sequential>.heat`",
+    ),
+    "many shapes": ("x, y in [(data[:n], goals[:n]) for n in range(2, 12)]", "", "Pad them"),
+}
+
+
+@pytest.mark.parametrize("is_in_a_function", [False, True], ids=["cell", "function"])
+@pytest.mark.parametrize("kind", NEVER_REPLAYED)
+def test_a_graph_that_its_loop_would_not_replay_does_not_win(
+    shell, graph_wins, kind, is_in_a_function
+):
+    head, first, reason = NEVER_REPLAYED[kind]
+    lines = textwrap.indent(f"{first}loss = criterion(net(x) * net.heat, y)\n{UPDATE}", "    ")
+    loop = f"for {head}:\n{lines}"
+    shell.run(f"{SET_UP}{BATCH}net.heat = 1.0\ndef cool(net):\n    net.heat *= 0.9")
+    shell.run(f"def train():\n{textwrap.indent(loop, '    ')}")
+    report, trials = graph_wins("train()" if is_in_a_function else loop)
+    assert "graph" not in report.variants[0].label
+    assert any(reason in trial.reason for trial in trials.values()), trials
 
 
 @pytest.mark.parametrize("kind", ["a log", "a method"])

@@ -27,11 +27,9 @@ from compile_magic.tune.moves.move import (
     needs_inference,
     overhead_text,
 )
-from compile_magic.tune.moves.whole_graph import GRAPH_ALONE, needs_no_effects
+from compile_magic.tune.moves.whole_graph import FEW_SHAPES, GRAPH_ALONE, needs_no_effects
 
 _PADDED = Technique(label="buckets", function="buckets", subject=AppliesTo.MODEL, kind="buckets")
-_FEW_SHAPES = 4
-"""So many can each have a graph as they are."""
 
 
 def _with_graphs(technique: Technique, config: Config) -> Config | None:
@@ -61,10 +59,10 @@ def _for_its_texts(move: Move, prepared: PreparedStep) -> Move:
     with Eager(prepared).active(noting) as run:
         clock_for(prepared).sample(run)
     prepared.guard.reset()
-    if len(shapes) <= _FEW_SHAPES:  # one pass would make a graph for each length seem the fastest
+    if len(shapes) <= FEW_SHAPES:  # one pass would make a graph for each length seem the fastest
         shapes |= prepared.step.shapes_in_loop
         move = replace(move, replaces=(CUDA_GRAPHS.name, GRAPH_ALONE.name))
-    if len(shapes) <= _FEW_SHAPES:
+    if len(shapes) <= FEW_SHAPES:
         return replace(move, obstacles=(lambda *_: "The step's texts have few lengths.",))
     longest = max((size[1] for own in shapes for size in own if len(size) == 2), default=0)
     technique = replace(_PADDED, arguments=(f"longest={longest}",))

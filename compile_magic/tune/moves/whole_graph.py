@@ -21,6 +21,9 @@ from compile_magic.tune.moves.move import (
     unless_kept,
 )
 
+FEW_SHAPES = 4
+"""So many can each have a graph as they are."""
+
 
 def _in_one_graph(config: Config) -> Config | None:
     """It takes the place of Inductor's graphs, and fuses the optimizer by itself."""
@@ -46,6 +49,8 @@ def _obstacle(prepared: PreparedStep, settings: Settings) -> str | None:
         return f"The step cannot be one graph, since {place} needs the host in the middle of it."
     if not has_lines or prepared.added_backward:
         return "No lines in a row go from the model to the backward pass with nothing on the host."
+    if len(prepared.step.shapes_in_loop) > FEW_SHAPES:
+        return "The loop's batches have many shapes, and each needs a graph. Pad them to a few."
     return "The step is a long loop. Time one pass of it." if prepared.long_loop else None
 
 
