@@ -13,11 +13,15 @@ _THIS_LIBRARY = __name__.removesuffix(".code_run")
 _LOOK_UP_ANY_NAME = frozenset(("getattr", "vars", "__dict__", "__getattribute__", "attrgetter"))
 
 
+def _is_this_library(module: Any) -> bool:
+    return f"{module}.".startswith(f"{_THIS_LIBRARY}.")
+
+
 def is_trusted(module: Any) -> bool:
     """Whether a module of this name is torch's, Python's or ours, whose own state is no input."""
     top = str(module).partition(".")[0]
-    is_ours = f"{module}.".startswith(f"{_THIS_LIBRARY}.")
-    return is_ours or top == "torch" or (top in sys.stdlib_module_names and top != "__main__")
+    is_pythons = top in sys.stdlib_module_names and top != "__main__"
+    return is_pythons or top == "torch" or _is_this_library(module)
 
 
 def _strings_in(constants: Iterable[Any]) -> Iterator[str]:
@@ -65,6 +69,8 @@ class CodeRun:
         self.names: set[str] = set()
         self.own_names: set[str] = set()
         """Those in code that is not trusted, but for the methods that it only calls."""
+        self._our_names: set[str] = set()
+        """The same in this library's code, which reads the settings of other libraries' objects."""
         self.scopes: dict[int, tuple[dict[str, Any], set[str]]] = {}
         """Each module's variables, and those of them that are named."""
         self.whole_kinds: set[type] = set()
@@ -86,15 +92,19 @@ class CodeRun:
         """A plain object's ``step`` or ``eps`` is read neither by ``opt.step()`` nor by torch."""
         if name not in self.names:
             return False
-        is_spare = type(vars(owner)[name]) in (int, float) and name not in self.own_names
-        return not is_spare or any(is_trusted(own.__module__) for own in type(owner).__mro__[:-1])
+        if name in self.own_names or name in self._our_names:
+            return True
+        is_a_number = type(vars(owner)[name]) in (int, float)
+        return not is_a_number or any(is_trusted(k.__module__) for k in type(owner).__mro__[:-1])
 
     def add(self, frame: types.FrameType) -> None:
         code, scope = frame.f_code, frame.f_globals
         if id(code) not in self.codes:
             self.codes[id(code)] = code
             self.names |= {*code.co_names, *_strings_in(code.co_consts)}
-            if is_trusted(scope.get("__name__")):
+            if _is_this_library(module := scope.get("__name__")):
+                self._our_names |= _values_named_by(code)
+            if is_trusted(module):
                 read = {name for name in code.co_names if name.startswith("_global_")}  # hooks
             else:
                 read = _globals_used_by(code)

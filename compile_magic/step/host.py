@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import ast
-import functools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 
-from compile_magic.fast.graph_optimizers import is_served_optimizer
 from compile_magic.state.reach import is_array
 from compile_magic.step.cutting import names_in
+from compile_magic.step.host_optimizers import HostOptimizers
 from compile_magic.step.redefinable import source_of
 from compile_magic.step.surroundings import (
     Surroundings,
@@ -43,46 +41,14 @@ def draws_on_the_host(call: ast.Call) -> bool:
     return "random" in ast.unparse(call.func).split(".")[:2]
 
 
-def _draws_rows(call: ast.Call) -> bool:
-    """Whether it draws indexes with torch, and names no device for them."""
+def _brings_data(call: ast.Call) -> bool:
     has_device = any(keyword.arg == "device" for keyword in call.keywords)
-    return called_name(call) in ("randint", "randperm") and not has_device
+    draws_rows = called_name(call) in ("randint", "randperm") and not has_device
+    return draws_rows or comes_from_the_host(call) or draws_on_the_host(call)
 
 
 def _calls_in(node: ast.AST) -> Iterator[ast.Call]:
     return (part for part in ast.walk(node) if isinstance(part, ast.Call))
-
-
-def _counts_on_the_host(optimizer: torch.optim.Optimizer) -> bool:
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    devices = {weight.device for weight in weights}
-    states = (own for own in optimizer.state.values() if isinstance(own, dict))
-    counts = [group.get("step") for group in optimizer.param_groups]
-    return any(
-        own.device not in devices if isinstance(own, torch.Tensor) else isinstance(own, int | float)
-        for own in (*counts, *(value for state in states for value in state.values()))
-    )
-
-
-def _is_over_groups(node: ast.AST) -> bool:
-    """Whether it is a loop over an optimizer's parameter groups, or assigns with them at hand."""
-    head = node.iter if isinstance(node, ast.For) else node
-    is_of_the_kind = isinstance(node, ast.For | ast.Assign | ast.AugAssign)
-    return is_of_the_kind and any(getattr(n, "attr", "") == "param_groups" for n in ast.walk(head))
-
-
-def _set_in(code: ast.AST) -> Iterator[Any]:
-    """The keys of parameter groups to which it assigns more than a constant."""
-    for line in (own for node in filter(_is_over_groups, ast.walk(code)) for own in ast.walk(node)):
-        is_worked_out = isinstance(line, ast.Assign) and any(variables_in(line.value))
-        if is_worked_out or isinstance(line, ast.AugAssign):
-            items = (own for own in ast.walk(line) if isinstance(own, ast.Subscript))
-            stored = (own.slice for own in items if isinstance(own.ctx, ast.Store))
-            yield from (key.value for key in stored if isinstance(key, ast.Constant))
-
-
-def _is_a_scheduler(value: Any) -> bool:
-    return any(kind.__name__.endswith("Scheduler") for kind in type(value).__mro__)
 
 
 def _changing_numbers(nodes: Iterator[ast.AST]) -> set[str]:
@@ -98,7 +64,7 @@ def _changing_numbers(nodes: Iterator[ast.AST]) -> set[str]:
 
 class Host:
     def __init__(self, around: Surroundings) -> None:
-        self.around = around
+        self.around, self._optimizers = around, HostOptimizers(around)
         loops = (node for node in ast.walk(around.code) if isinstance(node, ast.For | ast.While))
         changing = _changing_numbers(part for loop in loops for part in ast.walk(loop))
         nodes = list(ast.walk(around.code))
@@ -112,25 +78,24 @@ class Host:
         for node in filter(self.only_works_out_a_number, nodes):
             self._worked_out |= set(names_in([node], ast.Store)).intersection(around.unknown)
 
-    def _calls_made_by(self, call: ast.Call) -> list[ast.Call]:
-        """Those in the function that it calls, if that is the user's and has no weights."""
+    def _calls_a_helper_that(self, does: Callable[[ast.Call], bool], call: ast.Call) -> bool:
+        """Whether it calls a function of the user's that has no weights, and makes such a call."""
         tree = source_of(callee := self.around.value(call.func))
-        return list(_calls_in(tree)) if tree and not self.around.has_weights(callee) else []
+        return bool(tree and any(map(does, _calls_in(tree)))) and not self.around.has_weights(
+            callee
+        )
 
     def loads_data(self, call: ast.Call) -> bool:
         """Whether it is of a function such as ``get_batch``, which brings data from the host."""
-        if any(map(self.around.leads_to_weights, call.args)):
-            return False
-        inner = self._calls_made_by(call)
-        return any(
-            comes_from_the_host(own) or draws_on_the_host(own) or _draws_rows(own) for own in inner
-        )
+        is_a_loader = self._calls_a_helper_that(_brings_data, call)
+        return is_a_loader and not any(map(self.around.leads_to_weights, call.args))
 
     def _may_draw(self, node: ast.AST) -> bool:
         """Whether it assigns what comes of the host's random numbers."""
-        calls = list(_calls_in(node)) if isinstance(node, ast.Assign) else []
-        inner = (own for call in calls for own in self._calls_made_by(call))
-        return any(map(draws_on_the_host, (*calls, *inner)))
+        return isinstance(node, ast.Assign) and any(
+            draws_on_the_host(call) or self._calls_a_helper_that(draws_on_the_host, call)
+            for call in _calls_in(node)
+        )
 
     def _is_number(self, variable: ast.expr) -> bool:
         is_known = type(self.around.value(variable)) in (int, float)
@@ -155,39 +120,6 @@ class Host:
         is_tensor = isinstance(value, torch.Tensor) and value.is_cpu and torch.cuda.is_initialized()
         return is_tensor or is_array(value)
 
-    @functools.cached_property
-    def _cycled(self) -> list[Any]:
-        """The optimizers whose momentum a scheduler changes at each step."""
-        kinds = torch.optim.lr_scheduler.OneCycleLR, torch.optim.lr_scheduler.CyclicLR
-        found = (own for own in self.around.values.values() if issubclass(type(own), kinds))
-        return [own.optimizer for own in found if own.cycle_momentum]
-
-    @functools.cached_property
-    def _set_by_hand(self) -> set[Any]:
-        """The settings of optimizers that the code changes, or a function that it calls."""
-        callees = (self.around.value(call.func) for call in _calls_in(self.around.code))
-        trees = (source_of(getattr(callee, "__func__", callee)) for callee in callees)
-        return {key for tree in (self.around.code, *filter(None, trees)) for key in _set_in(tree)}
-
-    def _is_scheduled(self, optimizer: torch.optim.Optimizer) -> bool:
-        schedulers = filter(_is_a_scheduler, self.around.values.values())
-        return any(getattr(own, "optimizer", None) is optimizer for own in schedulers)
-
-    def _cannot_be_followed(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Another library's goes into a graph as any code does, with its rate as a constant."""
-        optimizer = vars(optimizer).get("optimizer", optimizer)  # accelerate wraps it
-        changing = self._set_by_hand.intersection(optimizer.defaults)
-        if type(optimizer).__module__.startswith("torch."):
-            is_steady = changing <= {"lr"} and optimizer not in self._cycled
-            return not (is_steady and is_served_optimizer(optimizer))
-        return bool(changing) or _counts_on_the_host(optimizer) or self._is_scheduled(optimizer)
-
-    def _keeps_state_on_the_host(self, value: Any) -> bool:
-        if isinstance(value, torch.optim.Optimizer):
-            return self._cannot_be_followed(value)
-        kinds = torch.optim.lr_scheduler.LRScheduler, torch.optim.swa_utils.AveragedModel
-        return isinstance(value, kinds)
-
     def is_index_on_the_host(self, variable: ast.expr) -> bool:
         name = variable_of(variable) or ""
         is_list = isinstance(self.around.value(variable), list)
@@ -198,4 +130,4 @@ class Host:
         holders = [getattr(call.func, "value", call), *call.args]
         is_named_so = called_name(call) == "step" and "sched" in ast.unparse(call.func).lower()
         values = map(self.around.value, holders)
-        return is_named_so or any(map(self._keeps_state_on_the_host, values))
+        return is_named_so or any(map(self._optimizers.keeps_state, values))
