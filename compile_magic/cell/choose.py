@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from compile_magic.cell.instrument import (
     TESTS,
     names_changed,
     names_read,
+    names_updated,
     names_written,
     own_parts,
 )
@@ -25,6 +26,7 @@ from compile_magic.errors import StepError
 from compile_magic.runtime.asked import Asked
 from compile_magic.state.nested import holds_tensor
 from compile_magic.state.reach import reachable
+from compile_magic.step.cutting import backward_in
 from compile_magic.step.definition import Call, is_state
 from compile_magic.step.refusals import refuse_trainer_call
 from compile_magic.step.surroundings import called_name
@@ -43,6 +45,8 @@ class Choice:
     sites: list[CallSite] = field(default_factory=list)
     expression: ast.expr | None = None
     """Tensor code that is compiled as it stands, where there is no model or function."""
+    handing_on: Collection[Statement] = ()
+    """Those whose calls may store a result for the loss, although they seem only to log it."""
 
 
 def _with_role(statement: Statement, *roles: str) -> list[CallSite]:
@@ -60,11 +64,8 @@ def optimizes(statement: Statement) -> bool:
 
 def changed_by_their_gradients(node: ast.stmt) -> set[str]:
     """The variables that it changes so, as in ``w -= lr * w.grad``, or whose gradient it clears."""
-    changed = names_changed(node) | (
-        names_written(node) if isinstance(node, ast.AugAssign) else set()
-    )
     gradients = (part for part in own_parts(node) if getattr(part, "attr", None) == "grad")
-    return changed.intersection(name for part in gradients for name in names_read(part))
+    return names_updated(node).intersection(name for part in gradients for name in names_read(part))
 
 
 def weights_read_by(statement: Statement) -> set[str]:
@@ -74,7 +75,8 @@ def weights_read_by(statement: Statement) -> set[str]:
 
 
 def updates_by_hand(statement: Statement) -> bool:
-    return bool(weights_read_by(statement) & changed_by_their_gradients(statement.node))
+    models = {name for name, own in statement.reads.items() if isinstance(own, torch.nn.Module)}
+    return bool((weights_read_by(statement) | models) & changed_by_their_gradients(statement.node))
 
 
 def _steers_training(statement: Statement) -> bool:
@@ -102,27 +104,32 @@ def _ancestry(statement: Statement) -> set[Statement]:
     return found
 
 
+def _comes_of_a_model(statement: Statement) -> bool:
+    return any(_with_role(own, "model") for own in (statement, *_ancestry(statement)))
+
+
 def buffers_among(statements: Sequence[Statement]) -> set[Statement]:
     """The makers of the tensors that a model's results are written into on the way to a loss.
 
     ``outputs = torch.zeros(...)`` is one, before ``outputs[t] = model(x)``. Such a tensor takes on
     the results' history, so each repeat needs a new one.
     """
-
-    def is_work(statement: Statement) -> bool:
-        return bool(_with_role(statement, "model"))
-
     found = set()
     passes = (statement for statement in statements if _with_role(statement, "backward"))
     for writer in {source for statement in passes for source in _ancestry(statement)}:
-        changed = names_changed(writer.node)
-        changed |= names_written(writer.node) if isinstance(writer.node, ast.AugAssign) else set()
+        changed = names_updated(writer.node)
         tensors = {name for name in changed if isinstance(writer.reads.get(name), torch.Tensor)}
-        if tensors and any(map(is_work, (writer, *_ancestry(writer)))):
+        if tensors and _comes_of_a_model(writer):
             makers = (own for own in writer.sources if tensors & names_written(own.node))
-            plain = (own for own in makers if not any(map(is_work, (own, *_ancestry(own)))))
+            plain = (own for own in makers if not _comes_of_a_model(own))
             found |= {own for own in plain if isinstance(own.node, ast.Assign)}
     return found
+
+
+def _steps_each(loop: ast.For, statement: Statement) -> bool:
+    """Whether it calls a method of each optimizer that a loop goes through."""
+    items = (statement.reads.get(name) for name in names_written(loop))
+    return any(isinstance(item, torch.optim.Optimizer) for item in items)
 
 
 def _identities(sites: Iterable[CallSite]) -> set[int]:
@@ -209,8 +216,10 @@ class Chooser:
             if _with_role(statement, "backward")
             if statement in work or not _ancestry(statement).isdisjoint(work)
         ]
+        feeding = {source for statement in backward for source in _ancestry(statement)}
+        if is_linked_unseen := not backward:
+            backward, feeding = self._linked_unseen(work)
         if backward:
-            feeding = {source for statement in backward for source in _ancestry(statement)}
             # An update by hand fails for a weight whose gradient the step leaves out.
             is_by_hand = any(map(updates_by_hand, self._ran))
             feeds = [s for s in feeding if s in work or (is_by_hand and weights_read_by(s))]
@@ -229,7 +238,18 @@ class Chooser:
             if rivals:
                 raise self._ambiguous([site for s in (*rivals, *core) for site in own(s)])
         core = self._with_optimizer(core, work, loops)
-        return Choice(core, [site for statement in core for site in own(statement)], expression)
+        chosen_sites = [site for statement in core for site in own(statement)]
+        return Choice(core, chosen_sites, expression, feeding if is_linked_unseen else ())
+
+    def _linked_unseen(self, work: list[Statement]) -> tuple[list[Statement], set[Statement]]:
+        """The backward passes that follow some ``work`` with gradients on, and all such work.
+
+        A hook, an attribute or a helper may hand a model's output on, by no name of the cell's.
+        """
+        order = {statement: index for index, statement in enumerate(self._ran)}
+        passes = [s for s in self._ran if backward_in(s.node) and not _comes_of_a_model(s)]
+        feeding = {s for s in work if passes and s.modes.grad and order[s] < order[passes[-1]]}
+        return [own for own in passes if any(order[s] < order[own] for s in feeding)], feeding
 
     def _resets_for(self, work: list[Statement]) -> list[Statement]:
         """The lines that rid a model of the history that ``work`` leaves in it, as in an RNN."""
@@ -258,6 +278,8 @@ class Chooser:
             if index in places:
                 return True
             loop = self._loop_of(statement)
+            if isinstance(loop, ast.For) and loop not in loops and _steps_each(loop, statement):
+                loop = None
             if trains and start < index < end and updates_by_hand(statement):
                 return not loops or loop in loops  # its own loop may be over the weights
             if not start < index < end or not optimizes(statement) or (loop and loop not in loops):

@@ -91,6 +91,14 @@ def names_written(node: ast.AST) -> set[str]:
     }
 
 
+def _unpacked(target: ast.expr) -> Iterator[ast.expr]:
+    if isinstance(target, ast.Tuple | ast.List):
+        for part in target.elts:
+            yield from _unpacked(part)
+    else:
+        yield target
+
+
 def names_changed(node: ast.stmt) -> set[str]:
     """Names mutated: ``h`` in ``h[0] = 1``, ``h.a = 2``, ``h.relu_()``, ``h.append(x)``."""
     targets: list[ast.expr] = getattr(node, "targets", None) or [getattr(node, "target", node)]
@@ -98,13 +106,18 @@ def names_changed(node: ast.stmt) -> set[str]:
         if called_name(node.value).endswith("_") or called_name(node.value) in GROWING:
             targets = [node.value.func]
     bases = set()
-    for target in targets:
+    for target in (own for whole in targets for own in _unpacked(whole)):
         inner = target
         while isinstance(inner, ast.Attribute | ast.Subscript | ast.Call):
             inner = inner.func if isinstance(inner, ast.Call) else inner.value
         if inner is not target and isinstance(inner, ast.Name):
             bases.add(inner.id)
     return bases
+
+
+def names_updated(node: ast.stmt) -> set[str]:
+    """Names mutated, with ``h`` in ``h += x``, which is in place for a list or a tensor."""
+    return names_changed(node) | (names_written(node) if isinstance(node, ast.AugAssign) else set())
 
 
 def _hook(method: str, node: ast.AST, *args: ast.expr) -> ast.expr:

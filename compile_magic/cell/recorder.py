@@ -21,6 +21,7 @@ from compile_magic.cell.instrument import (
     Cell,
     names_changed,
     names_read,
+    names_updated,
     names_written,
     number,
     own_parts,
@@ -190,7 +191,7 @@ class Recorder:
             calls = (part for part in own_parts(node) if isinstance(part, ast.Call))
             if any(called_name(call).endswith("_") for call in calls):  # as in x.add_(1)
                 statement.inputs = snapshot_inputs(reads.values(), is_state)
-            grown = (reads.get(name) for name in names_changed(node))
+            grown = (reads.get(name) for name in names_updated(node))
             statement.containers = Snapshot.of(v for v in grown if isinstance(v, _CONTAINERS))
             if isinstance(node, SIMPLE):
                 statement.model_changes = ModelChanges(reads.values())

@@ -22,8 +22,8 @@ from compile_magic.cell.cuts import Cuts, returning_last, stand_in_name
 from compile_magic.cell.instrument import (
     GROWING,
     SIMPLE,
-    names_changed,
     names_read,
+    names_updated,
     names_written,
     number,
     own_parts,
@@ -177,9 +177,9 @@ class Replay(ast.NodeTransformer):
             if getattr(stands_for, "id", None) in self._values:
                 self._recorded_lines.update(range(node.lineno, node.end_lineno + 1))
             return node  # type: ignore[no-any-return]
-        if (
-            work := self._without_output(node.value, is_unused=isinstance(node, ast.Expr))
-        ) is not node.value:
+        work = self._without_output(node.value, is_unused=isinstance(node, ast.Expr))
+        is_handed_on = self._recorder.statements[number(node)] in self._choice.handing_on
+        if work is not node.value and not is_handed_on:
             node = ast.copy_location(ast.Expr(work), node)
             self._cut_lines.add(node.lineno)
         node.value = self.visit(node.value)
@@ -378,8 +378,8 @@ class Replay(ast.NodeTransformer):
         grown = {
             n
             for s in self.statements
-            if isinstance(s.node, ast.Expr)
-            for n in names_changed(s.node)
+            if isinstance(s.node, ast.Expr | ast.AugAssign)
+            for n in names_updated(s.node)
         }
         starts += [  # in steps in a row, such a list must not hold the last one's graph
             ast.parse(f"{name} = []").body[0]
@@ -475,9 +475,9 @@ def _is_new_container(node: ast.expr) -> bool:
         return called_name(node) in ("list", "dict", "defaultdict", "deque") and not any(
             isinstance(part, ast.Call) for argument in node.args for part in ast.walk(argument)
         )
-    return isinstance(node, ast.List | ast.Dict) and not (
-        getattr(node, "elts", None) or getattr(node, "keys", None)
-    )
+    if isinstance(node, ast.List):
+        return all(isinstance(item, ast.Name) for item in node.elts)
+    return isinstance(node, ast.Dict) and not node.keys
 
 
 def _is_foreign(site: CallSite) -> bool:

@@ -9,15 +9,14 @@ from typing import Any
 
 import torch
 
-from compile_magic.cell.instrument import SIMPLE, names_changed, names_written
+from compile_magic.cell.instrument import SIMPLE, names_updated, names_written
 from compile_magic.step.redefinable import source_of
 from compile_magic.step.surroundings import called_name, value_of
 
 
 def buffer_makers(feeding: list[ast.stmt], writers: list[ast.stmt]) -> list[ast.stmt]:
     """Lines such as ``outputs = torch.zeros(...)``, whose tensor the ``writers`` then fill."""
-    filled = {name for node in writers for name in names_changed(node)}
-    filled |= {name for n in writers if isinstance(n, ast.AugAssign) for name in names_written(n)}
+    filled = {name for node in writers for name in names_updated(node)}
     made = (n for n in feeding if isinstance(n, ast.Assign) and isinstance(n.value, ast.Call))
     return [node for node in made if filled & names_written(node)]
 

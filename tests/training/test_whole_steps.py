@@ -64,6 +64,27 @@ def test_in_a_single_step(shell, kind):
     assert_is_whole(bench_like_a_plain_run(shell, f"{SET_UP}x = batches[0]", lines).report, lines)
 
 
+HANDED_ON = {
+    "a hook": f"plain(x)\nloss = seen['out'].sum()\n{UPDATE}",
+    "a call that gives nothing": f"seen.update(own=plain(x))\nloss = seen['own'].sum()\n{UPDATE}",
+    "a list that is not empty": (
+        f"states = [x]\nstates += [plain(x)]\nloss = torch.stack(states).sum()\n{UPDATE}"
+    ),
+    "a mask on a gradient, and a list of optimizers": (
+        "plain(x).sum().backward()\nplain.weight.grad *= 0.5\nfor own in [opt]:\n    own.step()"
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", HANDED_ON)
+def test_what_no_variable_links_to_the_model(shell, kind):
+    hook = "plain.register_forward_hook(lambda layer, args, out: seen.update(out=out))"
+    is_a_loop, lines = "list that" in kind, HANDED_ON[kind]
+    cell = f"for x in batches:\n{textwrap.indent(lines, '    ')}" if is_a_loop else lines
+    ran = bench_like_a_plain_run(shell, f"{SET_UP}x, seen = batches[0], {{}}\n{hook}", cell)
+    assert_is_whole(ran.report, lines)
+
+
 def test_a_layer_is_not_pruned_again_in_each_repeat(shell):
     lines = f"prune.l1_unstructured(plain, 'weight', 1)\nloss = plain(batches[0]).sum()\n{UPDATE}"
     report = bench_like_a_plain_run(
