@@ -130,7 +130,8 @@ def test_a_replay_that_does_something_else_is_rejected(tuned, monkeypatch):
 
 def test_a_step_that_would_need_a_graph_for_each_call_is_rejected(shell, tuned):
     body = "".join(f"    {line}\n" for line in (LOSS + UPDATE).splitlines())
-    shell.run(f"def update(seen):\n{body}    opt.param_groups[0]['eps'] *= 0.9")
+    shell.run("group = opt.param_groups[0]")  # by this name, the schedule is not seen beforehand
+    shell.run(f"def update(seen):\n{body}    group['eps'] *= 0.9")
     _, trials = tuned("update(seen)")
     assert "another graph, since" in trials["uncompiled, one CUDA graph"].reason
 
