@@ -256,7 +256,8 @@ class Chooser:
         left = {key for statement in work for key in statement.model_changes.with_history}
 
         def is_one(changes: ModelChanges) -> bool:
-            return bool(changes.changed) and changes.changed <= left and not changes.with_history
+            is_clean = not (changes.with_history or changes.cuts_in_place)
+            return bool(changes.changed) and changes.changed <= left and is_clean
 
         return [s for s in self._ran if is_one(s.model_changes) and not _with_role(s, "model")]
 

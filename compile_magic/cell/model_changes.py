@@ -40,6 +40,8 @@ class ModelChanges:
         self.changed: set[Attribute] = set()
         self.with_history: set[Attribute] = set()
         """Those of them in which it leaves a part of a backward pass."""
+        self.cuts_in_place = False
+        """Whether it drops a tensor's history with ``detach_``, which nothing can put back."""
         self._turns = 0
         self._before: dict[Attribute, tuple[Any, bool]] | None = None
 
@@ -54,6 +56,8 @@ class ModelChanges:
             return
         self._before = None
         for key, (value, has_history) in _attributes_of(self._models).items():
-            if key not in before or before[key][0] is not value or before[key][1] != has_history:
+            is_replaced = key not in before or before[key][0] is not value
+            if is_replaced or before[key][1] != has_history:
+                self.cuts_in_place |= not (is_replaced or has_history)
                 self.changed.add(key)
                 self.with_history.update([key] if has_history else [])

@@ -64,6 +64,12 @@ def test_in_a_single_step(shell, kind):
     assert_is_whole(bench_like_a_plain_run(shell, f"{SET_UP}x = batches[0]", lines).report, lines)
 
 
+def test_a_single_step_never_cuts_the_history_of_the_users_last_state(shell):
+    lines = f"{LINES['a history cut in place']}\n{UPDATE}"
+    ran = bench_like_a_plain_run(shell, f"{SET_UP}x = batches[0]", lines)
+    assert "fails when it is repeated" in ran.usage_error
+
+
 HANDED_ON = {
     "a hook": f"plain(x)\nloss = seen['out'].sum()\n{UPDATE}",
     "a call that gives nothing": f"seen.update(own=plain(x))\nloss = seen['own'].sum()\n{UPDATE}",
