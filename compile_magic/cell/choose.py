@@ -127,7 +127,7 @@ def buffers_among(statements: Sequence[Statement]) -> set[Statement]:
 
 
 def _steps_each(loop: ast.For, statement: Statement) -> bool:
-    """Whether it calls a method of each optimizer that a loop goes through."""
+    """Whether it reads a loop's variable, and that holds an optimizer."""
     items = (statement.reads.get(name) for name in names_written(loop))
     return any(isinstance(item, torch.optim.Optimizer) for item in items)
 

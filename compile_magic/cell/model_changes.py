@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from compile_magic.fast.tensors import parts_of
+
 Attribute = tuple[int, str]
 """A module's id, and a name."""
 _WATCHED_TURNS = 3
@@ -19,8 +21,7 @@ def _is_a_whole_module(value: Any) -> bool:
 
 
 def _has_history(value: Any) -> bool:
-    parts = value if type(value) is tuple else (value,)
-    return any(type(part) is torch.Tensor and part.grad_fn is not None for part in parts)
+    return any(type(part) is torch.Tensor and part.grad_fn is not None for part in parts_of(value))
 
 
 def _attributes_of(models: list[torch.nn.Module]) -> dict[Attribute, tuple[Any, bool]]:

@@ -26,11 +26,9 @@ def _operands_of(node: ast.AST) -> Iterator[ast.AST]:
         yield node
 
 
-def _is_only_an_operand(name: str, callee: Any, depth: int) -> bool:
+def _is_only_an_operand(name: str, callee: Any, tree: ast.FunctionDef, depth: int) -> bool:
     """Whether a function or method of the user's does nothing else with one of its parameters."""
     function = getattr(callee, "__func__", callee)
-    if (tree := source_of(function)) is None:
-        return False
     own: dict[str, Any] = dict.fromkeys(function.__code__.co_varnames)
     if inspect.ismethod(callee):
         own[function.__code__.co_varnames[0]] = callee.__self__
@@ -54,13 +52,15 @@ def _passed_as_operands(call: ast.Call, values: Mapping[str, Any], depth: int) -
     )
     if depth > _MOST_NESTED_CALLS or not is_spelt_out or not inspect.isroutine(callee):
         return []
+    if (tree := source_of(getattr(callee, "__func__", callee))) is None:
+        return []
     keywords = {str(own.arg): own.value for own in call.keywords}
     try:
         given = inspect.signature(callee).bind(*call.args, **keywords).arguments
-    except (TypeError, ValueError):  # it does not fit, or is native code
+    except (TypeError, ValueError):  # the arguments do not fit
         return []
     variables = {n: own for n, own in given.items() if isinstance(own, ast.Name | ast.BinOp)}
-    return [own for name, own in variables.items() if _is_only_an_operand(name, callee, depth)]
+    return [own for n, own in variables.items() if _is_only_an_operand(n, callee, tree, depth)]
 
 
 def operands_in(

@@ -81,9 +81,8 @@ class Host:
     def _calls_a_helper_that(self, does: Callable[[ast.Call], bool], call: ast.Call) -> bool:
         """Whether it calls a function of the user's that has no weights, and makes such a call."""
         tree = source_of(callee := self.around.value(call.func))
-        return bool(tree and any(map(does, _calls_in(tree)))) and not self.around.has_weights(
-            callee
-        )
+        does_so = tree is not None and any(map(does, _calls_in(tree)))
+        return does_so and not self.around.has_weights(callee)
 
     def loads_data(self, call: ast.Call) -> bool:
         """Whether it is of a function such as ``get_batch``, which brings data from the host."""

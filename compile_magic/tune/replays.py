@@ -100,9 +100,11 @@ def fault_of(runner: Coded) -> str | None:
         for name, error in _errors(actual, expected).items():
             if not error <= max(_SAME, _TIMES_THE_NOISE * noise[name]):
                 return f"In a replay its {name} differs by {percent(min(error, 9.99))}."
-        if runner.config.rewrites.graph and runner.graphed[0].has_too_many_shapes:
+        if not runner.config.rewrites.graph:
+            return None
+        if runner.graphed[0].has_too_many_shapes:
             return f"Its batches have over {MOST_GRAPHS} shapes. Pad them to a few."
-        if not runner.config.rewrites.graph or _goes_on_replaying(runner):
+        if _goes_on_replaying(runner):
             return None
         changed = runner.graphed[0].changed
         cause = f", since `{changed}` changes" if changed else ""
