@@ -64,6 +64,8 @@ class Rewrites:
     """Whether ``autograd.grad`` is traced, with the loss wherever that can be cut out."""
     one_row: bool = False
     """Whether Inductor writes the matrix products of one row."""
+    shared_blocks: bool = False
+    """Whether the model is traced whole, and one of its like blocks is compiled for them all."""
     graph: bool = False
     """Whether the step, from the model's call to the optimizer, is one CUDA graph."""
     memory_budget: float | None = None
@@ -102,6 +104,11 @@ class Rewrites:
         return self.loss or self.derivatives
 
     @property
+    def compile_flags(self) -> list[str]:
+        """The arguments of ``fast.compile`` that are to be true."""
+        return [name for name in ("derivatives", "one_row", "shared_blocks") if getattr(self, name)]
+
+    @property
     def changes_optimizer(self) -> bool:
         """A graph of the whole step fuses it by itself."""
         return self.graph or bool(self.on(AppliesTo.OPTIMIZER))
@@ -125,6 +132,7 @@ class Rewrites:
             "loss compiled": self.loss,
             "derivatives traced": self.derivatives,
             "one-row kernels": self.one_row,
+            "blocks shared": self.shared_blocks,
             "one CUDA graph": self.graph,
             f"memory budget {self.memory_budget}": self.memory_budget is not None,
         }

@@ -174,10 +174,7 @@ class Writer:
             return [f"backend={package}.keeping_eager({given})", *kept]
         if config.switches:
             texts.append(f"switches={variables.literal(dict(config.switches))}")
-        if config.rewrites.derivatives:
-            texts.append("derivatives=True")
-        if config.rewrites.one_row:
-            texts.append("one_row=True")
+        texts += (f"{flag}=True" for flag in config.rewrites.compile_flags)
         if config.rewrites.memory_budget is not None:
             texts.append(f"activation_budget={config.rewrites.memory_budget}")
         return texts
@@ -204,7 +201,7 @@ class Writer:
         if config.rewrites.memory_budget is not None or self._prepared.own_compiled:
             return False
         rewrites = config.rewrites
-        if rewrites.derivatives or rewrites.one_row or rewrites.on(AppliesTo.LAYERS):
+        if rewrites.compile_flags or rewrites.on(AppliesTo.LAYERS):
             return False
         if not isinstance(value, torch.nn.Module):
             return handle.owner is None and not hasattr(value, "__self__")

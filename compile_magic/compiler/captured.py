@@ -106,6 +106,10 @@ class Graph:
     finished: bool = False
     buckets: int = 0
     """How many graphs DDP cut it into."""
+    repeats: dict[int, list[int]] = field(default_factory=dict)
+    """For an op of a shared block: it and the others that its kernels compute, each in its turn.
+
+    All are indexes into ``ops``."""
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,7 @@ def _post_grad(event: _Event, capture: Capture) -> None:
 
 
 def _output_code(event: _Event, capture: Capture) -> None:
+    from compile_magic.compiler.dynamo.graph import repeats_among
     from compile_magic.compiler.inductor import provenance
 
     graph = _graph_of(event, capture)
@@ -80,6 +81,8 @@ def _output_code(event: _Event, capture: Capture) -> None:
     graph.wrappers.append(wrapper)
     with optional("Source lines and fusion for kernels", capture.unavailable):
         wrapper.provenance = provenance.of(wrapper, graph.ops)
+        if graph.ops and not graph.finished:
+            graph.repeats = repeats_among(graph.ops)
 
 
 def _cache_hit(event: _Event, capture: Capture) -> None:

@@ -6,6 +6,7 @@ import collections
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from compile_magic.compiler.captured import Graph, OwnLaunch, Position, Provenance, SourceOp
 from compile_magic.compiler.inductor.wrapper import parse
@@ -37,6 +38,7 @@ class Work:
 def of_launches(launched: Iterable[Launched]) -> list[Work]:
     """Turn wrappers' launches into work, inferring their ops where no provenance is stored."""
     known: dict[tuple[int, int], dict[int, Provenance]] = {}
+    turns: collections.Counter[Any] = collections.Counter()
     work = []
     for item in launched:
         graph, wrapper, key = item.graph, item.wrapper, (id(item.graph), id(item.wrapper))
@@ -46,13 +48,16 @@ def of_launches(launched: Iterable[Launched]) -> list[Work]:
                 [x for x in launches if x.line not in (wrapper.provenance or {})], graph.ops
             ) | (wrapper.provenance or {})
         origin = known[key].get(item.launch.line, Provenance())
+        alike = (graph.repeats.get(i, [i]) for i in origin.sources if i < len(graph.ops))
+        sources = [graph.ops[own[turns[key, item.launch.line] % len(own)]] for own in alike]
+        turns[key, item.launch.line] += 1
         work.append(
             Work(
                 name=item.launch.name,
                 is_backward=wrapper.is_backward,
                 time_s=item.span.time_s if item.span else None,
                 ops=() if item.launch.is_users else origin.aten_ops or item.launch.aten_ops,
-                sources=[graph.ops[i] for i in origin.sources if i < len(graph.ops)],
+                sources=sources,
                 device_kernels=item.span.device_kernels if item.span else (),
                 launched=item,
                 provenance=origin,

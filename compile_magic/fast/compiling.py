@@ -30,6 +30,7 @@ from compile_magic.fast.installing import (
     result_for,
 )
 from compile_magic.fast.one_row import one_row_pass
+from compile_magic.fast.repeats import with_shared_blocks
 
 AroundGraph = Callable[[torch.fx.GraphModule], Layer]
 """Given a graph, which it may change, makes a layer to go around what that is compiled to."""
@@ -43,6 +44,7 @@ class _Backend:
     activation_budget: float | None
     around: tuple[AroundGraph, ...]
     one_row: bool
+    shared_blocks: bool
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Function:
         from torch._functorch import config
@@ -50,11 +52,15 @@ class _Backend:
         layers = [layer_for(graph) for layer_for in self.around]  # compiling may change the graph
         with contextlib.ExitStack() as stack:
             if self.one_row:
-                passes = {"post_grad_custom_pre_pass": one_row_pass()}
+                # Trying to pad each product takes seconds, and a padded row is no longer one.
+                passes = {"post_grad_custom_pre_pass": one_row_pass(), "shape_padding": False}
                 stack.enter_context(torch._inductor.config.patch(passes))
             if self.activation_budget is not None:
                 stack.enter_context(config.patch(activation_memory_budget=self.activation_budget))
-            compiled: Function = self.compiler(graph, inputs)
+            compiler = self.compiler
+            if self.shared_blocks:
+                compiler = functools.partial(with_shared_blocks, compiler)
+            compiled: Function = compiler(graph, inputs)
         for layer in layers:
             compiled = layer(compiled)
         return compiled
@@ -100,6 +106,7 @@ def compiling(
     activation_budget: float | None = None,
     derivatives: bool = False,
     one_row: bool = False,
+    shared_blocks: bool = False,
     switches: dict[str, Any] | None = None,
     around: tuple[AroundGraph, ...] = (),
 ) -> Layer:
@@ -113,11 +120,17 @@ def compiling(
     else:
         compiler = torch._TorchCompileWrapper(backend, mode, options, dynamic)
         has_graphs = backend == "cudagraphs"
+    if shared_blocks and has_graphs:
+        raise ValueError(
+            "With shared_blocks, Inductor's CUDA graphs would copy each block's weights at every "
+            "call. Leave that mode out, and use fast.graphed."
+        )
     around = (with_own_outputs, *around) if has_graphs else around
     if derivatives and backend == "inductor" and not around and activation_budget is None:
         around = (with_gradients,)
-    if around or activation_budget is not None or one_row:
-        arguments = {"backend": _Backend(compiler, activation_budget, around, one_row)}
+    if around or activation_budget is not None or one_row or shared_blocks:
+        own = _Backend(compiler, activation_budget, around, one_row, shared_blocks)
+        arguments = {"backend": own}
     # Dynamo files what it compiles under the outermost function's code, and skips torch's own
     # functions there. With code of our own, it compiles those too, and finds nothing stale.
     code = _frame_for(print, derivatives).__code__.replace()
@@ -140,7 +153,9 @@ def compile(target: Any, *, activation_budget: float | None = None, **arguments:
 
     Under CUDA graphs, outputs and gradients are copied out, so that no later call overwrites them.
     With ``one_row``, Inductor writes its own kernels for matrix products of one row and for the
-    attention of one query, which pays when a single text is generated on a GPU.
+    attention of one query, which pays when a single text is generated on a GPU. With
+    ``shared_blocks`` and gradients off, the model is traced whole, and one of its like blocks is
+    compiled for them all. Each block is then a call from Python, which a CUDA graph spares.
     ``activation_budget`` is the share of the activations to keep for the backward pass, from 0 to
     1; the rest are worked out again there. ``switches`` are settings of torch's for a call and
     its backward pass, such as ``{"torch._functorch.config.donated_buffer": False}``. With

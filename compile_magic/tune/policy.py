@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from compile_magic.backends.config import UNCOMPILED, Config
 from compile_magic.tune.attempts import Candidate, TrialRecord, TrialState, best_of
-from compile_magic.tune.moves.extent import BLOCKS, DERIVATIVES
+from compile_magic.tune.moves.extent import BLOCKS, DERIVATIVES, SHARED_BLOCKS
 from compile_magic.tune.moves.generation import BLOCK_SIZES, STATIC_CACHE
 from compile_magic.tune.moves.launches import CUDA_GRAPHS
 from compile_magic.tune.moves.move import Move
@@ -69,8 +69,11 @@ class _State:
         rejected = (a for a in self.uncompiled if a.outcome.ending is TrialState.REJECTED)
         # One that only took too much memory may fit once it is compiled.
         refused = {move for a in rejected if a.outcome.fits for move in a.candidate.moves}
+        failed = (a.config.rewrites for a in attempts if a.outcome.ending is TrialState.REJECTED)
+        if any(own.shared_blocks and not own.is_lossy for own in failed):
+            refused.add(SHARED_BLOCKS)  # so the model is compiled whole
         self.possible = [move for move in situation.moves if move not in refused]
-        """The moves for compiled code, less those that failed with no compile."""
+        """The moves for compiled code, less those that are known to fail."""
         self.attempts = attempts = [attempt for attempt in attempts if attempt.config.is_compiled]
         self.best = best_of(attempts)
         self.base = self.best.config if self.best else None

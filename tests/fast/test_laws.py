@@ -50,6 +50,7 @@ TECHNIQUES = {
         m, derivatives=can_trace_derivatives(), **QUICK
     ),
     "blocks": lambda m, opt, device: fast.compile_blocks(m.blocks, **QUICK),
+    "shared": lambda m, opt, device: fast.compile(m, shared_blocks=True, **QUICK),
     "frozen": lambda m, opt, device: fast.compile_frozen(m),
     "graphs": lambda m, opt, device: fast.compile(m, mode="reduce-overhead"),
     "frozen graphs": lambda m, opt, device: fast.compile_frozen(m, mode="reduce-overhead"),
@@ -249,6 +250,7 @@ ON_ANY = [
     case("compile", "layout", "attention", "fused", marks=slow),
     case("compile", "bf16", "int8", marks=slow),
     case("one row", "int8", marks=slow),
+    case("shared", "bf16", "int8", marks=slow),
     case("blocks", "bf16", "layout", marks=slow),
     case("bf16 weights", "layout", "bf16"),
     case("compile", "bf16 weights", "int8", marks=slow),

@@ -38,7 +38,7 @@ def pasted_gives_the_same(shell, variant, cell):
 @pytest.mark.parametrize("name", ["llama", "t5", "whisper"])
 def test_a_decode_loop_is_compiled_checked_and_replayed(shell, graphing, search, name):
     set_up(shell, name)
-    start = QUICK.rewritten(decoding=Decoding.GRAPHED_LOOP)
+    start = moves.SHARED_BLOCKS.apply(QUICK.rewritten(decoding=Decoding.GRAPHED_LOOP))
     report, trials = search(cell := CELL.format(""), start=start)
     variant = report.variants[0]
     assert variant.status == "ok", variant.error
@@ -46,6 +46,7 @@ def test_a_decode_loop_is_compiled_checked_and_replayed(shell, graphing, search,
     assert 0 <= variant.accuracy.max_abs_error < 1e-3  # the cache is put back for each comparison
     assert all(trial.outcome != "rejected" for trial in trials.values()), trials
     assert "fast.decode_loop(model)" in variant.snippet
+    assert "shared_blocks=True" in variant.snippet
     assert ("encoder" in variant.snippet) == (name == "whisper")
     pasted_gives_the_same(shell, variant, cell)
     if name == "whisper":  # the line that undoes the model must leave its encoder's speed-ups on

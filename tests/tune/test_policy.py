@@ -181,6 +181,15 @@ def test_a_decode_loop_is_tried_compiled_and_tuned_side_by_side():
     ]
 
 
+def test_a_decode_loop_shares_its_blocks_and_is_compiled_whole_if_that_fails():
+    situation = replace(GENERATING, moves=(STATIC_CACHE, moves.SHARED_BLOCKS), seats=1)
+    attempts = [timed(next_candidate(situation, []), 5, wins=True)]
+    assert labels(in_turn(situation, attempts, TrialState.REJECTED, 2)) == [
+        "decode loop in CUDA graphs, blocks shared",
+        "decode loop in CUDA graphs",
+    ]
+
+
 def test_within_an_error_a_decode_loop_starts_with_small_weights_beside_the_plain_compile():
     situation = replace(GENERATING, moves=(*GENERATING.moves, INT8_WEIGHTS))
     assert labels(in_turn(situation, [], TrialState.RUNNING, 4))[1:] == [

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import torch
 from compile_magic.compiler.captured import Position, SourceOp, scalars
 from compile_magic.compiler.dynamo.frames import is_compiled_entry
 from compile_magic.compiler.positions import is_plumbing, position_in
+from compile_magic.fast.repeats import RUNS_AS
 
 
 def caller_position() -> Position | None:
@@ -87,6 +89,16 @@ def _module_id(key: str, source: str, scopes: dict[str, Any]) -> int | None:
         return id(eval(source, dict(scopes)))
     except Exception:
         return None
+
+
+def repeats_among(ops: Sequence[SourceOp]) -> dict[int, list[int]]:
+    """As in ``Graph.repeats``. Call it while the backend is at work."""
+    indexes = {op.name: index for index, op in enumerate(ops) if op.subgraph is None}
+    repeats: dict[int, list[int]] = {}
+    for node in _compiling_frame()["gm"].graph.nodes:
+        if (first := indexes.get(node.meta.get(RUNS_AS))) is not None:
+            repeats.setdefault(first, [first]).append(indexes[node.name])
+    return repeats
 
 
 def source_ops() -> list[SourceOp]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from compile_magic.backends.config import Config
-from compile_magic.backends.rewrites import AppliesTo
+from compile_magic.backends.rewrites import AppliesTo, Decoding
 from compile_magic.backends.rewritten import with_loss
 from compile_magic.fast.derivatives import can_trace_derivatives
 from compile_magic.report.units import count
@@ -16,6 +16,7 @@ from compile_magic.tune.moves.launches import without_graphs
 from compile_magic.tune.moves.move import (
     WORTH_A_TRY,
     Move,
+    needs_gpu,
     needs_own_loop,
     unless_kept,
 )
@@ -27,6 +28,12 @@ def _in_blocks(config: Config) -> Config | None:
     if config.blocks or config.freezes or rewrites.takes_loss or rewrites.has_decode_loop:
         return None
     return replace(config, blocks=True, mode=without_graphs(config.mode))
+
+
+def _with_shared_blocks(config: Config) -> Config | None:
+    """Each block is then a call from Python, which only the loop's CUDA graphs spare."""
+    is_due = config.rewrites.decoding is Decoding.GRAPHED_LOOP and not config.rewrites.shared_blocks
+    return config.rewritten(shared_blocks=True) if is_due else None
 
 
 def _with_loss(config: Config, **rewrites: bool) -> Config | None:
@@ -62,6 +69,16 @@ BLOCKS = Move(
         else "It shortens the compile."
     ),
     cost=0.4,
+)
+SHARED_BLOCKS = Move(
+    name="blocks shared",
+    apply=_with_shared_blocks,
+    is_listed=lambda prepared, settings: prepared.kind == "generation",
+    obstacles=(needs_gpu, _needs_blocks),
+    gain=lambda shares: WORTH_A_TRY,
+    evidence=lambda shares: "It shortens the compile.",
+    cost=0.4,
+    is_customary=True,
 )
 LOSS = Move(
     name="loss compiled",
