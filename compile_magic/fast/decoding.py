@@ -16,6 +16,7 @@ from compile_magic.fast.generation import compiled_only_if
 from compile_magic.fast.graphing import Graphed, Repeated, never_replaying
 from compile_magic.fast.installing import Function, Stage, faster_for, method_of, result_for
 from compile_magic.fast.next_token import Chooser, Rules
+from compile_magic.fast.quantizing import unquantized
 from compile_magic.fast.reads import CannotGraph
 from compile_magic.fast.tensors import power_of_two
 
@@ -106,7 +107,8 @@ class DecodeLoop:
         given = prompt.tokens.shape[1]
         wanted = given + int(min(max(most - given, 0), _LEAST_ROOM))
         decoder = self._decoder_for(prompt, power_of_two(wanted, _LEAST_ROOM))
-        decoder.read(prompt)
+        with unquantized():  # a prompt runs uncompiled, where quantized weights are only slower
+            decoder.read(prompt)
         (chooser := self._chooser_for(decoder)).begin(rules, prompt.tokens, True)
         step = Repeated(decoder.steps)
         while True:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from compile_magic.fast.installing import Stage, faster_for, method_of, result_for
+from compile_magic.fast.installing import Stage, faster_for, holding, method_of, result_for
 from compile_magic.fast.vocabulary import is_plain_linear
 from compile_magic.fast.weights import Copies, Replacements, once_per_generate
 
+_GENERATING = threading.local()
 _INT4_GROUP = 64
 """How many weights in a row share a scale."""
 _TORCHAO_CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -46,6 +50,17 @@ def quantizable(model: torch.nn.Module, kind: str) -> list[torch.nn.Linear]:
     return [m for m in plain if not isinstance(m, exempt) and _has_a_kernel(m.weight, kind)]
 
 
+@contextlib.contextmanager
+def _in_generate(copies: Copies) -> Iterator[None]:
+    with copies.in_place(), holding([(vars(_GENERATING), "replaced", copies.replaced)]):
+        yield
+
+
+def unquantized() -> contextlib.AbstractContextManager[None]:
+    """For a block within ``generate``, put the model's own weights back."""
+    return holding(getattr(_GENERATING, "replaced", ()))
+
+
 def quantize(model: Any, kind: str = "int8") -> Any:
     """With gradients off, run a model's linear layers on quantized copies of their weights.
 
@@ -75,5 +90,5 @@ def quantize(model: Any, kind: str = "int8") -> Any:
             forward = method_of(layer, "forward")
             forward.call = forward.when_traced = functools.partial(_with_bias_as_input, layer)
     faster.add(Stage.QUANTIZED, copies.unless_training)
-    once_per_generate(faster, Stage.QUANTIZED, copies.in_place)
+    once_per_generate(faster, Stage.QUANTIZED, functools.partial(_in_generate, copies))
     return result_for(faster)

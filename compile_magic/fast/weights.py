@@ -142,6 +142,8 @@ class Copies:
         self._cast_again: Callable[[], Any] | None = None
         self._weights: Weights | None = None
         self._copies: list[tuple[dict[str, Any], str, torch.Tensor]] = []
+        self.replaced: Replacements = ()
+        """While the copies are in place, the weights that they stand for."""
         self.lock, self._are_in_place = threading.RLock(), False
 
     def _convert_anew(self) -> None:
@@ -177,7 +179,9 @@ class Copies:
                 return
             self._refresh()
             before = self._versions()
-            with holding([*self._copies, (vars(self), "_are_in_place", True)]):
+            replaced = [(table, name, table[name]) for table, name, _ in self._copies]
+            own = (vars(self), "_are_in_place", True), (vars(self), "replaced", replaced)
+            with holding([*self._copies, *own]):
                 yield
             for (table, name, copy), old, new in zip(
                 self._copies, before, self._versions(), strict=True

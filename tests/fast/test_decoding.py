@@ -2,12 +2,14 @@
 
 import copy
 import io
+import operator
 import threading
 
 import pytest
 import torch
 
 from compile_magic import fast
+from compile_magic.fast.installing import Stage
 
 transformers = pytest.importorskip("transformers")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fast.graphed runs")]
@@ -72,6 +74,14 @@ class Pair:
         return found[0][0]
 
 
+class Scores(list):
+    """A logits processor that keeps what it is given."""
+
+    def __call__(self, text, scores):
+        self.append(scores)
+        return scores
+
+
 @pytest.fixture(autouse=True)
 def apart():
     yield
@@ -115,7 +125,7 @@ def test_options_change_from_call_to_call(options, graphing):
     for own in (options, options, {}, options):
         pair.same(**own)
     assert pair.loop.refusal is None
-    assert pair.loop.replays
+    assert pair.ours.generate.made[Stage.COMPILE].replays
 
 
 def test_a_streamer_and_a_criterion_see_each_token_once(graphing):
@@ -141,7 +151,7 @@ def test_a_streamer_and_a_criterion_see_each_token_once(graphing):
         heard.append(own.heard)
     assert heard[0] == heard[1] == heard[2]
     assert heard[0][-1] == "end"
-    assert pair.loop.replays
+    assert pair.ours.generate.made[Stage.COMPILE].replays
 
 
 @pytest.mark.parametrize(
@@ -225,6 +235,24 @@ def test_threads_that_generate_at_once_get_their_own_texts(device):
     [thread.join() for thread in threads]
     for index, prompt in enumerate(prompts):
         assert found[index].equal(pair.plain.generate(**prompt, max_new_tokens=30))
+
+
+def test_a_prompt_is_read_with_the_models_own_weights_and_each_token_with_quantized_ones(graphing):
+    pytest.importorskip("torchao")
+    pair = Pair("llama", graphing)
+    fast.quantize(pair.ours, "int8 weights")
+    prompt, weights = pair.prompt(), list(pair.ours.parameters())
+    for scale in (1, -1):
+        for model in (pair.ours, pair.plain):
+            model.lm_head.weight.data.mul_(scale)
+        for _ in range(5):
+            got, want = Scores(), Scores()
+            pair.ours.generate(**prompt, max_new_tokens=3, logits_processor=[got])
+            pair.plain.generate(**prompt, max_new_tokens=3, logits_processor=[want])
+            torch.testing.assert_close(got[0], want[0], atol=1e-3, rtol=1e-3)
+            assert 1e-3 < (got[1] - want[1]).norm() / want[1].norm() < 0.2
+    assert all(map(operator.is_, pair.ours.parameters(), weights))
+    assert pair.ours.generate.made[Stage.COMPILE].replays
 
 
 @pytest.mark.parametrize("name", ["llama", "t5", "whisper"])
