@@ -71,6 +71,11 @@ def _argument_names(function: Function, count: int) -> list[str]:
     return (named + [f"input {index}" for index in range(len(named), count)])[:count]
 
 
+def _write_mark(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """It changes with a write, also with ``tensor.data = ...``, which moves no version."""
+    return tensors.version(tensor), tensors.identity(tensor)
+
+
 class CheckedCall:
     """A repeatable call, built just before the step makes it. ``label`` names its result."""
 
@@ -111,7 +116,7 @@ class CheckedCall:
             for tensor in filter(tensors.has_gaps, self.copied)
             if tensors.spanned_bytes(tensor) < _MOST_GAP_BYTES
         ]
-        self._versions = [tensors.version(tensor) for tensor in self.tensors]
+        self._marks = list(map(_write_mark, self.tensors))
         self._memory = Memory((self.name_of(tensor), tensor) for tensor in self.tensors)
         self.unchanged: dict[str, Any] = {}
         """By name, the original value of each thing that some run changed."""
@@ -219,8 +224,8 @@ class CheckedCall:
 
     def _add_writes(self, effects: Effects) -> Contents:
         changed = self._before.contents.changed()
-        for tensor, version in zip(self.tensors, self._versions, strict=True):
-            if tensors.version(tensor) != version or (changed and changed.covers(tensor)):
+        for tensor, mark in zip(self.tensors, self._marks, strict=True):
+            if _write_mark(tensor) != mark or (changed and changed.covers(tensor)):
                 effects.add(name := self.name_of(tensor) + IN_PLACE, Kind.STATE, tensor)
                 self.unchanged[name] = tensor
         for tensor, before in self._gaps if changed else ():

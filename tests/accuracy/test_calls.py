@@ -87,6 +87,21 @@ def test_a_large_weight_that_compiled_code_overwrites_is_named(shell):
     assert "`model.weight`" in ran.notes
 
 
+@pytest.mark.parametrize(("backend", "status"), [("aot_eager", "ok"), ("replacing", "mismatch")])
+def test_a_weight_whose_data_is_replaced_is_compared(shell, backend, status):
+    shell.run("""
+        class Averaged(nn.Linear):
+            def forward(self, x):
+                self.bias.data = 0.9 * self.bias.data + 0.1 * x.mean(0)
+                return x @ self.weight
+        model, x = Averaged(4, 4), torch.randn(2, 4)
+        def replacing(graph, inputs):
+            return lambda *args: (graph(*args), setattr(model.bias, "data", torch.ones(4)))[0]
+    """)
+    ran = shell.bench("with torch.no_grad(): model(x)", f"--backend {backend} --repeat 2")
+    assert ran.variant.status == status
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("allowed", "status"), [(True, "ok"), (False, "mismatch")])
 def test_tf32_is_allowed_for_only_where_it_is_on(shell, allowed, status):
