@@ -34,6 +34,7 @@ from compile_magic.workers.worker import Lost
 
 _FROM_THE_CACHE = 0.7
 """The share of a trial's time that it takes to make it again."""
+_CHECKS = RunStage.CHECKING, RunStage.CHECKING_FLOAT64, RunStage.CHECKING_NEARBY
 _ENOUGH_TO_SPARE_ONE = 3
 """With this many workers, the one that holds the best trial takes no other."""
 
@@ -239,7 +240,8 @@ class Search:
         """Those whose trials may use time that is kept for the end.
 
         One that is being timed may use the profiles'. One of all moves at once may gain far more
-        than a long last timing does, and may use most of that.
+        than a long last timing does, and may use most of that. Once it is compiled, it may use
+        the profiles' too.
         """
 
         def may_go_on(seat: Seat) -> bool:
@@ -248,7 +250,8 @@ class Search:
             is_timing = seat.stage is RunStage.TIMING and not seat.is_idle
             if not (is_timing or (is_promising and self._left_s(seat) <= 0)):
                 return False
-            kept = {"with_profiles": not is_timing, "with_long_timing": not is_promising}
+            is_nearly_done = is_timing or seat.stage in _CHECKS
+            kept = {"with_profiles": not is_nearly_done, "with_long_timing": not is_promising}
             return self._left_s(seat, **kept) > 0
 
         return list(filter(may_go_on, self._seats.seats))

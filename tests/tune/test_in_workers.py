@@ -273,3 +273,25 @@ def test_a_trial_of_all_moves_at_once_may_end_in_the_time_kept_for_a_long_timing
     customary = [replace(to(name, 0.1), is_customary=True) for name in ("aot_eager", "eager")]
     _, trials = search("model(x)", more=customary, in_workers=True)
     assert trials["eager"].outcome in ("slower", "winner")
+
+
+def test_a_trial_of_all_moves_at_once_may_be_checked_in_the_time_kept_for_profiles(
+    shell, search, monkeypatch
+):
+    overtime, for_trials_s, checked = Search._in_overtime, Budget.for_trials_s, []
+
+    def noting(self):
+        running = (seat for seat, (own, _) in self._running.items() if own.is_all_at_once)
+        checked.extend(seat for seat in running if seat.stage is RunStage.CHECKING)
+        return overtime(self)
+
+    def spent_once_checked(self, *, with_profiles=True, **_):
+        return -1 if with_profiles and checked else for_trials_s(self)
+
+    monkeypatch.setattr(Search, "_in_overtime", noting)
+    monkeypatch.setattr(Budget, "for_trials_s", spent_once_checked)
+    shell.run("model, x = nn.Linear(4, 4), torch.ones(4)")
+    customary = [replace(to(name, 0.1), is_customary=True) for name in ("aot_eager", "eager")]
+    _, trials = search("model(x)", more=customary, in_workers=True)
+    assert checked
+    assert trials["eager"].outcome in ("slower", "winner")
