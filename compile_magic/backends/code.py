@@ -14,13 +14,17 @@ class Code:
     lines: tuple[str, ...] = ()
     step: str | None = None
     """The step's lines as they must then read; None if they stay as they are."""
+    enclosed: tuple[str, ...] = ()
+    """Names in ``lines`` that are no variables of the user's, but those of a closure."""
     traced_after: str | None = None
     """The error of ``torch.jit.script``, where the target was traced instead."""
 
     @property
     def snippet(self) -> str:
         """The code to run once, before the step."""
+        names = ", ".join(self.enclosed)
+        where = [f"# These lines go in the function that defines {names}."] if names else []
         if not self.definitions:
-            return "\n".join([*self.imports, *self.lines])
-        parts = "\n".join(self.imports), *self.definitions, "\n".join(self.lines)
+            return "\n".join([*self.imports, *where, *self.lines])
+        parts = "\n".join(self.imports), *self.definitions, "\n".join([*where, *self.lines])
         return "\n\n".join(filter(None, parts))

@@ -67,6 +67,12 @@ class CodeNames:
         like = typed if typed.isidentifier() else getattr(value, "__name__", "model")
         return self.path_to(value, typed) or self.new(like, value)
 
+    def enclosed(self) -> tuple[str, ...]:
+        """The names given so far that only a closure which the step calls has."""
+        codes = (getattr(call.callee, "__code__", None) for call in self._prepared.step.calls)
+        free = {name for code in codes for name in getattr(code, "co_freevars", ())}
+        return tuple(name for name in self.scope if name in free and name not in self._users)
+
     def literal(self, value: Any) -> str:
         """The text for an argument."""
         if isinstance(value, dict):

@@ -299,4 +299,5 @@ class Writer:
             definitions=tuple(self._definitions),
             lines=(*self._undoing_lines(), *self._lines),
             step=str(source) if source else None,
+            enclosed=self.variables.enclosed(),
         )

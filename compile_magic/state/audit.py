@@ -94,6 +94,8 @@ class Audit:
         self._versions = [(t, tensors.version(t)) for t in held if t not in self._sums]
         signs = ((value, sign_of(value)) for value in everything if not sharing.holds(value))
         self._signs = [(value, sign) for value, sign in signs if sign is not None]
+        self._with_history = [own for own in tensors_among(everything) if not own.is_leaf]
+        """Nothing can undo a ``detach_`` of one of these."""
         self._found: dict[str, Cause] = {}
 
     @staticmethod
@@ -149,4 +151,6 @@ class Audit:
         for value, sign in self._signs:
             if sign_of(value) != sign:
                 self.name(value, Cause.NO_WAY_BACK)
+        for tensor in (own for own in self._with_history if own.is_leaf):
+            self.name(tensor, Cause.NO_WAY_BACK)
         return [Difference(path, cause) for path, cause in self._found.items()]

@@ -135,3 +135,15 @@ def test_a_crash_in_the_first_call_is_a_failure_and_no_more(shell, backend):
     ).variant
     assert variant.status == "failed"
     assert "would end the process with signal 6" in variant.error
+
+
+def test_the_code_for_a_model_in_a_closure_says_where_it_goes(shell):
+    shell.run("""
+        def make():
+            net = nn.Linear(4, 4)
+            return lambda x: net(x).sum().backward()
+        step, x = make(), torch.randn(3, 4)
+    """)
+    snippet = shell.bench("step(x)", "--backend eager --repeat 2 --no-profile").variant.snippet
+    assert "# These lines go in the function that defines net.\n" in snippet
+    assert "compile(" in snippet.partition("defines net.")[2]

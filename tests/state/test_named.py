@@ -87,6 +87,15 @@ def test_it_is_not_named_if_it_is_only_looked_at(shell, path):
     assert "put back" not in benched(shell, NAMED[path][0], f"id({path})").notes
 
 
+@pytest.mark.parametrize("cut", ["detach", "detach_"])
+def test_a_history_that_the_repeats_cut_in_place_is_named(shell, cut):
+    ran = benched(
+        shell, "model.hidden = model(x)", f"model.hidden.{cut}(); model.hidden = model(x)"
+    )
+    is_lost = shell["model"].hidden.grad_fn is None
+    assert ("The repeats changed `model.hidden`" in ran.notes) == is_lost == (cut == "detach_")
+
+
 def test_hooks_on_all_modules(shell):
     shell.run(SETUP + "note = (lambda own: lambda *_: own.append(1))([])")
     with shell["nn"].modules.module.register_module_forward_hook(shell["note"]):
