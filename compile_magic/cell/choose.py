@@ -126,6 +126,10 @@ def buffers_among(statements: Sequence[Statement]) -> set[Statement]:
     return found
 
 
+def _assigns_a_constant(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant)
+
+
 def _steps_each(loop: ast.For, statement: Statement) -> bool:
     """Whether it reads a loop's variable, and that holds an optimizer."""
     items = (statement.reads.get(name) for name in names_written(loop))
@@ -223,7 +227,7 @@ class Chooser:
             # An update by hand fails for a weight whose gradient the step leaves out.
             is_by_hand = any(map(updates_by_hand, self._ran))
             feeds = [s for s in feeding if s in work or (is_by_hand and weights_read_by(s))]
-            feeds += (*buffers_among(backward), *self._resets_for(feeds))
+            feeds += (*buffers_among(backward), *self._resets_for(feeds), *self._schedules())
             core = [s for s in self._ran if s in backward or s in feeds]
         else:
             last = work[-1]
@@ -260,6 +264,12 @@ class Chooser:
             return bool(changes.changed) and changes.changed <= left and is_clean
 
         return [s for s in self._ran if is_one(s.model_changes) and not _with_role(s, "model")]
+
+    def _schedules(self) -> list[Statement]:
+        """The lines outside any loop that would give a model another number at each run."""
+        moving = (s for s in self._ran if s.model_changes.moves_a_float and not self._loop_of(s))
+        plain = (s for s in moving if not _with_role(s, "model"))
+        return [s for s in plain if not _assigns_a_constant(s.node)]
 
     def _with_optimizer(
         self, core: list[Statement], work: list[Statement], loops: list[ast.AST]

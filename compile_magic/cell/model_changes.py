@@ -43,6 +43,8 @@ class ModelChanges:
         """Those of them in which it leaves a part of a backward pass."""
         self.cuts_in_place = False
         """Whether it drops a tensor's history with ``detach_``, which nothing can put back."""
+        self.moves_a_float = False
+        """Whether it gives another value to one, as it would to a temperature that it anneals."""
         self._turns = 0
         self._before: dict[Attribute, tuple[Any, bool]] | None = None
 
@@ -61,4 +63,6 @@ class ModelChanges:
             if is_replaced or before[key][1] != has_history:
                 self.cuts_in_place |= not (is_replaced or has_history)
                 self.changed.add(key)
+                old = before[key][0] if key in before else None
+                self.moves_a_float |= type(old) is type(value) is float and old != value
                 self.with_history.update([key] if has_history else [])

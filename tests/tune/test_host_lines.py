@@ -280,6 +280,17 @@ def test_a_graph_that_its_loop_would_not_replay_does_not_win(
     assert any(reason in trial.reason for trial in trials.values()), trials
 
 
+@pytest.mark.parametrize(
+    ("line", "is_graphed"),
+    [("cool(net)", False), ("net.heat *= 0.9", False), ("net.heat = 0.5", True)],
+)
+def test_no_graph_wins_for_a_cell_that_anneals_its_model(shell, graph_wins, line, is_graphed):
+    shell.run(f"{SET_UP}{BATCH}net.heat = 1.0\ndef cool(net):\n    net.heat *= 0.9")
+    report, _ = graph_wins(f"{line}\nloss = criterion(net(x) * net.heat, y)\n{UPDATE}")
+    assert ("graph" in report.variants[0].label) == is_graphed
+    assert shell["net"].heat == (0.5 if is_graphed else 0.9)
+
+
 @pytest.mark.parametrize("kind", ["a log", "a method"])
 def test_a_script_is_patched(graph_wins, graphing, kind, tmp_path, monkeypatch):
     """Its loss is not compiled: Dynamo would keep the script as ``__main__`` for later tests."""
