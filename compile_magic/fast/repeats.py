@@ -15,6 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from compile_magic.fast.installing import Function
+from compile_magic.fast.tensors import memory_id
 
 RUNS_AS = "runs_as"
 """A key of a node's ``meta``: the name of the earlier node whose kernels compute it."""
@@ -60,7 +61,7 @@ def _stands_alone(piece: GraphModule) -> bool:
     tensors = [value for value in values if not isinstance(value, torch.SymInt)]
     if not all(torch.is_tensor(own) and own.layout == torch.strided for own in tensors):
         return False
-    is_apart = len({own.untyped_storage()._cdata for own in tensors}) == len(tensors)
+    is_apart = len(set(map(memory_id, tensors))) == len(tensors)
     return is_apart and not free_unbacked_symbols(values)
 
 

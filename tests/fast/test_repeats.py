@@ -98,6 +98,22 @@ def test_other_sizes_compile_nothing_more():
     assert len(graphs) == 3
 
 
+def test_blocks_whose_dynamic_sizes_come_apart_no_longer_share():
+    class Apart(Stack):
+        def forward(self, texts):
+            return [block(x, 1.0) for block, x in zip(self.blocks, texts, strict=True)]
+
+    twin = copy.deepcopy(model := Apart())
+    graphs = shared(model)
+    for sizes, count in [((3, 3, 3, 3), 1), ((5, 5, 5, 5), 1), ((5, 5, 7, 5), 3)]:
+        texts = [torch.randn(rows, 8) for rows in sizes]
+        for text in texts:
+            torch._dynamo.maybe_mark_dynamic(text, 0)
+        with torch.no_grad():
+            torch.testing.assert_close(model(texts), twin(texts))
+        assert len(graphs) == count
+
+
 def test_a_number_that_changes_in_one_block_is_followed():
     twin, x = copy.deepcopy(model := Stack()), torch.randn(3, 8)
     shared(model)
