@@ -154,6 +154,8 @@ class Decoder:
         layers = [layer for layer in (*self._own, *self._cross) if layer.is_initialized]
         tensors = [t for own in layers for t in (own.keys, own.values, own.cumulative_length)]
         self._state.logits, self._cached = torch.empty_like(logits), tensors
+        for tensor in tensors:  # transformers' mark has torch 2.8 compile again for each cache
+            torch._dynamo.mark_static_address(tensor, guard=False)
         for layer in (own for own in layers if own in self._own or prompt.encodes_text):
             torch._dynamo.maybe_mark_dynamic(layer.keys, 2)
             torch._dynamo.maybe_mark_dynamic(layer.values, 2)

@@ -49,20 +49,28 @@ def _piece_numbers(graph: GraphModule) -> dict[Node, int]:
     return {node: number for number, (_, run) in enumerate(runs) for node in run}
 
 
+def _can_be_cut(graph: GraphModule) -> bool:
+    """Whether it tracks no gradient, and each dynamic size is an argument that a piece can take."""
+    from torch.fx.experimental.symbolic_shapes import free_symbols
+
+    values = [node.meta.get("example_value") for node in graph.graph.nodes]
+    if any(getattr(value, "grad_fn", None) for value in values):
+        return False
+    sized = [value for value in values if isinstance(value, torch.Tensor | torch.SymInt)]
+    given = {own.node.expr for own in _examples_for(graph) if isinstance(own, torch.SymInt)}
+    return given.issuperset(free_symbols(sized))
+
+
 def _examples_for(piece: GraphModule) -> list[Any]:
     return [node.meta.get("example_value") for node in piece.graph.find_nodes(op="placeholder")]
 
 
 def _stands_alone(piece: GraphModule) -> bool:
-    """Whether it takes only sizes that are known at the call, and tensors that share no memory."""
-    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-
-    values = _examples_for(piece)
-    tensors = [value for value in values if not isinstance(value, torch.SymInt)]
+    """Whether it takes only sizes, and tensors that share no memory."""
+    tensors = [value for value in _examples_for(piece) if not isinstance(value, torch.SymInt)]
     if not all(torch.is_tensor(own) and own.layout == torch.strided for own in tensors):
         return False
-    is_apart = len(set(map(memory_id, tensors))) == len(tensors)
-    return is_apart and not free_unbacked_symbols(values)
+    return len(set(map(memory_id, tensors))) == len(tensors)
 
 
 def _ops_of(piece: GraphModule) -> list[Any]:
@@ -117,10 +125,10 @@ def with_shared_blocks(
     """A graph that tracks gradients, is to be frozen or has no like blocks is compiled whole."""
     from torch.fx.passes.split_module import split_module
 
-    numbers = _piece_numbers(graph)
-    tracks = any(getattr(node.meta.get("example_value"), "grad_fn", None) for node in numbers)
-    if tracks or getattr(compiler, "config", {}).get("freezing", torch._inductor.config.freezing):
+    freezes = getattr(compiler, "config", {}).get("freezing", torch._inductor.config.freezing)
+    if freezes or not _can_be_cut(graph):
         return compiler(graph, inputs)
+    numbers = _piece_numbers(graph)
     whole = split_module(
         graph, graph, numbers.__getitem__, keep_original_order=True, keep_original_node_name=True
     )
