@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from compile_magic.cell.instrument import SIMPLE, names_updated, names_written
-from compile_magic.step.redefinable import source_of
+from compile_magic.step.redefinable import source_of_callee
 from compile_magic.step.surroundings import called_name, value_of
 
 
@@ -39,7 +39,7 @@ def _changes_a_model(node: ast.stmt, variables: Mapping[str, Any]) -> bool:
     if not (isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call)):
         return False
     callee = value_of(call.func, variables)
-    tree = source_of(getattr(callee, "__func__", callee))
+    tree = source_of_callee(callee)
     has_a_model = any(map(is_a_model, (getattr(call.func, "value", call), *call.args)))
     return bool(tree and has_a_model and _changed_attributes(tree))
 

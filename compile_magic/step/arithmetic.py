@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from compile_magic.step.redefinable import source_of
+from compile_magic.step.redefinable import source_of_callee
 from compile_magic.step.surroundings import called_name, value_of, variables_in
 
 _OPERATORS = ast.Add | ast.Sub | ast.Mult | ast.Div | ast.USub
@@ -52,7 +52,7 @@ def _passed_as_operands(call: ast.Call, values: Mapping[str, Any], depth: int) -
     )
     if depth > _MOST_NESTED_CALLS or not is_spelt_out or not inspect.isroutine(callee):
         return []
-    if (tree := source_of(getattr(callee, "__func__", callee))) is None:
+    if (tree := source_of_callee(callee)) is None:
         return []
     keywords = {str(own.arg): own.value for own in call.keywords}
     try:

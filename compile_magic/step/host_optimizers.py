@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from compile_magic.fast.graph_optimizers import is_served_optimizer
-from compile_magic.step.redefinable import source_of
+from compile_magic.step.redefinable import source_of_callee
 from compile_magic.step.surroundings import Surroundings, variables_in
 
 
@@ -65,7 +65,7 @@ class HostOptimizers:
             for call in ast.walk(self._around.code)
             if isinstance(call, ast.Call)
         )
-        trees = (source_of(getattr(callee, "__func__", callee)) for callee in callees)
+        trees = map(source_of_callee, callees)
         return {key for tree in (self._around.code, *filter(None, trees)) for key in _set_in(tree)}
 
     def _is_scheduled(self, optimizer: torch.optim.Optimizer) -> bool:

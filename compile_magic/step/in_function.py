@@ -25,7 +25,13 @@ from compile_magic.step.definition import (
 )
 from compile_magic.step.functions import code_of
 from compile_magic.step.loss import LossCut, cut_out
-from compile_magic.step.redefinable import class_of, function_with, is_defined_by, source_of
+from compile_magic.step.redefinable import (
+    class_of,
+    function_with,
+    is_defined_by,
+    source_of,
+    source_of_callee,
+)
 from compile_magic.step.scopes import assigned_by, declared_in
 from compile_magic.step.source import Source, free_name
 from compile_magic.step.span import Span
@@ -94,7 +100,7 @@ class StepFunction:
         """``models`` are the names by which the functions may call one."""
         found = []
         for index, call in enumerate(step.calls):
-            tree = source_of(getattr(call.callee, "__func__", call.callee))
+            tree = source_of_callee(call.callee)
             is_named = tree and (call.name == tree.name or class_of(call.callee))
             if tree and is_named and call.callee.__module__ == "__main__":
                 found.append(cls(step, call.callee, index, tree, models))
@@ -108,7 +114,7 @@ class StepFunction:
         if any(getattr(call.callee, "__code__", None) is code for call in step.calls):
             return None
         callee = function_with(code, step, objects)
-        if (tree := source_of(getattr(callee, "__func__", callee))) is None:
+        if (tree := source_of_callee(callee)) is None:
             return None
         return cls(step, callee, None, tree, models) if callee.__module__ == "__main__" else None
 

@@ -32,6 +32,11 @@ def source_of(function: Any) -> ast.FunctionDef | None:
     return node if is_same and isinstance(node, ast.FunctionDef) else None
 
 
+def source_of_callee(callee: Any) -> ast.FunctionDef | None:
+    """The same for a function or a bound method."""
+    return source_of(getattr(callee, "__func__", callee))
+
+
 def class_of(method: Any) -> type | None:
     """The class that defines a method, if that has its name among the user's variables."""
     if not isinstance(method, types.MethodType) or isinstance(method.__self__, type):
