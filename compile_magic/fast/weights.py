@@ -143,14 +143,15 @@ class Copies:
         self._weights: Weights | None = None
         self._copies: list[tuple[dict[str, Any], str, torch.Tensor]] = []
         self.replaced: Replacements = ()
-        """While the copies are in place, the weights that they stand for."""
+        """The weights that the copies stand for."""
         self.lock, self._are_in_place = threading.RLock(), False
 
     def _convert_anew(self) -> None:
-        self._weights, self._copies, self._cast_again = None, [], None
+        self._weights, self._copies, self.replaced, self._cast_again = None, [], (), None
         with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
             self._copies = list(self._convert(self._model))
-            weights = [table[name].data for table, name, _ in self._copies]
+            self.replaced = [(table, name, table[name]) for table, name, _ in self._copies]
+            weights = [weight.data for *_, weight in self.replaced]
             if self._are_casts and _is_quick_to_cast(weights):
                 copies = [copy.data for *_, copy in self._copies]  # so their versions stay
                 self._cast_again = functools.partial(torch._foreach_copy_, copies, weights)
@@ -179,9 +180,7 @@ class Copies:
                 return
             self._refresh()
             before = self._versions()
-            replaced = [(table, name, table[name]) for table, name, _ in self._copies]
-            own = (vars(self), "_are_in_place", True), (vars(self), "replaced", replaced)
-            with holding([*self._copies, *own]):
+            with holding([*self._copies, (vars(self), "_are_in_place", True)]):
                 yield
             for (table, name, copy), old, new in zip(
                 self._copies, before, self._versions(), strict=True
